@@ -1,0 +1,126 @@
+"""What `manifest.json` holds. `docs/bundle-format.md` describes the folder around it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+FORMAT_VERSION = 1
+
+Backend = Literal["cpu", "cuda"]
+DType = Literal["float32", "bfloat16", "float16", "int32", "uint8"]
+
+
+class Record(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    """Base of every manifest entry."""
+
+
+class Normalization(Record, frozen=True, kw_only=True):
+    """Statistics of the training data, one value for each dimension of a model row."""
+
+    action_q01: tuple[float, ...]
+    action_q99: tuple[float, ...]
+    q99_dims: tuple[int, ...]  # the action dimensions that are mapped from [q01, q99] to [-1, 1]
+    proprio_mean: tuple[float, ...]
+    proprio_std: tuple[float, ...]
+
+
+class Sampler(Record, frozen=True, kw_only=True):
+    """Flow sampler settings. They are compiled into the schedules and recorded for the reader."""
+
+    steps: int
+    time_shift: float
+    action_guidance: float  # 1 is off
+    video_guidance: float
+
+
+class PolicySettings(Record, frozen=True, kw_only=True):
+    """Everything around the network that the checkpoint fixes."""
+
+    rig: str  # a name in `praxis_ros.rigs`
+    views: tuple[str, ...]  # cameras, left to right on the canvas
+    tile_height: int  # pixels of one view on the canvas
+    tile_width: int
+    antialias: bool
+    aspect_tolerance: float
+    rate_hz: float
+    played_rows: int  # rows of a chunk that are returned; below 24, every chunk is a cold start
+    max_context_chunks: int  # chunks of history that the network reads
+    seed: int  # chunk k of an episode draws its noise from seed + k
+    normalization: Normalization
+    sampler: Sampler
+
+
+class Origin(Record, frozen=True, kw_only=True):
+    """Where the weights came from."""
+
+    synthetic: bool
+    checkpoint: str  # folder name or repository id
+    text_encoder: str  # folder or repository id; `praxis add-task` loads it again
+    text_padding: int  # the text encoder's input is padded to a multiple of this many tokens
+
+
+class Gpu(Record, frozen=True, kw_only=True):
+    """The GPU that a `cuda` bundle's programs were compiled for."""
+
+    name: str
+    compute_capability: int  # major * 10 + minor
+
+
+class Check(Record, frozen=True, kw_only=True):
+    """The export's comparison with float32 LeRobot on the same inputs and noise."""
+
+    reference: str  # what was run, in words
+    chunks: int
+    max_error: float  # absolute difference over the action range
+    mean_error: float
+    tolerance: float
+
+
+class File(Record, frozen=True, kw_only=True):
+    size: int  # bytes
+    sha256: str
+
+
+class Task(Record, frozen=True, kw_only=True):
+    text: str
+    tokens: int  # rows of the file's `text` tensor that are not padding
+    file: str
+
+
+class TensorSpec(Record, frozen=True, kw_only=True):
+    dtype: DType
+    shape: tuple[int, ...]
+
+
+class Program(Record, frozen=True, kw_only=True):
+    """A compiled function of tensors. It holds no weights."""
+
+    file: str
+    data_file: str | None = None  # the CUDA backend keeps part of a program beside it
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+
+
+class Call(Record, frozen=True, kw_only=True):
+    """One step of a schedule: a program applied to named buffers and weights."""
+
+    program: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+class Manifest(Record, frozen=True, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    backend: Backend
+    precision: str  # of the weights: "float32" or "bfloat16"
+    gpu: Gpu | None
+    origin: Origin
+    policy: PolicySettings
+    check: Check | None  # None: never compared with LeRobot
+    max_task_tokens: int
+    tasks: tuple[Task, ...]
+    programs: dict[str, Program]
+    schedules: dict[str, tuple[Call, ...]]
+    weight_files: tuple[str, ...]  # safetensors that the schedules read, by tensor name
+    text_projection_file: str  # only `praxis add-task` reads it
+    files: dict[str, File]  # every file but the manifest, by path inside the bundle

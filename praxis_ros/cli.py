@@ -1,0 +1,54 @@
+"""The `praxis` command. A subcommand's module is imported only when it is called."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from praxis_ros.errors import PraxisError
+
+# name -> (module with `add_arguments(parser)` and `run(arguments) -> int`, one line of help)
+COMMANDS = {
+    "demo": ("export_tools.commands.demo", "run a tiny policy on a simulated arm"),
+    "synth": ("export_tools.commands.synth", "write a checkpoint with synthetic weights"),
+    "export": ("export_tools.commands.export", "turn a checkpoint into a bundle"),
+    "add-task": ("export_tools.commands.add_task", "add tasks to a bundle without recompiling"),
+    "inspect": ("praxis_ros.bundle.inspect", "verify a bundle and describe it"),
+    "replay": ("praxis_ros.replay.commands.replay", "run a bundle on a recorded bag"),
+    "compare": ("praxis_ros.replay.commands.compare", "compare two bundles on one bag"),
+    "doctor": ("praxis_ros.doctor.command", "check a bundle, a config and a bag or live graph"),
+    "bench": ("export_tools.commands.bench", "measure speed and accuracy beside LeRobot"),
+}
+EXPORT_PACKAGES = {"torch", "lerobot", "transformers", "triton", "safetensors", "huggingface_hub"}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="praxis", description="Praxis-1 on a ROS 2 robot.")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    parsers = {
+        name: subparsers.add_parser(name, help=summary, description=summary)
+        for name, (_, summary) in COMMANDS.items()
+    }
+    name = parser.parse_args(words[:1]).command
+    try:
+        return _run(name, parsers[name], words[1:])
+    except (PraxisError, OSError) as error:
+        print(f"praxis {name}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _run(name: str, parser: argparse.ArgumentParser, words: list[str]) -> int:
+    try:
+        module = importlib.import_module(COMMANDS[name][0])
+        module.add_arguments(parser)
+        return int(module.run(parser.parse_args(words)))
+    except ModuleNotFoundError as error:
+        if error.name not in EXPORT_PACKAGES:
+            raise
+        raise PraxisError(
+            f"this command needs {error.name}, which a robot's install leaves out. "
+            'In a clone of praxis_ros, run: pip install ".[export]"'
+        ) from error
