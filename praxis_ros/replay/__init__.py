@@ -1,0 +1,1 @@
+"""Bags and recordings through the same control and policy as the node. Needs no ROS."""

@@ -1,0 +1,197 @@
+"""MCAP files, whole or not.
+
+The readers in `rosbags` and `mcap` give up on a file without its footer or on one bad chunk, and
+copy each image several times. This one needs no index: it walks the record headers once.
+"""
+
+import struct
+import zlib
+from array import array
+from collections import Counter
+from collections.abc import Collection, Iterator
+from io import BytesIO
+from pathlib import Path
+from typing import BinaryIO
+
+import lz4.frame  # type: ignore[import-untyped]
+import numpy as np
+import zstandard
+from mcap.data_stream import ReadDataStream
+from mcap.exceptions import McapError
+from mcap.opcode import Opcode
+from mcap.records import Channel, Schema, Statistics
+
+from praxis_ros.replay.bags.storage import (
+    Contents,
+    RawMessage,
+    Topic,
+    UnreadableFileError,
+    Warn,
+    absolute_topic,
+    merge_by_time,
+)
+
+MAGIC = b"\x89MCAP0\r\n"
+RECORD = struct.Struct("<BQ")  # opcode, length of the body
+CHUNK = struct.Struct("<QQQII")  # start, end, unpacked size, CRC, length of the compression's name
+MESSAGE = struct.Struct("<HIQQ")  # channel, sequence, log time, publish time
+MAX_CHUNK_BYTES = 1 << 30
+LOOSE_BLOCK_BYTES = 1 << 20  # messages outside chunks are read in runs of about this size
+DAMAGE = (struct.error, McapError, ValueError, zstandard.ZstdError, RuntimeError)
+
+
+class McapFile:
+    def __init__(self, warn: Warn) -> None:
+        self._warn = warn
+        self._schemas: dict[int, str] = {}
+        self._channels: dict[int, Channel] = {}
+        self._statistics: Statistics | None = None
+        # A block is a chunk or a run of loose messages: start time, offset and length of each.
+        self._blocks = array("Q")
+
+    def survey(self, path: Path) -> Contents:
+        with path.open("rb") as file:
+            if not self._find_blocks(file, path.stat().st_size):
+                self._warn("is cut short; the messages that are whole were read")
+            summary = self._statistics
+            counts = Counter(summary.channel_message_counts if summary else {})
+            described = all(
+                channel in self._channels and self._channels[channel].schema_id in self._schemas
+                for channel in counts
+            )
+            if summary and counts and described:
+                start_ns, end_ns = summary.message_start_time, summary.message_end_time
+            else:
+                counts, start_ns, end_ns = self._count(file)
+        topics = [
+            Topic(
+                name=absolute_topic(channel.topic),
+                type=self._schemas.get(channel.schema_id, ""),
+                encoding=channel.message_encoding,
+                count=counts[channel.id],
+                qos=channel.metadata.get("offered_qos_profiles", ""),
+            )
+            for channel in self._channels.values()
+        ]
+        return Contents(topics, start_ns, end_ns)
+
+    def messages(self, path: Path, topics: Collection[str]) -> Iterator[RawMessage]:
+        names = {key: absolute_topic(channel.topic) for key, channel in self._channels.items()}
+        wanted = {key: name for key, name in names.items() if name in topics}
+
+        def read(file: BinaryIO, offset: int, length: int) -> Iterator[RawMessage]:
+            found = [
+                RawMessage(time_ns, wanted[channel], data)
+                for channel, time_ns, data in self._read_block(file, offset, length)
+                if channel in wanted
+            ]
+            yield from sorted(found, key=lambda message: message.time_ns)
+
+        blocks = self._block_table()
+        with path.open("rb") as file:
+            in_order = (blocks[row].tolist() for row in np.argsort(blocks[:, 0], kind="stable"))
+            yield from merge_by_time((start, read(file, at, size)) for start, at, size in in_order)
+
+    def _block_table(self) -> np.ndarray:
+        return np.frombuffer(self._blocks, np.uint64).reshape(-1, 3)
+
+    def _find_blocks(self, file: BinaryIO, size: int) -> bool:
+        """Walk the top-level records. Returns whether the file has its end."""
+        if file.read(len(MAGIC)) != MAGIC:
+            raise UnreadableFileError("it is not an MCAP file")
+        offset, run_end = len(MAGIC), 0
+        while offset + RECORD.size <= size:
+            file.seek(offset)
+            opcode, length = RECORD.unpack(file.read(RECORD.size))
+            end = offset + RECORD.size + length
+            if opcode == Opcode.FOOTER:
+                return True
+            try:
+                if opcode == Opcode.CHUNK:  # even half a chunk holds whole messages
+                    start_ns = CHUNK.unpack(file.read(CHUNK.size))[0]
+                    self._blocks.extend((start_ns, offset, min(end, size) - offset))
+                elif opcode == 0 or end > size:  # a power loss can leave a tail of zeros
+                    break
+                elif opcode == Opcode.MESSAGE:
+                    time_ns = MESSAGE.unpack(file.read(MESSAGE.size))[2]
+                    if offset != run_end or self._blocks[-1] > LOOSE_BLOCK_BYTES:
+                        self._blocks.extend((time_ns, offset, 0))
+                    self._blocks[-3] = min(self._blocks[-3], time_ns)
+                    self._blocks[-1] += end - offset
+                    run_end = end
+                elif opcode in (Opcode.SCHEMA, Opcode.CHANNEL, Opcode.STATISTICS):
+                    self._learn(opcode, file.read(length))
+            except DAMAGE:
+                break
+            offset = end
+        return False
+
+    def _count(self, file: BinaryIO) -> tuple[Counter[int], int, int]:
+        counts: Counter[int] = Counter()
+        start_ns, end_ns = 2**63, 0
+        for _, offset, length in self._block_table():
+            for channel, time_ns, _ in self._read_block(file, int(offset), int(length)):
+                counts[channel] += 1
+                start_ns, end_ns = min(start_ns, time_ns), max(end_ns, time_ns)
+        return counts, start_ns, end_ns
+
+    def _learn(self, opcode: int, body: bytes | memoryview) -> None:
+        stream = ReadDataStream(BytesIO(body))
+        if opcode == Opcode.SCHEMA:
+            schema = Schema.read(stream)
+            self._schemas[schema.id] = schema.name
+        elif opcode == Opcode.CHANNEL:
+            channel = Channel.read(stream)
+            self._channels[channel.id] = channel
+        elif opcode == Opcode.STATISTICS:
+            self._statistics = Statistics.read(stream)
+
+    def _read_block(
+        self, file: BinaryIO, offset: int, length: int
+    ) -> Iterator[tuple[int, int, memoryview]]:
+        """The channel, time and payload of each whole message in a block."""
+        try:
+            if length > MAX_CHUNK_BYTES:
+                raise ValueError("it is over 1 GiB")
+            file.seek(offset)
+            records = memoryview(file.read(length))
+            if records[0] == Opcode.CHUNK:
+                records = _unpack_chunk(records[RECORD.size :])
+            position = 0
+            while position + RECORD.size <= len(records):
+                opcode, size = RECORD.unpack_from(records, position)
+                body = records[position + RECORD.size : position + RECORD.size + size]
+                position += RECORD.size + size
+                if opcode == 0 or len(body) < size:
+                    break
+                if opcode == Opcode.MESSAGE:
+                    channel, _, time_ns, _ = MESSAGE.unpack_from(body)
+                    yield channel, time_ns, body[MESSAGE.size :]
+                elif opcode in (Opcode.SCHEMA, Opcode.CHANNEL):
+                    self._learn(opcode, body)
+        except DAMAGE as error:
+            self._warn(f"has a damaged chunk at byte {offset}, which was skipped ({error})")
+
+
+def _unpack_chunk(body: memoryview) -> memoryview:
+    """A chunk's records; of a chunk that is cut short, as many bytes as can be recovered."""
+    _, _, size, crc, name_length = CHUNK.unpack_from(body)
+    name_end = CHUNK.size + name_length
+    compression = bytes(body[CHUNK.size : name_end])
+    (packed_size,) = struct.unpack_from("<Q", body, name_end)
+    packed = body[name_end + 8 : name_end + 8 + packed_size]
+    if size > MAX_CHUNK_BYTES:
+        raise ValueError("it unpacks to over 1 GiB")
+    if compression == b"zstd":
+        records = memoryview(zstandard.ZstdDecompressor().stream_reader(packed).read(size))
+    elif compression == b"lz4":
+        records = memoryview(lz4.frame.LZ4FrameDecompressor().decompress(packed, max_length=size))
+    elif not compression:
+        records = packed
+    else:
+        raise ValueError(f"unknown compression {compression[:20]!r}")
+    if len(packed) == packed_size and (
+        len(records) != size or (crc and zlib.crc32(records) != crc)
+    ):
+        raise ValueError("its checksum or size is wrong")
+    return records

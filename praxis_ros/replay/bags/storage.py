@@ -1,0 +1,72 @@
+"""What every storage format gives to `Bag`."""
+
+import heapq
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+Warn = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Topic:
+    name: str  # always with its leading slash
+    type: str  # such as "sensor_msgs/msg/Image"
+    encoding: str  # "cdr", "ros1", or one that we cannot decode
+    count: int = field(compare=False)
+    qos: str = field(default="", compare=False)  # the publishers' profiles, as rosbag2's YAML
+
+
+class RawMessage(NamedTuple):
+    time_ns: int  # when the recorder received it
+    topic: str
+    data: bytes | memoryview
+
+
+@dataclass(frozen=True)
+class Contents:
+    """One storage file's table of contents, counted from the file and never from metadata."""
+
+    topics: list[Topic]
+    start_ns: int
+    end_ns: int
+
+
+class Storage(Protocol):
+    """One file of a bag. `path` is passed again because a compressed file is unpacked on demand."""
+
+    def survey(self, path: Path) -> Contents: ...
+
+    def messages(self, path: Path, topics: Collection[str]) -> Iterator[RawMessage]:
+        """The messages of these topics in order of time. Call `survey` first."""
+
+
+class UnreadableFileError(Exception):
+    """Nothing at all can be read from a storage file."""
+
+
+def absolute_topic(name: str) -> str:
+    return "/" + name.lstrip("/")
+
+
+def merge_by_time(parts: Iterable[tuple[int, Iterator[RawMessage]]]) -> Iterator[RawMessage]:
+    """Merge sorted streams, given with their start times and in that order.
+
+    Unlike `heapq.merge` it begins a stream only when its time has come, so memory holds just the
+    streams that overlap.
+    """
+    heads: list[tuple[int, int, RawMessage, Iterator[RawMessage]]] = []
+
+    def advance(rank: int, stream: Iterator[RawMessage]) -> None:
+        if (message := next(stream, None)) is not None:
+            heapq.heappush(heads, (message.time_ns, rank, message, stream))
+
+    end: tuple[float, Iterator[RawMessage]] = (float("inf"), iter(()))
+    for rank, (start_ns, stream) in enumerate(itertools.chain(parts, [end])):
+        while heads and heads[0][0] <= start_ns:
+            _, head_rank, message, head_stream = heapq.heappop(heads)
+            yield message
+            advance(head_rank, head_stream)
+        advance(rank, stream)
