@@ -1,0 +1,137 @@
+"""A bundle on disk, verified before anything reads it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from praxis_ros.bundle.files import UNFINISHED_MARKER, hash_files, is_locked
+from praxis_ros.bundle.manifest import Manifest, Task
+from praxis_ros.bundle.manifest_file import MANIFEST_NAME, RESTORE, program_files, read_manifest
+from praxis_ros.errors import PraxisError
+
+# Besides programs and tasks, opening hashes this many bytes, smallest files first: about a second.
+QUICK_HASH_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Bundle:
+    path: Path  # absolute
+    manifest: Manifest
+    digest: str  # SHA-256 of the manifest's content, which holds the digest of every other file
+
+    @classmethod
+    def open(cls, path: str | Path, *, verify_all: bool = False) -> "Bundle":
+        """Verify the manifest, every file's size and, unless the weights are large, every digest.
+
+        `verify_all` hashes large weights too.
+        """
+        try:
+            folder = _find_folder(path)
+            bundle = cls(folder, *read_manifest(folder))
+            bundle._verify_sizes()
+            bundle._verify_digests(verify_all)
+        except OSError as error:
+            raise PraxisError(
+                f"cannot read {error.filename or path}: {error.strerror}. "
+                "Check the path and the permissions of the bundle's files."
+            ) from error
+        return bundle
+
+    def task(self, text: str | None = None) -> Task:
+        """The task with this text, white space around it aside. None: the first task."""
+        for task in self.manifest.tasks:
+            if text is None or task.text.strip() == text.strip():
+                return task
+        known = ", ".join(repr(task.text) for task in self.manifest.tasks)
+        raise PraxisError(
+            f"the bundle {self.path} has no task {text!r}. "
+            f"Choose one of {known}, or add it with `praxis add-task`."
+        )
+
+    def notices(self) -> list[str]:
+        """What whoever loads this bundle must be told."""
+        notices = []
+        if self.manifest.origin.synthetic:
+            notices.append(
+                "This bundle has synthetic weights: its actions mean nothing. "
+                "Do not let it move a real arm."
+            )
+        if self.manifest.check is None:
+            notices.append(
+                "This bundle is unchecked: its export never compared its actions with LeRobot's."
+            )
+        return notices
+
+    def require_gpu(self, compute_capability: int, name: str) -> None:
+        """Refuse a GPU that cannot run the programs. `compute_capability` is major * 10 + minor."""
+        built_for = self.manifest.gpu
+        if built_for is not None and built_for.compute_capability != compute_capability:
+            raise PraxisError(
+                f"the bundle {self.path} was compiled for another GPU: {built_for.name} (compute "
+                f"capability {built_for.compute_capability / 10}), and this one is {name} "
+                f"({compute_capability / 10}). Run `praxis export --backend cuda` on this kind "
+                "of GPU."
+            )
+
+    def _verify_sizes(self) -> None:
+        for name, file in self.manifest.files.items():
+            size = _file_inside(self.path, name).stat().st_size
+            if size != file.size:
+                raise PraxisError(
+                    f"{self.path / name} is {'truncated' if size < file.size else 'too long'}: "
+                    f"it has {size:,} bytes instead of {file.size:,}. {RESTORE}"
+                )
+
+    def _verify_digests(self, verify_all: bool) -> None:
+        files = self.manifest.files
+        names = {*program_files(self.manifest), *(task.file for task in self.manifest.tasks)}
+        total = 0
+        for name in sorted(files.keys() - names, key=lambda name: (files[name].size, name)):
+            total += files[name].size
+            if verify_all or total <= QUICK_HASH_BYTES:
+                names.add(name)
+        found = hash_files([self.path / name for name in names])
+        for name in sorted(names):
+            if found[self.path / name] != files[name]:
+                raise PraxisError(
+                    f"{self.path / name} was edited or damaged: its digest does not match. "
+                    + RESTORE
+                )
+
+
+def _find_folder(path: str | Path) -> Path:
+    if not str(path).strip():
+        raise PraxisError("no bundle was given. Give a folder that `praxis export` wrote.")
+    folder = Path(os.path.realpath(Path(path).expanduser()))
+    if not folder.is_dir():
+        problem = "is a file, not a bundle" if folder.exists() else "does not exist"
+        raise PraxisError(f"{path} {problem}. Give a folder that `praxis export` wrote.")
+    marker = folder / UNFINISHED_MARKER
+    if marker.is_file() and not is_locked(marker):
+        raise PraxisError(
+            f"{path} is what an interrupted export left behind. Delete it and export again."
+        )
+    if not os.path.lexists(folder / MANIFEST_NAME):
+        if (folder / "config.json").exists():
+            raise PraxisError(
+                f"{path} has no {MANIFEST_NAME}: it looks like a checkpoint, not a bundle. "
+                "Turn it into one with `praxis export`."
+            )
+        raise PraxisError(
+            f"{path} is not a bundle: {MANIFEST_NAME} is missing. "
+            "Give a folder that `praxis export` wrote."
+        )
+    _file_inside(folder, MANIFEST_NAME)
+    return folder
+
+
+def _file_inside(folder: Path, name: str) -> Path:
+    target = Path(os.path.realpath(folder / name))
+    if not target.is_relative_to(folder):
+        raise PraxisError(
+            f"{folder / name} is a link that leaves the bundle. "
+            "Copy the bundle with `cp -rL`, so that it holds its own files."
+        )
+    if not target.is_file():
+        raise PraxisError(f"{folder / name} is missing. {RESTORE}")
+    return target

@@ -1,0 +1,84 @@
+"""`praxis inspect`: verify every digest of a bundle and describe it."""
+
+import argparse
+import json
+from typing import Any
+
+from msgspec import to_builtins
+
+from praxis_ros.bundle.folder import Bundle
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("bundle", metavar="BUNDLE", help="a folder that `praxis export` wrote")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    bundle = Bundle.open(arguments.bundle, verify_all=True)
+    print(json.dumps(summarize(bundle), indent=2) if arguments.json else describe(bundle))
+    return 0
+
+
+def summarize(bundle: Bundle) -> dict[str, Any]:
+    manifest = bundle.manifest
+    return {
+        "path": str(bundle.path),
+        "digest": bundle.digest,
+        "format_version": manifest.format_version,
+        "rig": manifest.policy.rig,
+        "backend": manifest.backend,
+        "precision": manifest.precision,
+        "gpu": to_builtins(manifest.gpu),
+        "origin": to_builtins(manifest.origin),
+        "check": to_builtins(manifest.check),
+        "tasks": [task.text for task in manifest.tasks],
+        "max_task_tokens": manifest.max_task_tokens,
+        "policy": to_builtins(manifest.policy),
+        "programs": list(manifest.programs),
+        "schedule_calls": {name: len(calls) for name, calls in manifest.schedules.items()},
+        "files": to_builtins(manifest.files),
+        "bytes": _total_bytes(bundle),
+        "notices": bundle.notices(),
+    }
+
+
+def describe(bundle: Bundle) -> str:
+    manifest, policy = bundle.manifest, bundle.manifest.policy
+    backend = f"{manifest.backend}, {manifest.precision}"
+    if gpu := manifest.gpu:
+        backend += f", for {gpu.name} (compute capability {gpu.compute_capability / 10})"
+    check = "never compared with LeRobot"
+    if result := manifest.check:
+        check = (
+            f"largest error {result.max_error:.2g} of the action range (mean "
+            f"{result.mean_error:.2g}, tolerance {result.tolerance:g}) over {result.chunks} "
+            f"chunks, against {result.reference}"
+        )
+    kind = "synthetic" if manifest.origin.synthetic else "real"
+    sampler, size = policy.sampler, _total_bytes(bundle)
+    rows = {
+        "bundle": f"{bundle.path} (format version {manifest.format_version})",
+        "digest": bundle.digest,
+        "rig": f"{policy.rig} at {policy.rate_hz:g} Hz",
+        "views": f"{', '.join(policy.views)}; {policy.tile_width}x{policy.tile_height} each",
+        "backend": backend,
+        "weights": f"{kind}, from {manifest.origin.checkpoint}",
+        "sampler": (
+            f"{sampler.steps} steps, time shift {sampler.time_shift:g}, action guidance "
+            f"{sampler.action_guidance:g}, video guidance {sampler.video_guidance:g}"
+        ),
+        "check": check,
+        "tasks": f"\n{'':10}".join(repr(task.text) for task in manifest.tasks),
+        "programs": f"{len(manifest.programs)}, in {len(manifest.schedules)} schedules",
+        "files": (
+            f"{len(manifest.files)}, "
+            f"{f'{size / 1e9:.1f} GB' if size >= 1e9 else f'{size / 1e6:.1f} MB'}; "
+            "every size and digest matches"
+        ),
+    }
+    return "\n".join([*(f"{label:10}{text}" for label, text in rows.items()), *bundle.notices()])
+
+
+def _total_bytes(bundle: Bundle) -> int:
+    return sum(file.size for file in bundle.manifest.files.values())

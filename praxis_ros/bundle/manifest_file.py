@@ -1,0 +1,132 @@
+"""`manifest.json` on disk: a `Manifest`, plus the key `sha256` with a digest of all the rest.
+
+The digest catches accidents, not forgery: anyone can compute a new one.
+"""
+
+import hashlib
+import json
+import os
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import msgspec
+
+from praxis_ros.bundle.manifest import FORMAT_VERSION, Manifest
+from praxis_ros.errors import PraxisError
+
+MANIFEST_NAME = "manifest.json"
+MAX_MANIFEST_BYTES = 64 << 20
+RESTORE = "Copy the bundle again, or export it again."
+
+
+def read_manifest(folder: Path) -> tuple[Manifest, str]:
+    """The verified manifest and its digest."""
+    path = folder / MANIFEST_NAME
+    content = _read_json(path)
+    # Before anything else: another version may differ in every other respect.
+    version = content.get("format_version")
+    if not isinstance(version, int):
+        raise PraxisError(
+            f"{path} is not the manifest of a bundle. Give a folder that `praxis export` wrote."
+        )
+    if version != FORMAT_VERSION:
+        fix = "Update praxis_ros" if version > FORMAT_VERSION else "Export the bundle again"
+        raise PraxisError(
+            f"{folder} has format version {version}, which is "
+            f"{'newer' if version > FORMAT_VERSION else 'older'} than this praxis_ros reads "
+            f"({FORMAT_VERSION}). {fix}."
+        )
+    recorded, digest = content.pop("sha256", None), _digest(content)
+    if recorded != digest:
+        raise PraxisError(f"{path} was edited or damaged: its digest does not match. {RESTORE}")
+    try:
+        manifest = msgspec.convert(content, Manifest)
+        _check_consistency(manifest)
+    except msgspec.ValidationError as error:
+        raise PraxisError(f"{path} is not valid: {error}. Export the bundle again.") from error
+    return manifest, digest
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    """A reader sees the old manifest or the new one, never a part."""
+    content = json.loads(msgspec.json.encode(manifest))
+    text = msgspec.json.format(json.dumps({"sha256": _digest(content), **content}), indent=1)
+    draft = folder / f".{MANIFEST_NAME}.new"
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(text + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(folder / MANIFEST_NAME)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def program_files(manifest: Manifest) -> list[str]:
+    return [
+        name
+        for program in manifest.programs.values()
+        for name in (program.file, program.data_file)
+        if name is not None
+    ]
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_MANIFEST_BYTES:
+        raise PraxisError(f"{path} is over {MAX_MANIFEST_BYTES >> 20} MiB. {RESTORE}")
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise PraxisError(f"{path} is cut short or damaged ({error}). {RESTORE}") from error
+    return content if isinstance(content, dict) else {}
+
+
+def _digest(content: dict[str, Any]) -> str:
+    """Of the values, not the bytes: new line endings or indentation are not an edit."""
+    canonical = json.dumps(content, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(canonical.encode()).hexdigest()
+
+
+def _check_consistency(manifest: Manifest) -> None:
+    for name in manifest.files:
+        path = PurePosixPath(name)
+        _require(
+            not path.is_absolute() and ".." not in path.parts and "\0" not in name,
+            f"the path {name!r} leaves the bundle",
+        )
+    used = [*program_files(manifest), *(task.file for task in manifest.tasks)]
+    for name in (*used, *manifest.weight_files, manifest.text_projection_file):
+        _require(name in manifest.files, f"it uses {name!r}, which is not among the bundle's files")
+
+    for schedule, calls in manifest.schedules.items():
+        for call in calls:
+            where = f"schedule {schedule!r} calls program {call.program!r}"
+            _require(call.program in manifest.programs, f"{where}, which the bundle does not have")
+            program = manifest.programs[call.program]
+            _require(
+                (len(call.inputs), len(call.outputs))
+                == (len(program.inputs), len(program.outputs)),
+                f"{where} with the wrong number of inputs or outputs",
+            )
+
+    _require(bool(manifest.tasks), "it has no task")
+    for task in manifest.tasks:
+        _require(
+            0 < task.tokens <= manifest.max_task_tokens,
+            f"task {task.text!r} has {task.tokens} tokens, not 1 to {manifest.max_task_tokens}",
+        )
+    _require(manifest.backend == "cpu" or manifest.gpu is not None, "it names no GPU")
+
+    statistics = manifest.policy.normalization
+    width = len(statistics.action_q01)
+    others = (statistics.action_q99, statistics.proprio_mean, statistics.proprio_std)
+    _require(
+        all(len(values) == width for values in others)
+        and all(0 <= dimension < width for dimension in statistics.q99_dims),
+        "its normalisation statistics differ in length",
+    )
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise msgspec.ValidationError(problem)

@@ -1,0 +1,186 @@
+"""Writes a bundle, or adds tasks to one, so that no reader ever loads half of the work."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from praxis_ros.bundle.files import UNFINISHED_MARKER, hash_files
+from praxis_ros.bundle.folder import Bundle
+from praxis_ros.bundle.manifest import File, Manifest, Task
+from praxis_ros.bundle.manifest_file import MANIFEST_NAME, read_manifest, write_manifest
+from praxis_ros.bundle.weights import write_tensors
+from praxis_ros.errors import PraxisError
+
+
+class EncodedTask(NamedTuple):
+    text: str
+    tokens: int
+    tensors: Mapping[str, NDArray[Any]]  # what the task's file holds
+
+    def entry(self) -> Task:
+        name = hashlib.sha256(self.text.encode()).hexdigest()[:16]
+        return Task(text=self.text, tokens=self.tokens, file=f"tasks/{name}.safetensors")
+
+
+class BundleWriter:
+    """Stages a bundle in `folder`, a hidden sibling of `output`, and renames it when complete.
+
+        with BundleWriter(output) as writer:
+            writer.path("programs/block.pte").write_bytes(program)
+            writer.write_tensors("weights/block.safetensors", tensors)
+            with writer.preview(manifest) as folder:
+                check = compare_with_reference(folder)
+            bundle = writer.commit(replace(manifest, check=check))
+
+    Every file in `folder` becomes part of the bundle: the writer fills in `manifest.files`.
+    Leaving the block without `commit` deletes the folder. What a killed export leaves never loads,
+    and the next export to the same output deletes it.
+    """
+
+    def __init__(self, output: str | Path) -> None:
+        self.output = Path(output).expanduser().absolute()
+        self._refuse_existing_output()
+        self.folder = self.output.with_name(f".{self.output.name}.partial")
+        self._known: dict[Path, tuple[File, int]] = {}  # with the modification time it is true for
+        self._cleanup = ExitStack()
+        self._committed = False
+
+    def __enter__(self) -> Self:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            marker = (self.folder / UNFINISHED_MARKER).open("ab")
+        except OSError as error:
+            raise PraxisError(
+                f"cannot write to {self.output.parent}: {error.strerror}. Choose another output."
+            ) from error
+        self._cleanup.enter_context(marker)
+        # A forked worker that outlives a killed export must not keep the lock alive.
+        os.register_at_fork(after_in_child=marker.close)
+        try:
+            fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            marker.close()
+            raise PraxisError(
+                f"another export is writing {self.output}. Wait for it, or choose another output."
+            ) from None
+        self._empty_folder()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._cleanup:
+            if not self._committed:
+                (self.folder / MANIFEST_NAME).unlink(missing_ok=True)
+                shutil.rmtree(self.folder, ignore_errors=True)
+
+    def path(self, name: str) -> Path:
+        """Where to write the file `name` of the bundle. Its folder exists."""
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def record(self, name: str, file: File) -> None:
+        """Take a finished file's digest on trust, so that it is not read again."""
+        path = self.folder / name
+        self._known[path] = file, path.stat().st_mtime_ns
+
+    def write_tensors(self, name: str, tensors: Mapping[str, NDArray[Any]]) -> None:
+        self.record(name, write_tensors(self.path(name), tensors))
+
+    def write_task(self, task: EncodedTask) -> Task:
+        entry = task.entry()
+        self.write_tensors(entry.file, task.tensors)
+        return entry
+
+    @contextmanager
+    def preview(self, manifest: Manifest) -> Iterator[Path]:
+        """A folder that any process can load as a bundle, inside this block only."""
+        self._write_manifest(manifest)
+        try:
+            yield self.folder
+        finally:
+            (self.folder / MANIFEST_NAME).unlink()
+
+    def commit(self, manifest: Manifest) -> Bundle:
+        manifest, digest = self._write_manifest(manifest)
+        self._refuse_existing_output()
+        # Should something appear just now, renaming fails: it can only replace an empty folder.
+        self.folder.rename(self.output)
+        self._committed = True
+        (self.output / UNFINISHED_MARKER).unlink()
+        return Bundle(self.output.resolve(), manifest, digest)
+
+    def _refuse_existing_output(self) -> None:
+        if os.path.lexists(self.output):
+            raise PraxisError(f"{self.output} already exists. Choose another output, or remove it.")
+
+    def _empty_folder(self) -> None:
+        (self.folder / MANIFEST_NAME).unlink(missing_ok=True)
+        for path in self.folder.iterdir():
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            elif path.name != UNFINISHED_MARKER:
+                path.unlink()
+
+    def _write_manifest(self, manifest: Manifest) -> tuple[Manifest, str]:
+        own = {self.folder / UNFINISHED_MARKER, self.folder / MANIFEST_NAME}
+        paths = sorted(
+            path for path in self.folder.rglob("*") if path.is_file() and path not in own
+        )
+        names = {path: path.relative_to(self.folder).as_posix() for path in paths}
+        for path, file in hash_files([path for path in paths if not self._is_known(path)]).items():
+            self.record(names[path], file)
+        files = {names[path]: self._known[path][0] for path in paths}
+        write_manifest(self.folder, replace(manifest, files=files))
+        return read_manifest(self.folder)
+
+    def _is_known(self, path: Path) -> bool:
+        if path not in self._known:
+            return False
+        (file, modified), status = self._known[path], path.stat()
+        return (file.size, modified) == (status.st_size, status.st_mtime_ns)
+
+
+def add_tasks(path: str | Path, tasks: Sequence[EncodedTask]) -> Bundle:
+    """Add all of the tasks or none. A text that the bundle already has is left as it is.
+
+    The new files count only once the manifest is replaced, so the bundle loads at every moment.
+    """
+    folder = Bundle.open(path).path
+    with _exclusive(folder), ExitStack() as undo:
+        manifest, _ = read_manifest(folder)  # again: another writer may have come first
+        entries, files = list(manifest.tasks), dict(manifest.files)
+        for task in tasks:
+            if any(entry.text.strip() == task.text.strip() for entry in entries):
+                continue
+            if not 0 < task.tokens <= manifest.max_task_tokens:
+                raise PraxisError(
+                    f"the task {task.text!r} has {task.tokens} tokens, and this bundle takes 1 to "
+                    f"{manifest.max_task_tokens}. Reword it, or export a bundle with this task."
+                )
+            entries.append(task.entry())
+            target = folder / entries[-1].file
+            target.parent.mkdir(exist_ok=True)
+            target.unlink(missing_ok=True)  # left by a run that was killed
+            undo.callback(target.unlink, missing_ok=True)
+            files[entries[-1].file] = write_tensors(target, task.tensors)
+        undo.pop_all()  # a stray file is harmless; one that the manifest lists must never go
+        write_manifest(folder, replace(manifest, tasks=tuple(entries), files=files))
+        return Bundle(folder, *read_manifest(folder))
+
+
+@contextmanager
+def _exclusive(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)

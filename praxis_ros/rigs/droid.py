@@ -1,0 +1,14 @@
+"""DROID: one Franka arm. The pose is the bare flange in the arm's base frame."""
+
+from praxis_ros.rigs.rig import POSE_ARM_VALUES, Arm, Rig
+
+DROID = Rig(
+    name="droid",
+    embodiment="single_arm",
+    views=("exterior", "wrist"),
+    native_view=(720, 1280),
+    value_names=POSE_ARM_VALUES,
+    arms=(Arm(name="arm", pose=slice(0, 6), gripper=6),),
+    action_ranges=(0.334, 0.394, 0.402, 0.79, 0.83, 1.16, 1.0),
+    example_values=(0.52, 0.0, 0.32, 3.1, -0.1, -0.07, 0.0),
+)

@@ -1,0 +1,22 @@
+"""SO-101: five joints in radians, zero at the middle of each motor's range, then the gripper."""
+
+from praxis_ros.rigs.rig import Arm, Rig
+
+SO101 = Rig(
+    name="so101",
+    embodiment="so101",
+    views=("exterior", "wrist"),
+    native_view=(480, 640),
+    value_names=(
+        "shoulder_pan",
+        "shoulder_lift",
+        "elbow_flex",
+        "wrist_flex",
+        "wrist_roll",
+        "gripper",
+    ),
+    arms=(Arm(name="arm", joints=slice(0, 5), gripper=5),),
+    action_ranges=(1.82, 2.99, 2.83, 1.81, 1.75, 1.0),
+    example_values=(-0.05, -0.29, 0.44, 1.0, -0.2, 0.0),
+    fit_box=416,
+)

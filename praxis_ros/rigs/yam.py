@@ -1,0 +1,25 @@
+"""YAM: two arms, left then right. Both poses are in the rig's one world frame."""
+
+from praxis_ros.rigs.rig import POSE_ARM_VALUES, Arm, Rig
+
+YAM = Rig(
+    name="yam",
+    embodiment="bimanual",
+    views=("top_left", "wrist_left", "wrist_right"),
+    native_view=(1200, 1920),
+    value_names=tuple(f"{side}_{name}" for side in ("left", "right") for name in POSE_ARM_VALUES),
+    arms=(
+        Arm(name="left", pose=slice(0, 6), gripper=6),
+        Arm(name="right", pose=slice(7, 13), gripper=13),
+    ),
+    action_ranges=(
+        *(0.372, 0.419, 0.433, 1.14, 1.14, 1.30, 1.0),
+        *(0.398, 0.468, 0.464, 1.20, 1.20, 1.37, 1.0),
+    ),
+    example_values=(
+        *(0.61, 0.12, 0.52, -2.4, 0.88, -2.96, 0.0),
+        *(0.61, -0.09, 0.51, 2.5, 0.88, 3.1, 0.0),
+    ),
+    clips_gripper_state=False,
+    fit_box=416,
+)
