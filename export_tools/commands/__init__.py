@@ -1,0 +1,1 @@
+"""Subcommands of `praxis` that need the export extra."""

@@ -1,0 +1,109 @@
+"""The weight files of a checkpoint: safetensors shards and the VAE's `.pth`."""
+
+import json
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from praxis_ros.errors import PraxisError
+
+Shape = tuple[int, ...]
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+FETCH_AGAIN = "Copy or download the checkpoint again."
+
+
+class StoredWeights:
+    """Reads only headers until a tensor is asked for."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._places: dict[str, tuple[Path, str]] = {}  # name -> file, name in that file
+        self._shapes: dict[str, Shape] = {}
+        self._vae: dict[str, Tensor] = {}
+        for path in _shards(folder):
+            for key, shape in _read_header(path).items():
+                name = key.removeprefix("model.")
+                self._places[name], self._shapes[name] = (path, key), shape
+
+    def add_vae(self, path: Path) -> int:
+        """Take in the VAE's tensors under `vae.`, and return the width of its encoder."""
+        try:
+            tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+            width = int(tensors["encoder.conv1.weight"].shape[0])
+            self._vae = {f"vae.{name}": tensor for name, tensor in tensors.items()}
+            self._shapes |= {name: tuple(tensor.shape) for name, tensor in self._vae.items()}
+        except Exception as error:  # a cut or foreign pickle fails in many ways
+            raise PraxisError(
+                f"{path} is not a whole Wan2.2 VAE, or holds more than tensors. Download it again."
+            ) from error
+        return width
+
+    def require(self, shapes: Mapping[str, Shape]) -> None:
+        missing = [name for name in shapes if name not in self._shapes]
+        if missing:
+            raise PraxisError(
+                f"{self._folder} lacks {len(missing)} of the policy's tensors, such as "
+                f"{missing[0]}. {FETCH_AGAIN}"
+            )
+        for name, shape in shapes.items():
+            if self._shapes[name] != shape:
+                raise PraxisError(
+                    f"{name} in {self._folder} has the shape {self._shapes[name]}, and config.json "
+                    f"asks for {shape}. Use the config that was saved with these weights."
+                )
+
+    def tensor(self, name: str, shape: Shape, device: str | torch.device) -> Tensor:
+        if name in self._vae:
+            return self._vae[name].half().bfloat16().to(device)
+        path, key = self._places[name]
+        with safe_open(path, "pt") as shard:  # opened each time, so that its pages are let go
+            tensor: Tensor = shard.get_tensor(key)
+        return tensor.view(shape).to(device)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, json detects a BOM and UTF-16
+    except ValueError as error:
+        raise PraxisError(f"{path} is not valid JSON ({error}). {FETCH_AGAIN}") from error
+    if not isinstance(content, dict):
+        raise PraxisError(f"{path} does not hold a JSON object. {FETCH_AGAIN}")
+    return content
+
+
+def _shards(folder: Path) -> list[Path]:
+    if (folder / SINGLE_FILE).is_file():
+        return [folder / SINGLE_FILE]
+    if (folder / INDEX_FILE).is_file():
+        files = read_json(folder / INDEX_FILE).get("weight_map")
+        if not isinstance(files, dict):
+            raise PraxisError(f"{folder / INDEX_FILE} has no weight_map. {FETCH_AGAIN}")
+        return [folder / name for name in sorted({str(name) for name in files.values()})]
+    if (folder / "adapter_config.json").is_file():
+        raise PraxisError(
+            f"{folder} holds a LoRA adapter, not a whole policy. Merge it into its base "
+            "checkpoint with LeRobot, and export the result."
+        )
+    raise PraxisError(f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}. {FETCH_AGAIN}")
+
+
+def _read_header(path: Path) -> dict[str, Shape]:
+    if not path.is_file():
+        raise PraxisError(f"the shard {path} is missing. {FETCH_AGAIN}")
+    try:
+        with safe_open(path, "pt") as shard:  # verifies that the header covers the file exactly
+            keys = shard.keys()
+            return {key: tuple(shard.get_slice(key).get_shape()) for key in keys}
+    except SafetensorError as error:
+        with path.open("rb") as file:
+            is_pointer = file.read(32).startswith(b"version https://git-lfs")
+        if is_pointer:
+            raise PraxisError(f"{path} is a Git LFS pointer. Run `git lfs pull` there.") from error
+        raise PraxisError(f"{path} is truncated or damaged ({error}). {FETCH_AGAIN}") from error

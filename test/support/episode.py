@@ -1,0 +1,27 @@
+"""The real DROID episode "Move the banana to the right" as ticks at 15 Hz."""
+
+import functools
+import json
+
+from export_tools.episodes import Episode, Tick, play, read_recording
+
+__all__ = ["TASK", "Tick", "droid_episode", "droid_record", "droid_ticks", "play"]
+
+TASK = "Move the banana to the right"
+FOLDER = "droid/ctrl-world/899"
+
+
+@functools.cache
+def droid_ticks(data_dir):
+    """361 ticks of 320x192 frames and flange states. The videos have 5 fps: frames repeat."""
+    return tuple(read_recording(data_dir / FOLDER, "droid", ("exterior", "wrist")))
+
+
+def droid_episode(data_dir, size=(720, 1280)):
+    """The same ticks with frames resized on demand; index it as a list."""
+    return Episode(droid_ticks(data_dir), size, TASK)
+
+
+def droid_record(data_dir):
+    """The episode's JSON: joints, poses and commands by field name."""
+    return json.loads((data_dir / FOLDER / "899.json").read_text())
