@@ -1,0 +1,192 @@
+"""The control loop: readings in, guarded actions out. Its caller supplies the time."""
+
+import numpy as np
+
+from praxis_ros.control.clock import RATE_HZ, TickClock
+from praxis_ros.control.events import Cause, Phase, Stop, Tick
+from praxis_ros.control.inference import Inference, InferenceError, Request, Result
+from praxis_ros.control.input_guard import InputGuard
+from praxis_ros.control.motion_guard import MotionGuard
+from praxis_ros.control.scheduler import Scheduler, Step
+from praxis_ros.inputs import SECOND, Reading
+from praxis_ros.settings import Settings
+
+
+class Episode:
+    """All that a start, a reset or a change of task throws away."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.scheduler = Scheduler(settings)
+        self.arms = [
+            MotionGuard(settings, group, layout)
+            for group, layout in zip(settings.arms, settings.rig.arms, strict=True)
+        ]
+        self.requests = 0
+        self.open_request: Request | None = None
+        self.previous: Reading | None = None  # the last tick's
+
+
+class Controller:
+    """Call `tick` every 1/15 s, moving or not, and publish `Tick.action` if there is one."""
+
+    def __init__(self, settings: Settings, inference: Inference) -> None:
+        self.settings = settings
+        self.task = settings.task
+        self.phase = Phase.STOPPED
+        self.episode = 0
+        self.last_stop: Stop | None = None  # why it is stopped
+        self.obstacle: Stop | None = None  # what was wrong with the last tick's inputs
+        self.input_guard = InputGuard(settings.guard)
+        self._inference = inference
+        self._clock = TickClock()
+        self._running: Episode | None = None
+        self._start_ticks = 0.0  # that a start may still wait for good inputs
+        self._unreported: Stop | None = None
+
+    @property
+    def fallback(self) -> str | None:
+        """Why play is synchronous although overlap was asked for."""
+        return self._running.scheduler.fallback if self._running else None
+
+    def start(self, wait_seconds: float = 0.0) -> None:
+        """Begin an episode at the first tick with good inputs, if that comes in time."""
+        if self.phase is Phase.STOPPED:
+            self.phase, self.last_stop = Phase.STARTING, None
+            self._start_ticks = wait_seconds * RATE_HZ
+
+    def stop(self, message: str = "asked to stop") -> None:
+        if self.phase is not Phase.STOPPED:
+            self._halt(Stop(Cause.REQUESTED, message))
+
+    def reset(self) -> None:
+        """Drop the plan and the history. A running episode gives way to a new one."""
+        if self._running is not None:
+            self._running, self.phase, self._start_ticks = None, Phase.STARTING, 0.0
+
+    def set_task(self, text: str) -> None:
+        self.task = text
+        self.reset()
+
+    def tick(self, now: int, reading: Reading) -> Tick:
+        clock, settings = self._clock, self.settings
+        clock.advance(now, round(settings.guard.max_tick_gap * SECOND))
+        tick = Tick(now, reading, clock.missed, clock.lateness)
+        self.obstacle = self.input_guard.check(now, reading)
+        # A start that is content to wait, as autostart is, also waits out the first `/clock`.
+        waits = self.phase is Phase.STARTING and self._start_ticks >= 1
+        jump = None if waits else self.input_guard.clock_jump(clock.gap)
+
+        if jump and self.phase is not Phase.STOPPED:
+            self._halt(jump)
+        if self.phase is Phase.STARTING:
+            self._try_to_begin(waits)
+        if self._running is not None and (stop := self.obstacle or self._run(self._running, tick)):
+            tick.plan = None
+            self._halt(stop)
+        if clock.gap < 0 and self._restarts_on_rewind():
+            self.start(float("inf"))
+
+        tick.episode, tick.phase = self.episode, self.phase
+        tick.stop, self._unreported = self._unreported, None
+        return tick
+
+    def _restarts_on_rewind(self) -> bool:
+        if not (self.settings.restart_on_rewind and self.settings.use_sim_time and self.last_stop):
+            return False
+        return self.last_stop.cause not in (Cause.REQUESTED, Cause.STOP_TOPIC)
+
+    def _halt(self, stop: Stop) -> None:
+        self._running, self.phase = None, Phase.STOPPED
+        self.last_stop = self._unreported = stop
+
+    def _try_to_begin(self, waits: bool) -> None:
+        if self.obstacle is None:
+            self.episode += 1
+            self._running = Episode(self.settings)
+            seed = self.settings.seed
+            self._inference.begin(self.task or None, None if seed < 0 else seed)
+        elif waits and self.obstacle.cause is not Cause.STOP_TOPIC:
+            self._start_ticks -= 1
+        else:
+            self._halt(self.obstacle)
+
+    def _run(self, episode: Episode, tick: Tick) -> Stop | None:
+        assert tick.reading.state is not None
+        for arm in episode.arms:
+            arm.measure(tick.reading.state)
+            if not self.settings.dry_run and (stop := arm.check_arm(tick.time)):
+                return stop
+
+        scheduler = episode.scheduler
+        fallback, overlapped = scheduler.fallback, scheduler.overlapping
+        if stop := self._collect(episode, tick):
+            return stop
+        step = scheduler.step()
+        if fallback is None:
+            tick.note = scheduler.fallback
+
+        for arm in episode.arms:
+            if step.action and (stop := arm.check_target(step.action.values, tick.reading)):
+                return stop
+            if step.action is None and self.settings.dry_run:
+                arm.forget_target()  # the arm never went there, and the next chunk starts from it
+        self._feed(episode, tick, step, fill_gap=overlapped)
+        tick.action = step.action
+        self.phase = Phase.MOVING if step.action else Phase.WAITING
+        return None
+
+    def _collect(self, episode: Episode, tick: Tick) -> Stop | None:
+        try:
+            result = tick.result = self._inference.poll(tick.time)
+        except InferenceError as error:
+            tick.failure = str(error)
+            return self.inference_failed(error)
+        if episode.open_request is None:
+            return None
+        if stop := self.inference_timeout(tick.time, episode.open_request):
+            return stop
+        if result is None or not self.answers(result, episode.open_request):
+            return None
+        if stop := self.chunk_not_finite(result):
+            return stop
+        episode.open_request = None
+        tick.plan = episode.scheduler.accept(result.request.chunk, result.rows)
+        return None
+
+    def _feed(self, episode: Episode, tick: Tick, step: Step, fill_gap: bool) -> None:
+        reading, previous = tick.reading, episode.previous
+        assert reading.state is not None
+        if step.observe:
+            if fill_gap and previous is not None and previous.state is not None:
+                # Overlap's history is by the clock: a missed tick repeats the sample before it.
+                for _ in range(tick.missed):
+                    self._inference.observe(previous.frames, previous.state, None)
+            self._inference.observe(reading.frames, reading.state, step.ticks_left)
+            tick.observed = True
+        if step.request:
+            episode.open_request = tick.request = Request(self.episode, episode.requests, tick.time)
+            episode.requests += 1
+            self._inference.request(tick.request)
+        episode.previous = reading
+
+    # The guard's checks on inference.
+
+    def answers(self, result: Result, request: Request) -> bool:
+        """False for a chunk that an earlier episode asked for."""
+        return result.request == request
+
+    def inference_failed(self, error: InferenceError) -> Stop | None:
+        return Stop(Cause.INFERENCE_FAILED, str(error))
+
+    def inference_timeout(self, now: int, request: Request) -> Stop | None:
+        limit = self.settings.guard.inference_timeout
+        if now - request.time <= limit * SECOND:
+            return None
+        return Stop(
+            Cause.INFERENCE_TIMEOUT, f"no chunk within {limit:g} s (guard.inference_timeout)"
+        )
+
+    def chunk_not_finite(self, result: Result) -> Stop | None:
+        if np.isfinite(result.rows).all():
+            return None
+        return Stop(Cause.NOT_FINITE, "the policy returned NaN or infinity")

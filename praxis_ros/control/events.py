@@ -1,0 +1,66 @@
+"""What the controller reports, as plain data."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from praxis_ros.control.inference import Request, Result
+from praxis_ros.inputs import Reading, Values
+
+
+class Phase(StrEnum):
+    STOPPED = "stopped"
+    STARTING = "starting"  # asked to start, and waiting for good inputs
+    WAITING = "waiting"  # for a chunk
+    MOVING = "moving"
+
+
+class Cause(StrEnum):
+    REQUESTED = "requested"
+    STOP_TOPIC = "stop_topic"
+    MISSING_INPUT = "missing_input"
+    STALE_INPUT = "stale_input"
+    FROZEN_INPUT = "frozen_input"
+    BAD_INPUT = "bad_input"
+    CLOCK_JUMP = "clock_jump"
+    OTHER_CLOCK = "other_clock"
+    NOT_FINITE = "not_finite"
+    WORKSPACE = "workspace"
+    JOINT_LIMIT = "joint_limit"
+    SPEED = "speed"
+    NOT_FOLLOWING = "not_following"
+    INFERENCE_FAILED = "inference_failed"
+    INFERENCE_TIMEOUT = "inference_timeout"
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    cause: Cause
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.cause}: {self.message}"
+
+
+@dataclass(frozen=True, slots=True)
+class Action:
+    values: Values  # one row of the rig's values
+    chunk: int  # within the episode
+    row: int
+
+
+@dataclass(slots=True)
+class Tick:
+    time: int  # ns
+    reading: Reading
+    missed: int = 0  # ticks that should have come since the last one
+    lateness: int = 0  # ns
+    episode: int = 0  # counts from 1
+    phase: Phase = Phase.STOPPED  # after this tick
+    observed: bool = False  # the reading went into the policy's history
+    request: Request | None = None  # sent at this tick
+    result: Result | None = None  # what inference answered at this tick, used or not
+    failure: str | None = None  # or how it failed
+    plan: Values | None = None  # when a chunk was taken: the rows to play from this tick on
+    action: Action | None = None  # has passed the guard
+    stop: Stop | None = None  # happened at this tick or since the last one
+    note: str | None = None  # why overlap has just fallen back to synchronous play

@@ -1,0 +1,165 @@
+"""All of a rig's inputs behind one object, for the node and for replay alike."""
+
+from collections.abc import Callable, Sequence
+from enum import Enum
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from praxis_ros.errors import PraxisError
+from praxis_ros.inputs.arm import ArmInput
+from praxis_ros.inputs.camera import CameraInput
+from praxis_ros.inputs.reading import Reading, Stream, Values
+from praxis_ros.inputs.transforms import TransformTree
+from praxis_ros.settings import NODE_NAME, Settings
+
+Receiver = Callable[[Any, int], None]
+
+
+class Kind(Enum):
+    IMAGE = "image"
+    JOINTS = "joints"
+    POSE = "pose"
+    TF = "tf"
+    STATIC_TF = "static_tf"
+    DESCRIPTION = "description"
+    STOP = "stop"
+
+    @property
+    def types(self) -> tuple[str, ...]:
+        """The message types that a topic of this kind may have, the usual one first."""
+        return _TYPES[self]
+
+    @property
+    def optional(self) -> bool:
+        return self in (Kind.STOP, Kind.STATIC_TF)
+
+    @property
+    def latched(self) -> bool:
+        return self in (Kind.STATIC_TF, Kind.DESCRIPTION)
+
+
+_TYPES = {
+    Kind.IMAGE: ("sensor_msgs/msg/Image", "sensor_msgs/msg/CompressedImage"),
+    Kind.JOINTS: ("sensor_msgs/msg/JointState",),
+    Kind.POSE: ("geometry_msgs/msg/PoseStamped",),
+    Kind.TF: ("tf2_msgs/msg/TFMessage",),
+    Kind.STATIC_TF: ("tf2_msgs/msg/TFMessage",),
+    Kind.DESCRIPTION: ("std_msgs/msg/String",),
+    Kind.STOP: ("std_msgs/msg/Bool",),
+}
+
+
+def resolve_at_root(name: str) -> str:
+    """A topic's full name for a node without a namespace or remapping."""
+    return "/" + name.replace("~", NODE_NAME).lstrip("/")
+
+
+class Inputs:
+    """`receive` only keeps a message; `read` decodes what is newest.
+
+    A message is any object with the fields of its ROS type, so rclpy's and rosbags' both serve.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        views: Sequence[str] | None = None,
+        resolve: Callable[[str], str] = resolve_at_root,
+    ) -> None:
+        self.topics: dict[str, Kind] = {}
+        self.cameras = {
+            view: CameraInput(resolve(settings.cameras[view].topic))
+            for view in views or settings.rig.views
+        }
+        self.arms = [
+            ArmInput(group, arm, layout, resolve)
+            for (group, arm), layout in zip(settings.arms.items(), settings.rig.arms, strict=True)
+        ]
+        self._receivers: dict[str, list[Receiver]] = {}
+        self._tree = TransformTree()
+        self._size = len(settings.rig.value_names)
+        self._stop_level = self._stop_seen = False
+        self._now = 0
+
+        for camera in self.cameras.values():
+            self._listen(camera.topic, Kind.IMAGE, camera.receive)
+        for arm in self.arms:
+            self._listen_to_arm(arm)
+        if any(arm.settings.pose.source == "tf" for arm in self.arms):
+            self._listen(resolve("/tf"), Kind.TF, partial(self._tree.receive, static=False))
+            self._listen(
+                resolve("/tf_static"), Kind.STATIC_TF, partial(self._tree.receive, static=True)
+            )
+        self._listen(resolve(settings.guard.stop_topic), Kind.STOP, self._receive_stop)
+
+    def receive(self, topic: str, message: Any, now: int) -> None:
+        self._advance(now)
+        for receiver in self._receivers[topic]:
+            receiver(message, now)
+
+    def read(self, now: int) -> Reading:
+        self._advance(now)
+        streams: list[Stream] = []
+        frames, problems = {}, []
+        for view, camera in self.cameras.items():
+            try:
+                if (frame := camera.read(streams)) is not None:
+                    frames[view] = frame
+            except PraxisError as error:
+                problems.append(str(error))
+        state, complete = np.full(self._size, np.nan), True
+        for arm in self.arms:
+            try:
+                complete &= arm.read(state, self._tree, streams)
+            except PraxisError as error:
+                problems.append(str(error))
+                complete = False
+        # A true that a false has already followed still stops.
+        stop, self._stop_seen = self._stop_seen or self._stop_level, False
+        problem = problems[0] if problems else None
+        return Reading(
+            frames, state if complete else None, tuple(streams), problem, stop, self._limits()
+        )
+
+    def _limits(self) -> Values | None:
+        known = [arm for arm in self.arms if arm.limits is not None]
+        if not known:
+            return None
+        limits = np.full((2, self._size), [[-np.inf], [np.inf]])
+        for arm in known:
+            limits[:, arm.layout.joints] = arm.limits
+        return limits
+
+    def _advance(self, now: int) -> None:
+        if now < self._now:  # what came before the clock went back has no age any more
+            for camera in self.cameras.values():
+                camera.clear()
+            for arm in self.arms:
+                arm.clear()
+            self._tree.clear()
+        self._now = now
+
+    def _listen(self, topic: str, kind: Kind, receiver: Receiver) -> None:
+        if self.topics.setdefault(topic, kind) is not kind:
+            raise PraxisError(
+                f"{topic} is configured both as {self.topics[topic].value} and as {kind.value}"
+            )
+        self._receivers.setdefault(topic, []).append(receiver)
+
+    def _listen_to_arm(self, arm: ArmInput) -> None:
+        for topic in arm.joint_topics:
+            self._listen(topic, Kind.JOINTS, partial(arm.joints.receive, topic))
+        if arm.settings.pose.source == "topic":
+            self._listen(arm.pose_topic, Kind.POSE, lambda pose, now: arm.pose.offer(pose, now))
+        if arm.settings.pose.source == "description":
+            self._listen(
+                arm.description_topic,
+                Kind.DESCRIPTION,
+                lambda message, _: arm.receive_description(message),
+            )
+
+    def _receive_stop(self, message: Any, now: int) -> None:
+        self._stop_level = bool(message.data)
+        self._stop_seen |= self._stop_level

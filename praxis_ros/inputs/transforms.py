@@ -1,0 +1,87 @@
+"""Poses from `geometry_msgs`, and a TF tree that keeps each frame's newest transform."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from praxis_ros.errors import PraxisError
+from praxis_ros.inputs.newest import Newest
+from praxis_ros.inputs.reading import Stream, Values
+from praxis_ros.rigs import pose
+
+MAX_FRAMES = 4096
+
+
+def to_transform(position: Any, orientation: Any, source: str) -> Values:
+    """A 4x4 matrix; all NaN if a number is not finite, which the guard then reports."""
+    translation = (position.x, position.y, position.z)
+    quaternion = (orientation.x, orientation.y, orientation.z, orientation.w)
+    if not all(map(math.isfinite, translation + quaternion)):
+        return np.full((4, 4), np.nan)
+    if abs((length := math.hypot(*quaternion)) - 1) > 0.01:
+        raise PraxisError(f"{source}: the quaternion's length is {length:.3g}, not 1")
+    transform = np.eye(4)
+    transform[:3, :3], transform[:3, 3] = pose.quaternion_to_matrix(quaternion), translation
+    return transform
+
+
+class TransformTree:
+    def __init__(self) -> None:
+        self._moving: dict[str, Newest] = {}  # `TransformStamped` by child frame
+        self._static: dict[str, Any] = {}
+
+    def clear(self) -> None:
+        """Static transforms stay: they are sent only once."""
+        self._moving.clear()
+
+    def receive(self, message: Any, now: int, static: bool) -> None:
+        for link in message.transforms:
+            child = link.child_frame_id.lstrip("/")
+            known = child in self._moving or child in self._static
+            if not known and len(self._moving) + len(self._static) >= MAX_FRAMES:
+                continue
+            if static:
+                self._static[child] = link
+            else:
+                self._moving.setdefault(child, Newest()).offer(link, now)
+
+    def read(self, base: str, tool: str, streams: list[Stream]) -> Values | None:
+        """The tool in the base frame, or None while no chain joins them."""
+        above_base, above_tool = self._ancestors(base), self._ancestors(tool)
+        root = next((frame for frame in above_tool if frame in above_base), None)
+        if root is None:
+            known = ", ".join(sorted({*self._moving, *self._static})[:24]) or "no frames"
+            streams.append(Stream(f"TF from {base} to {tool} (it has {known})", False, None))
+            return None
+        chains = [frames[: frames.index(root)] for frames in (above_base, above_tool)]
+        moving = [frame for chain in chains for frame in chain if frame in self._moving]
+        if not moving:
+            raise PraxisError(f"TF holds {tool} fixed to {base}. Check tool_frame and base_frame")
+        # The pose is as old as its oldest link, and any link's stamp may be from the future.
+        for pick in (min, max):
+            frame = pick(moving, key=lambda name: self._moving[name].stamp)
+            if (stream := self._moving[frame].stream(f"TF ({frame})")) not in streams:
+                streams.append(stream)
+        to_base, to_tool = (self._compose(chain) for chain in chains)
+        result: Values = np.linalg.inv(to_base) @ to_tool if chains[0] else to_tool
+        return result
+
+    def _link(self, child: str) -> Any:
+        return self._moving[child].message if child in self._moving else self._static.get(child)
+
+    def _ancestors(self, frame: str) -> list[str]:
+        frames = [frame.lstrip("/")]
+        while (link := self._link(frames[-1])) is not None:
+            parent = link.header.frame_id.lstrip("/")
+            if parent in frames:
+                raise PraxisError(f"TF has a loop through {parent}. Check who publishes it")
+            frames.append(parent)
+        return frames
+
+    def _compose(self, children: list[str]) -> Values:
+        result = np.eye(4)
+        for child in children:
+            link = self._link(child).transform
+            result = to_transform(link.translation, link.rotation, f"TF ({child})") @ result
+        return result

@@ -1,0 +1,44 @@
+"""Turns each tick into the messages to publish."""
+
+from collections.abc import Sequence
+
+from praxis_ros.control import Tick
+from praxis_ros.inputs import Values
+from praxis_ros.outputs.messages import ArmMessages, Make, Outgoing
+from praxis_ros.rigs.kinematics import Chain
+from praxis_ros.settings import Settings
+
+
+class MessageBuilder:
+    def __init__(self, settings: Settings, make: Make) -> None:
+        self.arms = [
+            ArmMessages(settings, group, layout, make)
+            for group, layout in zip(settings.arms, settings.rig.arms, strict=True)
+        ]
+        self._dry_run = settings.dry_run
+        self._moving = False
+
+    def command_topics(self) -> dict[str, str]:
+        """Type names by topic. A dry run has none."""
+        arms = [] if self._dry_run else self.arms
+        return {topic: name for arm in arms for topic, name in arm.command_topics().items()}
+
+    def plan_topics(self) -> dict[str, str]:
+        return {topic: name for arm in self.arms for topic, name in arm.plan_topics().items()}
+
+    def commands(self, tick: Tick) -> list[Outgoing]:
+        if tick.action is None or tick.reading.state is None or self._dry_run:
+            return self.halt(tick.time)
+        self._moving = True
+        row, state = tick.action.values, tick.reading.state
+        return [found for arm in self.arms for found in arm.commands(tick.time, row, state)]
+
+    def halt(self, now: int) -> list[Outgoing]:
+        """What brings the arms to rest; nothing unless they were commanded since the last call."""
+        was_moving, self._moving = self._moving, False
+        return [found for arm in self.arms for found in arm.halt(now)] if was_moving else []
+
+    def plan(self, now: int, rows: Values, chains: Sequence[Chain | None]) -> list[Outgoing]:
+        """`chains` holds each `Inputs.arms[i].chain`; a joint-space arm's path needs it."""
+        pairs = zip(self.arms, chains, strict=True)
+        return [found for arm, chain in pairs for found in arm.plan(now, rows, chain)]

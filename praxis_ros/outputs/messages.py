@@ -1,0 +1,183 @@
+"""Actions and plans as ROS messages. The caller supplies the message types."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from praxis_ros import rigs
+from praxis_ros.control import PERIOD
+from praxis_ros.inputs import SECOND, Values
+from praxis_ros.rigs import kinematics, pose
+from praxis_ros.settings import Settings
+
+# make("geometry_msgs/msg/Point", x=..., y=..., z=...). Every field is given; numeric arrays
+# come as float64 NumPy arrays.
+Make = Callable[..., Any]
+
+COMMAND_TYPES = {
+    "pose": "geometry_msgs/msg/PoseStamped",
+    "twist": "geometry_msgs/msg/TwistStamped",
+    "joint_positions": "std_msgs/msg/Float64MultiArray",
+    "joint_trajectory": "trajectory_msgs/msg/JointTrajectory",
+}
+GRIPPER_TYPES = {"float": "std_msgs/msg/Float64", "array": "std_msgs/msg/Float64MultiArray"}
+PATH_TYPE = "nav_msgs/msg/Path"
+
+
+class Outgoing(NamedTuple):
+    topic: str  # as configured, not yet resolved
+    type: str
+    message: Any
+
+
+class ArmMessages:
+    """One arm's messages. Rows hold the flange in the policy's frame; commands, the
+    controller's end effector in `base_frame`."""
+
+    def __init__(self, settings: Settings, group: str, layout: rigs.Arm, make: Make) -> None:
+        self.settings, self.layout = settings.arms[group], layout
+        self._limits, self._make = settings.guard, make
+        self._to_base = np.linalg.inv(pose.pose_to_transform(self.settings.base_offset))
+        self._offset = pose.pose_to_transform(self.settings.command.offset)
+        prefix = "~/" if len(settings.arms) == 1 else f"~/{group}/"
+        self._path_topic, self._joints_topic = f"{prefix}plan", f"{prefix}joint_plan"
+
+    def command_topics(self) -> dict[str, str]:
+        command, gripper = self.settings.command, self.settings.gripper
+        topics = {command.topic: COMMAND_TYPES[command.type]}
+        if gripper.type in GRIPPER_TYPES:
+            topics[gripper.topic] = GRIPPER_TYPES[gripper.type]
+        return topics
+
+    def plan_topics(self) -> dict[str, str]:
+        topics = {self._path_topic: PATH_TYPE}
+        if self.layout.joints is not None:
+            topics[self._joints_topic] = COMMAND_TYPES["joint_trajectory"]
+        return topics
+
+    def gripper_position(self, row: Values) -> float:
+        gripper, closure = self.settings.gripper, float(row[self.layout.gripper])
+        closure = float(closure >= 0.5) if gripper.binary else min(max(closure, 0.0), 1.0)
+        return gripper.open + closure * (gripper.closed - gripper.open)
+
+    def commands(self, now: int, row: Values, state: Values) -> list[Outgoing]:
+        command, gripper = self.settings.command, self.settings.gripper
+        if command.type == "pose":
+            message = self._poses(now, self._end_effector(row[None]))[0]
+        elif command.type == "twist":
+            message = self._twist(now, *self._velocity(row, state))
+        elif command.type == "joint_positions":
+            message = self._array(self._joint_values(row))
+        else:
+            message = self._trajectory(row[None])
+        found = [Outgoing(command.topic, COMMAND_TYPES[command.type], message)]
+        if gripper.type in GRIPPER_TYPES:
+            position, name = self.gripper_position(row), GRIPPER_TYPES[gripper.type]
+            is_array = gripper.type == "array"
+            message = self._array([position]) if is_array else self._make(name, data=position)
+            found.append(Outgoing(gripper.topic, name, message))
+        return found
+
+    def halt(self, now: int) -> list[Outgoing]:
+        """A position controller holds its last target by itself; a velocity must be taken back."""
+        command = self.settings.command
+        if command.type != "twist":
+            return []
+        message = self._twist(now, np.zeros(3), np.zeros(3))
+        return [Outgoing(command.topic, COMMAND_TYPES[command.type], message)]
+
+    def plan(self, now: int, rows: Values, chain: kinematics.Chain | None) -> list[Outgoing]:
+        found = []
+        if self.layout.joints is None:
+            transforms = self._end_effector(rows)
+        else:
+            name = COMMAND_TYPES["joint_trajectory"]
+            found.append(Outgoing(self._joints_topic, name, self._trajectory(rows)))
+            if chain is None:
+                return found
+            transforms = np.array([chain.transform(row) for row in rows[:, self.layout.joints]])
+        path = self._make(PATH_TYPE, header=self._header(now), poses=self._poses(now, transforms))
+        return [*found, Outgoing(self._path_topic, PATH_TYPE, path)]
+
+    def _end_effector(self, rows: Values) -> Values:
+        flange = pose.pose_to_transform(rows[..., self.layout.pose])
+        result: Values = self._to_base @ flange @ self._offset
+        return result
+
+    def _velocity(self, row: Values, state: Values) -> tuple[Values, Values]:
+        """Towards the target, in `base_frame`, and never faster than the guard's limits."""
+        target, actual = self._end_effector(row), self._end_effector(state)
+        gain = self.settings.command.twist_gain
+        linear = gain * (target[:3, 3] - actual[:3, 3])
+        angular = gain * pose.matrix_to_rotation_vector(target[:3, :3] @ actual[:3, :3].T)
+        excess = max(
+            1.0,
+            float(np.linalg.norm(linear)) / self._limits.max_speed,
+            float(np.linalg.norm(angular)) / self._limits.max_turn_speed,
+        )
+        return linear / excess, angular / excess
+
+    def _joint_values(self, row: Values) -> list[float]:
+        with_gripper = self.settings.gripper.type == "with_arm"
+        return [*row[self.layout.joints], *([self.gripper_position(row)] * with_gripper)]
+
+    def _header(self, now: int) -> Any:
+        stamp = self._time("Time", now)
+        return self._make("std_msgs/msg/Header", stamp=stamp, frame_id=self.settings.base_frame)
+
+    def _time(self, name: str, time: int) -> Any:
+        sec, nanosec = divmod(time, SECOND)
+        return self._make(f"builtin_interfaces/msg/{name}", sec=sec, nanosec=nanosec)
+
+    def _vector(self, name: str, values: Values) -> Any:
+        fields = dict(zip("xyzw", values.tolist(), strict=False))
+        return self._make(f"geometry_msgs/msg/{name}", **fields)
+
+    def _poses(self, now: int, transforms: Values) -> list[Any]:
+        quaternions = pose.matrix_to_quaternion(transforms[:, :3, :3])
+        return [
+            self._make(
+                COMMAND_TYPES["pose"],
+                header=self._header(now + index * PERIOD),
+                pose=self._make(
+                    "geometry_msgs/msg/Pose",
+                    position=self._vector("Point", transform[:3, 3]),
+                    orientation=self._vector("Quaternion", quaternions[index]),
+                ),
+            )
+            for index, transform in enumerate(transforms)
+        ]
+
+    def _twist(self, now: int, linear: Values, angular: Values) -> Any:
+        twist = self._make(
+            "geometry_msgs/msg/Twist",
+            linear=self._vector("Vector3", linear),
+            angular=self._vector("Vector3", angular),
+        )
+        return self._make(COMMAND_TYPES["twist"], header=self._header(now), twist=twist)
+
+    def _array(self, values: list[float]) -> Any:
+        layout = self._make("std_msgs/msg/MultiArrayLayout", dim=[], data_offset=0)
+        return self._make(COMMAND_TYPES["joint_positions"], layout=layout, data=np.array(values))
+
+    def _trajectory(self, rows: Values) -> Any:
+        """Row k is reached k + 1 ticks on. The stamp is zero, which means "start now"."""
+        gripper, nothing = self.settings.gripper, np.empty(0)
+        points = [
+            self._make(
+                "trajectory_msgs/msg/JointTrajectoryPoint",
+                positions=np.array(self._joint_values(row)),
+                velocities=nothing,
+                accelerations=nothing,
+                effort=nothing,
+                time_from_start=self._time("Duration", (index + 1) * PERIOD),
+            )
+            for index, row in enumerate(rows)
+        ]
+        return self._make(
+            COMMAND_TYPES["joint_trajectory"],
+            header=self._header(0),
+            joint_names=[*self.settings.joints, *([gripper.joint] * (gripper.type == "with_arm"))],
+            points=points,
+        )

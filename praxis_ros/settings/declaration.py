@@ -1,0 +1,216 @@
+"""Every setting, declared once. ROS parameters, checks and the reference page come from here.
+
+A nested group's name is a prefix: `Guard.max_speed` is the parameter `guard.max_speed`. The
+defaults describe a Franka FR3 with a Franka Hand.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from praxis_ros.rigs import Rig
+
+NO_OFFSET = (0.0,) * 6
+JOINT_COMMANDS = ("joint_positions", "joint_trajectory")
+POSE_COMMANDS = ("pose", "twist")
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What a setting means and which values it takes."""
+
+    description: str
+    limits: tuple[float, float] | None = None  # inclusive
+    choices: tuple[str, ...] = ()
+    length: int | None = None  # of a list
+    is_path: bool = False  # relative to the YAML file that gives it
+    is_topic: bool = False
+
+
+def setting(default: Any, description: str, **rule: Any) -> Any:
+    return field(default=default, metadata={"rule": Rule(description, **rule)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    mode: str = setting(
+        "synchronous",
+        "`synchronous` waits for each chunk, as the policy was evaluated. `overlap` computes "
+        "the next chunk while this one plays.",
+        choices=("synchronous", "overlap"),
+    )
+    stride: int = setting(12, "Overlap: most rows from one request to the next.", limits=(1, 20))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Guard:
+    max_camera_age: float = setting(0.3, "Oldest usable frame, s.", limits=(0.01, 5.0))
+    max_state_age: float = setting(
+        0.2, "Oldest usable joint position or pose, s.", limits=(0.01, 5.0)
+    )
+    use_stamps: bool = setting(
+        True, "Take ages from header stamps. Off: from arrival, for drivers that do not stamp."
+    )
+    max_stamp_lead: float = setting(
+        0.1, "How far a stamp may be ahead of this node's clock, s.", limits=(0.0, 5.0)
+    )
+    max_tick_gap: float = setting(
+        0.5, "A longer time between two ticks is a clock jump or a stall, s.", limits=(0.1, 5.0)
+    )
+    check_frozen: bool = setting(
+        True, "Stop on identical data under new stamps. Turn it off for noise-free simulators."
+    )
+    frozen_time: float = setting(1.0, "How long data may stay identical, s.", limits=(0.1, 60.0))
+    max_speed: float = setting(
+        1.5, "Fastest target motion, m/s. One step may be a fifteenth of it.", limits=(0.001, 100.0)
+    )
+    max_turn_speed: float = setting(4.0, "Fastest target rotation, rad/s.", limits=(0.001, 100.0))
+    max_joint_speed: float = setting(
+        5.0, "Fastest joint target motion, rad/s.", limits=(0.001, 100.0)
+    )
+    max_following_distance: float = setting(
+        0.15, "How far the arm may be from its target, m.", limits=(0.001, 100.0)
+    )
+    max_following_angle: float = setting(
+        0.6, "How far the tool or a joint may be turned from its target, rad.", limits=(0.001, 10.0)
+    )
+    following_time: float = setting(
+        0.5, "How long the arm may be further off than that, s.", limits=(0.0, 60.0)
+    )
+    inference_timeout: float = setting(5.0, "Longest wait for a chunk, s.", limits=(0.1, 600.0))
+    start_timeout: float = setting(
+        5.0, "How long activation waits for good inputs, s.", limits=(0.0, 600.0)
+    )
+    stop_topic: str = setting(
+        "~/stop_request",
+        "`std_msgs/Bool`: true stops, and blocks a start until false follows.",
+        is_topic=True,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Camera:
+    topic: str = setting(
+        "{view}/image_raw", "`sensor_msgs/Image` or `CompressedImage`.", is_topic=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoseInput:
+    source: str = setting(
+        "franka",
+        "Where the tool's pose comes from: the built-in Franka chain, a URDF file, a URDF on "
+        "a topic, TF or a pose topic. Joint-space rigs need `none`, or a URDF for its limits.",
+        choices=("franka", "urdf", "description", "tf", "topic", "none"),
+    )
+    urdf: str = setting("", "Source `urdf`: the file, with xacro expanded.", is_path=True)
+    description_topic: str = setting(
+        "robot_description", "Source `description`: `std_msgs/String`.", is_topic=True
+    )
+    topic: str = setting(
+        "current_pose", "Source `topic`: `geometry_msgs/PoseStamped`.", is_topic=True
+    )
+    offset: tuple[float, ...] = setting(
+        NO_OFFSET, "`tool_frame` as seen from the flange: x, y, z, roll, pitch, yaw.", length=6
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Command:
+    type: str = setting(
+        "pose",
+        "`PoseStamped`, `TwistStamped`, `Float64MultiArray` or `JointTrajectory`.",
+        choices=POSE_COMMANDS + JOINT_COMMANDS,
+    )
+    topic: str = setting("target_pose", "Where the arm's controller listens.", is_topic=True)
+    offset: tuple[float, ...] = setting(
+        NO_OFFSET,
+        "The frame that the controller moves, as seen from the flange: x, y, z, roll, pitch, yaw.",
+        length=6,
+    )
+    twist_gain: float = setting(
+        8.0, "Twist: velocity for each unit of distance to the target, 1/s.", limits=(0.1, 15.0)
+    )
+    servo_service: str = setting(
+        "", "MoveIt Servo's `switch_command_type` service, called at each start. Empty: none."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gripper:
+    joint: str = setting("fr3_finger_joint1", "The joint that tells how far the gripper is open.")
+    open: float = setting(0.04, "That joint's position when open.", limits=(-1000.0, 1000.0))
+    closed: float = setting(0.0, "That joint's position when closed.", limits=(-1000.0, 1000.0))
+    type: str = setting(
+        "float",
+        "How the position is sent: a `Float64` or `Float64MultiArray` topic, a `GripperCommand` "
+        "or `ParallelGripperCommand` action, as the last joint of a joint command, or not at all.",
+        choices=("float", "array", "action", "parallel_action", "with_arm", "none"),
+    )
+    topic: str = setting("target_gripper", "The topic or action.", is_topic=True)
+    max_effort: float = setting(20.0, "Actions: the effort asked for, N.", limits=(0.0, 1000.0))
+    min_change: float = setting(
+        0.1, "Actions: smallest change worth a goal, as a part of the travel.", limits=(0.0, 1.0)
+    )
+    min_interval: float = setting(
+        0.25, "Actions: shortest time between two goals, s.", limits=(0.0, 10.0)
+    )
+    binary: bool = setting(False, "Send only fully open or fully closed.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arm:
+    joints: tuple[str, ...] = setting(
+        tuple(f"fr3_joint{number}" for number in range(1, 8)),
+        "The arm's joints from base to tool, without the gripper. Joint commands use this order.",
+    )
+    joint_topics: tuple[str, ...] = setting(
+        ("joint_states",),
+        "`sensor_msgs/JointState` topics that together hold those joints and the gripper's.",
+        is_topic=True,
+    )
+    base_frame: str = setting("fr3_link0", "The frame that poses are read and commanded in.")
+    tool_frame: str = setting("fr3_link8", "The frame whose pose is read.")
+    base_offset: tuple[float, ...] = setting(
+        NO_OFFSET,
+        "`base_frame` in the frame the policy was trained in: x, y, z, roll, pitch, yaw.",
+        length=6,
+    )
+    workspace_min: tuple[float, ...] = setting(
+        (-0.2, -0.8, 0.0), "Lowest x, y, z of the flange's target in `base_frame`, m.", length=3
+    )
+    workspace_max: tuple[float, ...] = setting((0.9, 0.8, 1.1), "Highest x, y, z, m.", length=3)
+    joint_min: tuple[float, ...] = setting(
+        (), "Joint-space rigs: lowest joint targets, rad. A URDF's limits apply as well."
+    )
+    joint_max: tuple[float, ...] = setting((), "Highest joint targets, rad.")
+    pose: PoseInput
+    command: Command
+    gripper: Gripper
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    bundle: str = setting("", "The folder that `praxis export` wrote.", is_path=True)
+    rig_name: str = setting("droid", "The robot that the bundle was trained for.")
+    task: str = setting(
+        "", "One of the bundle's tasks; empty for its first. A change begins a new episode."
+    )
+    seed: int = setting(
+        -1, "Chunk k of an episode draws noise from seed + k. -1: the bundle's.", limits=(-1, 2**62)
+    )
+    autostart: bool = setting(False, "Activate at once, and move as soon as the inputs are good.")
+    dry_run: bool = setting(False, "Publish the plan and no commands.")
+    use_sim_time: bool = setting(False, "Follow `/clock`.")
+    restart_on_rewind: bool = setting(
+        False, "Begin a new episode when simulated time runs backwards, as a looping bag's does."
+    )
+    record: str = setting(
+        "", "An MCAP file to create, of what the node consumed and produced.", is_path=True
+    )
+    record_limit_mb: int = setting(2048, "Most that the recording may take.", limits=(1, 10**7))
+    output: str = setting("", "A folder for `summary.json` and `actions.csv`.", is_path=True)
+    schedule: Schedule
+    guard: Guard
+    cameras: dict[str, Camera]  # by view: `cameras.<view>.topic`
+    arms: dict[str, Arm]  # in the rig's order: `arm.*`, or `left_arm.*` and `right_arm.*`
+    rig: Rig

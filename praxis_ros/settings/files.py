@@ -1,0 +1,147 @@
+"""Reads and writes ROS parameter files without ROS."""
+
+import fnmatch
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from praxis_ros.errors import PraxisError
+from praxis_ros.rigs import get_rig
+from praxis_ros.settings.declaration import Settings
+from praxis_ros.settings.parameters import flatten, make_settings, parameters_for
+
+NODE_NAME = "praxis"
+SECTION = "ros__parameters"
+MAX_FILE_BYTES = 256 * 1024
+MAX_DEPTH = 12
+
+
+class _StrictLoader(yaml.SafeLoader):
+    """Refuses a repeated key: YAML would drop the first, and with it perhaps a limit."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(None, None, f"{key.value} is repeated", key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def load_settings(
+    path: str | Path | None, rig: str | None = None, overrides: Mapping[str, object] | None = None
+) -> Settings:
+    """Settings from a parameter file, or the defaults. `rig` is the bundle's, which must agree."""
+    values = (read_values(path) if path else {}) | dict(overrides or {})
+    try:
+        if rig is not None:
+            check_rig(str(values.setdefault("rig", rig)), rig)
+        return make_settings(values)
+    except PraxisError as error:
+        raise PraxisError(f"{path}: {error}" if path else str(error)) from None
+
+
+def check_rig(configured: str, bundled: str) -> None:
+    if configured != bundled:
+        raise PraxisError(
+            f"the settings are for rig {configured} and the bundle is for {bundled}. "
+            f"Start from config/{bundled}.yaml"
+        )
+
+
+def read_values(path: str | Path, node: str = f"/{NODE_NAME}") -> dict[str, object]:
+    """The values that a file gives the node of that full name, by dotted name."""
+    path = Path(path).expanduser()
+    entries = list(_leaves(_parse(path), (), path))
+    sections: dict[str, dict[str, object]] = {}
+    has_sections = any(SECTION in keys for keys, _ in entries)
+    for keys, value in entries:
+        if has_sections and SECTION not in keys[:-1]:
+            raise PraxisError(f"{path}: {'.'.join(keys)} is outside `{SECTION}`. Check its indent")
+        split = keys.index(SECTION) if has_sections else -1
+        owner = "/" + "/".join(key.strip("/") for key in keys[: max(split, 0)])
+        section, name = sections.setdefault(owner, {}), ".".join(keys[split + 1 :])
+        if name in section:
+            raise PraxisError(f"{path}: {name} is given twice. Remove one")
+        section[name] = value
+
+    values: dict[str, object] = {}
+    for owner in _owners(list(sections), node, path):
+        values |= sections[owner]
+    declared = parameters_for(get_rig(str(values.get("rig", Settings.rig_name)).strip()))
+    for name, value in values.items():
+        if name in declared and declared[name].rule.is_path and isinstance(value, str) and value:
+            values[name] = str(path.parent / Path(value.strip()).expanduser())
+    return values
+
+
+def _owners(owners: list[str], node: str, path: Path) -> list[str]:
+    """The sections that apply, most specific last. A file is never silently ignored."""
+    wildcards = [name for name in owners if "*" in name and _matches(name, node)]
+    others = [name for name in owners if name not in wildcards]
+    named = [name for name in others if name == node] or [
+        name for name in others if name.rpartition("/")[2] == node.rpartition("/")[2]
+    ]
+    if len(owners) == 1:
+        return owners
+    if len(named) > 1 or not wildcards + named:
+        raise PraxisError(
+            f"{path} has sections for {', '.join(owners)}, and none is plainly for {node}. "
+            f"Name one `{node}`"
+        )
+    return wildcards + named
+
+
+def _matches(pattern: str, node: str) -> bool:
+    return fnmatch.fnmatchcase(node, pattern.replace("/**/", "*/"))
+
+
+def _parse(path: Path) -> dict[Any, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise PraxisError(f"cannot read the config {path}: {error.strerror}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise PraxisError(f"{path} is over {MAX_FILE_BYTES // 1024} KiB, so it is not a config")
+    try:
+        documents = [item for item in yaml.load_all(data, _StrictLoader) if item is not None]
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise PraxisError(f"{path}{line}: not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, ValueError, RecursionError):
+        raise PraxisError(f"{path} is not YAML text. Save it as UTF-8") from None
+    if len(documents) != 1 or not isinstance(documents[0], dict) or not documents[0]:
+        raise PraxisError(f"{path} must hold one table of parameters, as config/droid.yaml does")
+    return documents[0]
+
+
+def _leaves(
+    table: dict[Any, Any], parents: tuple[str, ...], path: Path
+) -> Iterator[tuple[tuple[str, ...], object]]:
+    if len(parents) > MAX_DEPTH:
+        raise PraxisError(f"{path}: {'.'.join(parents)} is nested too deeply")
+    for key, value in table.items():
+        keys = (*parents, str(key))
+        if isinstance(value, dict):
+            yield from _leaves(value, keys, path)
+        elif value is None:
+            raise PraxisError(f"{path}: {'.'.join(keys)} has no value. Give one or remove the line")
+        else:
+            yield keys, value
+
+
+def dump_settings(settings: Settings) -> str:
+    """A parameter file with the rig and whatever differs from the defaults."""
+    declared = parameters_for(settings.rig)
+    tree: dict[str, Any] = {}
+    for name, value in flatten(settings).items():
+        if name == "rig" or value != declared[name].default:
+            *groups, last = name.split(".")
+            branch = tree
+            for group in groups:
+                branch = branch.setdefault(group, {})
+            branch[last] = list(value) if isinstance(value, tuple) else value
+    return yaml.safe_dump({"/**": {SECTION: tree}}, sort_keys=False, allow_unicode=True)
