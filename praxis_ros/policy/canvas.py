@@ -27,7 +27,7 @@ class Canvas:
         self._settings = settings
         self._rig = get_rig(settings.rig)
         self._tile: Size = (settings.tile_height, settings.tile_width)
-        self._resizer = lru_cache(maxsize=16)(lambda size: Resizer(self._plan(size)))
+        self._resizer = lru_cache(maxsize=8)(lambda size: Resizer(self._plan(size)))
 
     def compose(self, frames: Sequence[Image]) -> Image:
         """RGB frames in the order of the views -> (tile height, views * tile width, 3)."""

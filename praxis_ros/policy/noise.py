@@ -15,6 +15,7 @@ VIDEO_SALT = 0
 ACTION_SALT = 1
 
 _BLOCK = 16
+_BLOCKS_AT_ONCE = 2048  # keeps the temporaries in the cache
 _SEED_STRIDE = 1_000_003
 
 
@@ -33,24 +34,21 @@ def normal(
     twister = np.random.RandomState((int(seed) * _SEED_STRIDE + salt) % 2**32)
     ragged = count % _BLOCK
     bits = twister.randint(0, 2**32, count + (_BLOCK if ragged else 0), dtype=np.uint32)
-    kept = (slice(None),) * (axis % len(shape)) + (slice(-last if last else None, None),)
-
-    entry = math.prod(shape[axis:]) // shape[axis]
-    if last and entry * last % _BLOCK == 0 and entry * shape[axis] % _BLOCK == 0:
-        wanted = bits.reshape(shape)[kept]  # whole blocks, so the rest need not be transformed
-        return _box_muller(wanted).reshape(wanted.shape)
-
-    values = np.empty(count, dtype=np.float32)
-    values[: count - ragged] = _box_muller(bits[: count - ragged])
+    values = _box_muller(bits[: count - ragged])
     if ragged:  # PyTorch then draws the last 16 values afresh
-        values[-_BLOCK:] = _box_muller(bits[count:])
-    return np.ascontiguousarray(values.reshape(shape)[kept])
+        values = np.concatenate([values[: count - _BLOCK], _box_muller(bits[count:])])
+    values = values.reshape(shape)
+    return values if last is None else values.take(range(-last, 0), axis)
 
 
 def _box_muller(bits: NDArray[np.uint32]) -> NDArray[np.float32]:
-    halves = (bits & np.uint32(0xFFFFFF)).view(np.int32).reshape(-1, 2, _BLOCK // 2)
-    uniform = halves.swapaxes(0, 1).astype(np.float32, order="C")
-    uniform *= np.float32(2.0**-24)
-    radius = np.sqrt(np.float32(-2) * np.log(np.float32(1) - uniform[0]))
-    angle = np.float32(2 * np.pi) * uniform[1]
-    return np.hstack([radius * np.cos(angle), radius * np.sin(angle)], dtype=np.float32).ravel()
+    halves = bits.reshape(-1, 2, _BLOCK // 2)
+    values = np.empty(halves.shape, dtype=np.float32)
+    for start in range(0, len(halves), _BLOCKS_AT_ONCE):
+        part = slice(start, start + _BLOCKS_AT_ONCE)
+        uniform = (halves[part].view(np.int32) & 0xFFFFFF).swapaxes(0, 1).astype(np.float32, "C")
+        uniform *= np.float32(2.0**-24)
+        radius = np.sqrt(np.float32(-2) * np.log(np.float32(1) - uniform[0]))
+        angle = np.float32(2 * np.pi) * uniform[1]
+        values[part, 0], values[part, 1] = radius * np.cos(angle), radius * np.sin(angle)
+    return values.ravel()

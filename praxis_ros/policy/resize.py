@@ -12,6 +12,7 @@ operations, and scaled camera images hold many such ties. So the order is part o
 3. The result is rounded to the nearest integer, halves to even. It is always within 0 to 255.
 """
 
+from threading import Lock
 from typing import NamedTuple
 
 import cv2
@@ -99,16 +100,24 @@ class Resizer:
         # In either order, a pass of n taps errs by at most n + 1 half steps of a float32 below 256.
         taps = rows.indices.shape[1] + columns.indices.shape[1]
         self._tie_margin = 2 * (taps + 2) * 2.0**-17
+        # Kept between calls: faulting in fresh pages would take twice as long as the arithmetic.
+        height, width = len(rows.indices), len(columns.indices)
+        self._short = np.empty((height, self._crop.stop - self._crop.start, 3), np.float32)
+        self._turned = np.empty((self._short.shape[1], height, 3), np.float32)
+        self._values, self._rounded = np.empty((2, width, height, 3), np.float32)
+        self._buffers_in_use = Lock()
 
     def __call__(self, frame: Image) -> Image:
         """(height, width, 3) uint8 -> the tile."""
-        # Columns last, unlike PyTorch: the pass over whole rows is quick, and shrinks the data.
-        short = _apply_bands(self._row_bands, frame[:, self._crop])
-        values = _apply_bands(self._column_bands, np.asarray(cv2.transpose(short)))
-        rounded = np.rint(values)
-        values -= rounded
-        ties = np.flatnonzero(np.abs(values, out=values) >= 0.5 - self._tie_margin)
-        tile = np.asarray(cv2.transpose(rounded.astype(np.uint8)))
+        with self._buffers_in_use:
+            # In the other order than PyTorch: a pass over whole rows is quick and shrinks the data.
+            _apply_bands(self._row_bands, frame[:, self._crop], self._short)
+            cv2.transpose(self._short, self._turned)
+            values, rounded = self._values, self._rounded
+            _apply_bands(self._column_bands, self._turned, values)
+            values -= np.rint(values, out=rounded)
+            ties = np.flatnonzero(np.abs(values, out=values) >= 0.5 - self._tie_margin)
+            tile = np.asarray(cv2.transpose(rounded.astype(np.uint8)))
 
         step = _EXACT_TAPS_AT_ONCE // self.plan.rows.indices.shape[1]
         step = max(step // self.plan.columns.indices.shape[1], 1)
@@ -152,13 +161,14 @@ def _bands(plan: AxisPlan, line_length: int) -> list[_Band]:
     return bands
 
 
-def _apply_bands(bands: list[_Band], image: Image | NDArray[np.float32]) -> NDArray[np.float32]:
+def _apply_bands(
+    bands: list[_Band], image: Image | NDArray[np.float32], result: NDArray[np.float32]
+) -> None:
     """Resize the first axis. Bytes become floats one band at a time, which stays in the cache."""
-    result = np.empty((bands[-1].outputs.stop, image[0].size), np.float32)
+    result = result.reshape(len(result), -1)
     for outputs, inputs, matrix in bands:
         lines = np.ascontiguousarray(image[inputs], dtype=np.float32)
         np.matmul(matrix, lines.reshape(len(lines), -1), out=result[outputs])
-    return result.reshape(-1, *image.shape[1:])
 
 
 def _sum_taps(
