@@ -15,14 +15,14 @@ class InputGuard:
         if stop := self.stop_topic(reading) or self.unusable(reading):
             return stop
         for stream in reading.streams:
-            if stop := (
-                self.missing(stream)
-                or self.other_clock(stream)
-                or self.stale(now, stream)
-                or self.frozen_camera(stream)
-            ):
+            if stop := self.check_stream(now, stream):
                 return stop
         return self.state_not_finite(reading)
+
+    def check_stream(self, now: int, stream: Stream) -> Stop | None:
+        if stream.stamp is None:
+            return self.missing(stream)
+        return self.other_clock(stream) or self.stale(now, stream) or self.frozen_camera(stream)
 
     def age(self, now: int, stream: Stream) -> float:
         """Seconds since the data was measured."""
@@ -56,8 +56,6 @@ class InputGuard:
         return None if reading.problem is None else Stop(Cause.BAD_INPUT, reading.problem)
 
     def missing(self, stream: Stream) -> Stop | None:
-        if stream.stamp is not None:
-            return None
         return Stop(Cause.MISSING_INPUT, f"nothing has arrived for {stream.name}")
 
     def other_clock(self, stream: Stream) -> Stop | None:

@@ -85,14 +85,19 @@ class RunLog:
     def __init__(self, folder: str | Path, rig: Rig) -> None:
         self.statistics = Statistics()
         self._rig = rig
-        self._summary = Path(folder) / "summary.json"
-        actions = Path(folder) / "actions.csv"
-        for path in (self._summary, actions):
-            if path.exists():
-                raise PraxisError(f"{path} exists already. Choose another output folder")
+        self._summary, actions = self.check_folder(folder)
         actions.parent.mkdir(parents=True, exist_ok=True)
         self._file = actions.open("x", buffering=1, encoding="utf-8", newline="")
         self._file.write(",".join(("time", *rig.value_names)) + "\n")
+
+    @staticmethod
+    def check_folder(folder: str | Path) -> tuple[Path, Path]:
+        """The two files' paths, if neither exists."""
+        paths = Path(folder) / "summary.json", Path(folder) / "actions.csv"
+        for path in paths:
+            if path.exists():
+                raise PraxisError(f"{path} exists already. Choose another output folder")
+        return paths
 
     def add(self, tick: Tick) -> None:
         self.statistics.add(tick)

@@ -26,12 +26,14 @@ class MessageBuilder:
     def plan_topics(self) -> dict[str, str]:
         return {topic: name for arm in self.arms for topic, name in arm.plan_topics().items()}
 
-    def commands(self, tick: Tick) -> list[Outgoing]:
+    def commands(self, tick: Tick, stamp: int | None = None) -> list[Outgoing]:
+        """Stamped with the tick's time, unless the moment of publication is given."""
+        now = tick.time if stamp is None else stamp
         if tick.action is None or tick.reading.state is None or self._dry_run:
-            return self.halt(tick.time)
+            return self.halt(now)
         self._moving = True
         row, state = tick.action.values, tick.reading.state
-        return [found for arm in self.arms for found in arm.commands(tick.time, row, state)]
+        return [found for arm in self.arms for found in arm.commands(now, row, state)]
 
     def halt(self, now: int) -> list[Outgoing]:
         """What brings the arms to rest; nothing unless they were commanded since the last call."""

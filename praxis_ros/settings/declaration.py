@@ -191,12 +191,16 @@ class Arm:
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     bundle: str = setting("", "The folder that `praxis export` wrote.", is_path=True)
+    config: str = setting("", "A YAML file of parameters. Those given directly win over it.")
     rig_name: str = setting("droid", "The robot that the bundle was trained for.")
     task: str = setting(
         "", "One of the bundle's tasks; empty for its first. A change begins a new episode."
     )
     seed: int = setting(
         -1, "Chunk k of an episode draws noise from seed + k. -1: the bundle's.", limits=(-1, 2**62)
+    )
+    autoconfigure: bool = setting(
+        True, "Configure at launch. Turn it off where a lifecycle manager does that."
     )
     autostart: bool = setting(False, "Activate at once, and move as soon as the inputs are good.")
     dry_run: bool = setting(False, "Publish the plan and no commands.")

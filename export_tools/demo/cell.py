@@ -1,0 +1,97 @@
+"""Runs the real node and the simulated drivers as child processes."""
+
+import ctypes
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from praxis_ros.errors import PraxisError
+from praxis_ros.ros.worker import PR_SET_PDEATHSIG
+from praxis_ros.settings import dump_settings, make_settings
+
+# The same as config/synthetic.yaml, which an installed package may not have beside it.
+SYNTHETIC_LIMITS = {
+    "arm.workspace_min": (-2.0, -2.0, -2.0),
+    "arm.workspace_max": (2.0, 2.0, 2.0),
+    "guard.max_camera_age": 2.0,
+    "guard.max_state_age": 2.0,
+    "guard.max_tick_gap": 2.0,
+    "guard.frozen_time": 3.0,
+    "guard.max_speed": 15.0,
+    "guard.max_turn_speed": 50.0,
+    "guard.max_following_distance": 1.0,
+    "guard.max_following_angle": 3.0,
+    "guard.inference_timeout": 30.0,
+}
+FIRST_ACTION_TIMEOUT = 300.0  # s
+EXIT_TIMEOUT = 20.0
+
+
+def require_ros() -> None:
+    if importlib.util.find_spec("rclpy") is None:
+        raise PraxisError(
+            "this command needs ROS 2. Run it as `uv run praxis ...` in a clone of praxis_ros, "
+            "or source /opt/ros/jazzy/setup.bash"
+        )
+
+
+@contextmanager
+def running_cell(
+    bundle: Path, output: Path, values: Mapping[str, object], drivers: Sequence[Sequence[str]]
+) -> Iterator["subprocess.Popen[bytes]"]:
+    """Yields the node once it has published an action. `drivers`: each driver's arguments."""
+    output.mkdir(parents=True, exist_ok=True)
+    config = output / "config.yaml"
+    config.write_text(dump_settings(make_settings({**SYNTHETIC_LIMITS, **values})), "utf-8")
+    # A namespace of its own, so that no real controller can be listening to these commands.
+    namespace = f"/praxis_demo_{os.getpid()}"
+    node_arguments = ["--ros-args", "-r", f"__ns:={namespace}", "-p", "autostart:=true"]
+    for name, path in (("config", config), ("bundle", bundle), ("output", output)):
+        quoted = str(path.absolute()).replace("'", "''")
+        node_arguments += ["-p", f"{name}:='{quoted}'"]
+    with ExitStack() as children:
+        for arguments in drivers:
+            command = ["export_tools.demo.drivers", "--namespace", namespace, *arguments]
+            children.enter_context(_child(command))
+        node = children.enter_context(_child(["praxis_ros.ros.main", *node_arguments]))
+        deadline, actions = time.monotonic() + FIRST_ACTION_TIMEOUT, output / "actions.csv"
+        while not (actions.exists() and actions.read_bytes().count(b"\n") > 1):
+            if time.monotonic() > deadline:
+                raise PraxisError("the node published no action; its messages above say why")
+            keep_running(node, 0.05)
+        yield node
+
+
+def keep_running(node: "subprocess.Popen[bytes]", seconds: float) -> None:
+    try:
+        status = node.wait(seconds)
+    except subprocess.TimeoutExpired:
+        return
+    raise PraxisError(f"the node ended early with status {status}; its messages above say why")
+
+
+@contextmanager
+def _child(command: list[str]) -> Iterator["subprocess.Popen[bytes]"]:
+    local = {"ROS_AUTOMATIC_DISCOVERY_RANGE": "LOCALHOST", "ROS_STATIC_PEERS": ""}
+    prctl = ctypes.CDLL(None).prctl
+    process = subprocess.Popen(
+        [sys.executable, "-m", *command],
+        env=os.environ | local,
+        process_group=0,  # Ctrl-C comes here first, so that the node stops before its inputs do
+        preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGTERM),
+    )
+    try:
+        yield process
+    finally:
+        process.terminate()
+        try:
+            process.wait(EXIT_TIMEOUT)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()

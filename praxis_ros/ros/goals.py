@@ -1,0 +1,102 @@
+"""Outputs that are requests and not topics: gripper actions, and MoveIt Servo's mode."""
+
+from typing import Any
+
+from rclpy.action import ActionClient
+from rclpy.node import Node
+
+from praxis_ros.control import Phase, Tick
+from praxis_ros.outputs import GoalGate
+from praxis_ros.outputs.messages import ArmMessages
+from praxis_ros.ros.interfaces import interface
+from praxis_ros.settings.declaration import Arm, Command
+
+GRIPPER_ACTIONS = {
+    "action": "control_msgs/action/GripperCommand",
+    "parallel_action": "control_msgs/action/ParallelGripperCommand",
+}
+SERVO_SERVICE = "moveit_msgs/srv/ServoCommandType"
+
+
+def check_installed(arm: Arm) -> None:
+    if arm.gripper.type in GRIPPER_ACTIONS:
+        interface(GRIPPER_ACTIONS[arm.gripper.type])
+    if arm.command.servo_service:
+        interface(SERVO_SERVICE)
+
+
+class GripperGoals:
+    """A stop cancels no goal: a gripper that let go would drop what it holds."""
+
+    def __init__(self, node: Node, arm: ArmMessages) -> None:
+        self._arm, self._gripper = arm, arm.settings.gripper
+        self._action = interface(GRIPPER_ACTIONS[self._gripper.type])
+        self._client = ActionClient(node, self._action, self._gripper.topic)
+        self._gate = GoalGate(self._gripper)
+        self._episode = 0
+        self._wanted: float | None = None
+        self._rejected = False
+
+    @property
+    def problem(self) -> str | None:
+        if not self._client.server_is_ready():
+            return f"no {GRIPPER_ACTIONS[self._gripper.type]} server on {self._gripper.topic}"
+        return f"{self._gripper.topic} rejected the last goal" if self._rejected else None
+
+    def update(self, tick: Tick) -> None:
+        if tick.episode != self._episode or tick.phase not in (Phase.MOVING, Phase.WAITING):
+            self._episode, self._wanted = tick.episode, None
+            self._gate.forget()
+        if tick.action is not None:
+            self._wanted = self._arm.gripper_position(tick.action.values)
+        # A position that the gate held back is still sent while the arm waits for a chunk.
+        if self._wanted is None or not self._client.server_is_ready():
+            return
+        if self._gate.admits(tick.time, self._wanted):
+            self._client.send_goal_async(self._goal(self._wanted)).add_done_callback(self._answered)
+
+    def close(self) -> None:
+        self._client.destroy()
+
+    def _goal(self, position: float) -> Any:
+        goal = self._action.Goal()
+        if self._gripper.type == "action":
+            goal.command.position, goal.command.max_effort = position, self._gripper.max_effort
+        else:
+            goal.command.name, goal.command.position = [self._gripper.joint], [position]
+            goal.command.effort = [self._gripper.max_effort]
+        return goal
+
+    def _answered(self, future: Any) -> None:
+        self._rejected = not future.result().accepted
+
+
+class ServoMode:
+    """MoveIt Servo ignores commands of any type but the one it was last switched to."""
+
+    def __init__(self, node: Node, command: Command) -> None:
+        self._node, self._name = node, command.servo_service
+        service = interface(SERVO_SERVICE)
+        mode = service.Request.POSE if command.type == "pose" else service.Request.TWIST
+        self._request = service.Request(command_type=mode)
+        self._client = node.create_client(service, self._name)
+        self._episode = 0
+        self._refused = False
+
+    @property
+    def problem(self) -> str | None:
+        if not self._client.service_is_ready():
+            return f"MoveIt Servo does not offer {self._name}"
+        return f"{self._name} refused the command type" if self._refused else None
+
+    def update(self, tick: Tick) -> None:
+        running = tick.phase in (Phase.MOVING, Phase.WAITING)
+        if running and tick.episode != self._episode and self._client.service_is_ready():
+            self._episode = tick.episode
+            self._client.call_async(self._request).add_done_callback(self._answered)
+
+    def close(self) -> None:
+        self._node.destroy_client(self._client)
+
+    def _answered(self, future: Any) -> None:
+        self._refused = not future.result().success

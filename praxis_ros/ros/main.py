@@ -1,0 +1,63 @@
+"""The `policy_node` program."""
+
+import signal
+import sys
+import threading
+
+import cv2
+
+from praxis_ros.errors import PraxisError
+from praxis_ros.ros.inference_process import WORKER
+
+
+def main(worker: str = WORKER) -> int:
+    # A signal only raises a flag. rclpy's own handler would close the context first, and a
+    # velocity controller could then never be sent its zero.
+    interrupted = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: interrupted.set())
+    cv2.setNumThreads(1)  # its thread pool would wait for cores that inference is using
+    try:
+        _run(worker, interrupted)
+    except (PraxisError, OSError) as error:
+        if not interrupted.is_set():
+            print(f"policy_node: {error}", file=sys.stderr)
+            return 2
+    return 0
+
+
+def _run(worker: str, interrupted: threading.Event) -> None:
+    try:
+        import rclpy
+        from rclpy.executors import SingleThreadedExecutor
+        from rclpy.signals import SignalHandlerOptions
+
+        from praxis_ros.ros.node import PolicyNode
+    except ModuleNotFoundError as error:
+        raise PraxisError(
+            f"the node needs ROS 2, and {error.name} is missing. Source /opt/ros/jazzy/setup.bash"
+        ) from None
+    try:
+        rclpy.init(signal_handler_options=SignalHandlerOptions.NO)
+    except RuntimeError as error:
+        raise PraxisError(
+            f"ROS refused the arguments: {error}. For a parameter file, -p config:=FILE is more "
+            "forgiving than --params-file"
+        ) from None
+    node = None
+    try:
+        node = PolicyNode(worker, interrupted.is_set)
+        node.bring_up()
+        executor = SingleThreadedExecutor()
+        executor.add_node(node)
+        while not interrupted.is_set():
+            executor.spin_once()
+    finally:
+        if node is not None:
+            node.close()
+            node.destroy_node()
+        rclpy.shutdown()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

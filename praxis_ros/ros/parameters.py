@@ -1,0 +1,69 @@
+"""Declares the settings as ROS parameters."""
+
+import array
+from typing import Any
+
+from rcl_interfaces.msg import FloatingPointRange, IntegerRange, ParameterDescriptor
+from rclpy.node import Node
+from rclpy.parameter import Parameter as RosParameter
+
+from praxis_ros.rigs import get_rig
+from praxis_ros.settings import Settings
+from praxis_ros.settings.files import read_values
+from praxis_ros.settings.parameters import ROS_PREFIXES, Parameter, parameters_for, parse_values
+
+FIXED_AT_LAUNCH = ("rig", "config", "autoconfigure", "autostart")
+TYPES = {
+    (bool, False): RosParameter.Type.BOOL,
+    (int, False): RosParameter.Type.INTEGER,
+    (float, False): RosParameter.Type.DOUBLE,
+    (str, False): RosParameter.Type.STRING,
+    (float, True): RosParameter.Type.DOUBLE_ARRAY,
+    (str, True): RosParameter.Type.STRING_ARRAY,
+}
+
+
+def plain(value: Any) -> Any:
+    return list(value) if isinstance(value, array.array | tuple) else value
+
+
+def current_values(node: Node) -> dict[str, Any]:
+    found = node.get_parameters_by_prefix("").items()
+    return {name: plain(item.value) for name, item in found if not name.startswith(ROS_PREFIXES)}
+
+
+def declare_settings(node: Node) -> None:
+    """Replace the parameters that the command line declared with checked, described ones."""
+    given = current_values(node)
+    if not given["use_sim_time"] and "use_sim_time" not in node._parameter_overrides:
+        del given["use_sim_time"]  # rclpy's default, which must not hide the file's value
+    config = given.get("config")
+    values = (read_values(str(config), node.get_fully_qualified_name()) if config else {}) | given
+    rig = get_rig(str(values.get("rig", Settings.rig_name)).strip())
+    parsed = parse_values(values, rig)
+    for name, parameter in parameters_for(rig).items():
+        value, kind = plain(parsed[name]), TYPES[parameter.kind, parameter.is_list]
+        if name != "use_sim_time":
+            if node.has_parameter(name):
+                node.undeclare_parameter(name)
+            # The type of an empty list cannot be told from its value.
+            initial = kind if parameter.is_list else value
+            node.declare_parameter(name, initial, _descriptor(parameter), ignore_override=True)
+        if name == "use_sim_time" or parameter.is_list:
+            node.set_parameters([RosParameter(name, kind, value)])
+
+
+def _descriptor(parameter: Parameter) -> Any:
+    rule = parameter.rule
+    descriptor = ParameterDescriptor(
+        description=rule.description,
+        additional_constraints=" | ".join(rule.choices),
+        read_only=parameter.name in FIXED_AT_LAUNCH,
+    )
+    if rule.limits:
+        low, high = map(parameter.kind, rule.limits)
+        if parameter.kind is int:
+            descriptor.integer_range = [IntegerRange(from_value=low, to_value=high, step=1)]
+        else:
+            descriptor.floating_point_range = [FloatingPointRange(from_value=low, to_value=high)]
+    return descriptor
