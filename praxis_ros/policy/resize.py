@@ -117,7 +117,7 @@ class Resizer:
             _apply_bands(self._column_bands, self._turned, values)
             values -= np.rint(values, out=rounded)
             ties = np.flatnonzero(np.abs(values, out=values) >= 0.5 - self._tie_margin)
-            tile = np.asarray(cv2.transpose(rounded.astype(np.uint8)))
+            tile = np.asarray(cv2.transpose(rounded.astype(np.uint8)), dtype=np.uint8)
 
         step = _EXACT_TAPS_AT_ONCE // self.plan.rows.indices.shape[1]
         step = max(step // self.plan.columns.indices.shape[1], 1)
