@@ -1,0 +1,1 @@
+"""Ways to run a stage: compiled for ExecuTorch on the CPU or on CUDA, or eagerly in PyTorch."""

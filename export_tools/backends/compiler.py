@@ -1,0 +1,142 @@
+"""Compiles stages side by side in processes of their own, and keeps the results for next time."""
+
+import hashlib
+import importlib
+import importlib.metadata
+import multiprocessing.connection
+import os
+import pickle
+import platform
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from types import ModuleType
+
+from export_tools.kernels.launch import Chip
+from export_tools.model.graph import Stage
+from praxis_ros.errors import PraxisError
+
+type Job = tuple[str, Stage, Chip | None, Path]
+
+SOURCES = ("model", "kernels", "backends")  # all that a program's code comes from
+DONE = "compiled: "
+LOG_TAIL_LINES = 25
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("PRAXIS_CACHE") or Path.home() / ".cache" / "praxis_ros")
+
+
+def compile_stages(stages: Mapping[str, Stage], chip: Chip | None) -> Iterator[tuple[str, Path]]:
+    """Yields each stage's name and the folder with its files, as they become ready.
+
+    With a `chip` the programs are for CUDA, without one for the CPU.
+    """
+    programs = cache_folder() / "programs"
+    programs.mkdir(parents=True, exist_ok=True)
+    toolchain = _toolchain_digest(chip)
+    folders = {name: programs / _digest(toolchain, stage) for name, stage in stages.items()}
+    missing = [name for name, folder in folders.items() if not folder.is_dir()]
+    yield from ((name, folder) for name, folder in folders.items() if name not in missing)
+    if missing:
+        missing.sort(key=lambda name: -len(stages[name].inputs))  # the slowest start first
+        for name in _run_compilers([(name, stages[name], chip, folders[name]) for name in missing]):
+            yield name, folders[name]
+
+
+def _toolchain_digest(chip: Chip | None) -> bytes:
+    packages = ("torch", "executorch") if chip is None else ("torch", "executorch", "triton")
+    versions = [importlib.metadata.version(package) for package in packages]
+    digest = hashlib.sha256(repr((versions, platform.machine(), chip)).encode())
+    for folder in SOURCES:
+        for source in sorted((Path(__file__).parents[1] / folder).glob("*.py")):
+            digest.update(source.read_bytes())
+    return digest.digest()
+
+
+def _digest(toolchain: bytes, stage: Stage) -> str:
+    described = repr((stage.function.__qualname__, stage.arguments))
+    return hashlib.sha256(toolchain + described.encode()).hexdigest()[:32]
+
+
+def _run_compilers(jobs: list[Job]) -> Iterator[str]:
+    """A fresh interpreter imports the compilers once and forks: this one may have started CUDA."""
+    root = str(Path(__file__).parents[2])
+    paths = os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {
+        "PYTHONPATH": paths,
+        "OMP_NUM_THREADS": "1",
+        "TRITON_INTERPRET": "0",
+    }
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(
+            [sys.executable, "-m", __name__],
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            start_new_session=True,
+        ) as process,
+    ):
+        assert process.stdin is not None and process.stdout is not None
+        pickle.dump(jobs, process.stdin)
+        process.stdin.flush()  # left open: the compilers stop when it closes
+        try:
+            for line in map(bytes.decode, process.stdout):
+                if line.startswith(DONE):
+                    yield line.removeprefix(DONE).strip()
+        finally:
+            process.stdin.close()
+        if not all(folder.is_dir() for *_, folder in jobs):
+            log.seek(0)
+            tail = "".join(log.readlines()[-LOG_TAIL_LINES:])
+            raise PraxisError(f"a program did not compile. The compiler's last words:\n{tail}")
+
+
+def _compile(job: Job) -> None:
+    name, stage, chip, folder = job
+    scratch = Path(tempfile.mkdtemp(dir=folder.parent, prefix="unfinished-"))
+    try:
+        _backend(chip).compile_stage(stage, scratch, *([] if chip is None else [chip]))
+        try:
+            scratch.rename(folder)
+        except OSError:
+            if not folder.is_dir():  # or another export got there first
+                raise
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    print(f"\n{DONE}{name}", flush=True)
+
+
+def _backend(chip: Chip | None) -> ModuleType:
+    return importlib.import_module(f"export_tools.backends.{'cpu' if chip is None else 'cuda'}")
+
+
+def _main() -> None:
+    waiting: list[Job] = pickle.load(sys.stdin.buffer)
+    _backend(waiting[0][2])
+    running: list[BaseProcess] = []
+    while waiting or running:
+        while waiting and len(running) < len(os.sched_getaffinity(0)):
+            running.append(
+                multiprocessing.get_context("fork").Process(target=_compile, args=(waiting.pop(0),))
+            )
+            running[-1].start()
+        parent = sys.stdin.fileno()
+        ready = multiprocessing.connection.wait([parent, *(child.sentinel for child in running)])
+        finished = [child for child in running if child.sentinel in ready]
+        for child in finished:
+            child.join()
+            running.remove(child)
+        if parent in ready or any(child.exitcode for child in finished):
+            os.killpg(0, signal.SIGKILL)  # our own session: the other compilers and their tools
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,74 @@
+"""Runs the schedules in PyTorch, with nothing compiled.
+
+It tells a wrong schedule from a wrong backend, and lets kernels be tried without an export.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from export_tools.arrays import to_numpy, to_torch
+from export_tools.checkpoint import Checkpoint
+from export_tools.kernels.launch import Chip, kernels_for
+from export_tools.model import text
+from export_tools.model.graph import Stage
+from export_tools.model.schedules import trace
+from praxis_ros.bundle.interpreter import Interpreter
+from praxis_ros.bundle.network import Network
+from praxis_ros.policy.canvas import Canvas
+from praxis_ros.policy.player import Player
+
+
+class EagerRunner:
+    """With a `chip` it runs the Triton kernels, without one their plain definitions."""
+
+    def __init__(self, stages: Mapping[str, Stage], device: str, chip: Chip | None) -> None:
+        self._stages, self._device, self._chip = stages, device, chip
+
+    def call(self, program: str, inputs: Sequence[Tensor]) -> list[Tensor]:
+        with nullcontext() if self._chip is None else kernels_for(self._chip):
+            return self._stages[program](*inputs)
+
+    def keep(self, result: Tensor) -> Tensor:
+        return result
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        return to_torch(array).to(self._device)
+
+    def download(self, array: Tensor) -> NDArray[Any]:
+        return to_numpy(array)
+
+    def stack(self, arrays: Sequence[Tensor]) -> Tensor:
+        return torch.stack(list(arrays))
+
+
+def eager_player(
+    checkpoint: Checkpoint,
+    task: str,
+    *,
+    dtype: torch.dtype = torch.float32,
+    device: str = "cpu",
+    chip: Chip | None = None,
+    text_tokens: int = 64,
+) -> Player:
+    """A checkpoint behind the same `reset`, `observe` and `predict` as a bundle."""
+    graph = trace(checkpoint, dtype, chip, text_tokens)
+    weights = {
+        name: tensor.to(device).contiguous()
+        for _, make in graph.weight_groups()
+        for name, tensor in make(lambda name: checkpoint.tensor(name, device)).items()
+    }
+    runner = EagerRunner(graph.stages, device, chip)
+    network = Network(Interpreter(runner, graph.schedules, weights))
+    encoded, blank = checkpoint.encode_text([task, checkpoint.blank_caption])
+    projection = text.projection_weights(checkpoint.tensor, blank, dtype)
+    tensors = text.task_tensors(projection, encoded, text_tokens)
+    network.set_task({name: to_numpy(tensor) for name, tensor in tensors.items()})
+    canvas = Canvas(checkpoint.settings)
+    return Player(
+        checkpoint.settings, network, lambda frames: runner.upload(canvas.compose(frames))
+    )

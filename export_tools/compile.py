@@ -1,0 +1,127 @@
+"""Turns a checkpoint's network into a bundle's programs, schedules and weight files."""
+
+import shutil
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from export_tools.arrays import to_numpy, to_torch
+from export_tools.backends.compiler import compile_stages
+from export_tools.checkpoint import Checkpoint
+from export_tools.kernels.launch import Chip
+from export_tools.kernels.tiles import TILES
+from export_tools.model import text
+from export_tools.model.graph import Graph
+from export_tools.model.schedules import trace
+from export_tools.model.sizes import Read, Weights
+from praxis_ros.bundle.manifest import Backend, Call, Gpu, Program
+from praxis_ros.bundle.weights import read_tensors
+from praxis_ros.bundle.writer import BundleWriter, EncodedTask
+from praxis_ros.errors import PraxisError
+
+TEXT_PROJECTION_FILE = "weights/text_projection.safetensors"
+WRITERS = 3  # files being made, hashed and written at once
+
+
+class Network(NamedTuple):
+    """The manifest's fields of the same names."""
+
+    precision: str
+    gpu: Gpu | None
+    programs: dict[str, Program]
+    schedules: dict[str, tuple[Call, ...]]
+    weight_files: tuple[str, ...]
+    text_projection_file: str
+
+
+def require_backend(backend: Backend) -> None:
+    """Refuses a backend that this machine cannot compile for."""
+    if backend == "cpu":
+        return
+    if not torch.cuda.is_available():
+        raise PraxisError(
+            "--backend cuda compiles for this machine's GPU, and PyTorch finds none. "
+            "Export on a machine with the robot's kind of GPU, or use --backend cpu."
+        )
+    if (capability := local_chip().capability) not in TILES:
+        known = ", ".join(str(known / 10) for known in TILES)
+        raise PraxisError(
+            f"{torch.cuda.get_device_name()} has compute capability {capability / 10}, and the "
+            f"kernels are laid out for {known}. Use one of those, or --backend cpu."
+        )
+    for tool in ("nvcc", "g++"):
+        if shutil.which(tool) is None:
+            raise PraxisError(f"--backend cuda needs {tool} on the PATH. Install it and try again.")
+
+
+def local_chip() -> Chip:
+    gpu = torch.cuda.get_device_properties(0)
+    return Chip(gpu.major * 10 + gpu.minor, gpu.multi_processor_count)
+
+
+def build_network(
+    checkpoint: Checkpoint, writer: BundleWriter, backend: Backend, max_task_tokens: int
+) -> Network:
+    """Compiles the programs while it writes the weights."""
+    chip = local_chip() if backend == "cuda" else None
+    dtype, device = (torch.float32, "cpu") if chip is None else (torch.bfloat16, "cuda")
+    graph = trace(checkpoint, dtype, chip, max_task_tokens)
+    files = {f"weights/{group}.safetensors": make for group, make in graph.weight_groups()}
+    blank = checkpoint.encode_text([checkpoint.blank_caption])[0]
+
+    def write(file: str, make: Callable[[Read], Weights]) -> None:
+        weights = make(lambda name: checkpoint.tensor(name, device))
+        writer.write_tensors(file, {name: to_numpy(tensor) for name, tensor in weights.items()})
+
+    pool = ThreadPoolExecutor(WRITERS)
+    try:
+        with tqdm(desc="weights", total=len(files) + 1, unit="file", position=1) as progress:
+            jobs = files | {
+                TEXT_PROJECTION_FILE: lambda r: text.projection_weights(r, blank, dtype)
+            }
+            writes = [pool.submit(write, *job) for job in jobs.items()]
+            for future in writes:
+                future.add_done_callback(lambda _: progress.update())
+            programs = _add_programs(graph, chip, writer)
+            for future in writes:
+                future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+    torch.cuda.empty_cache()
+    return Network(
+        precision=str(dtype).removeprefix("torch."),
+        gpu=chip and Gpu(name=torch.cuda.get_device_name(), compute_capability=chip.capability),
+        programs=programs,
+        schedules={name: tuple(calls) for name, calls in graph.schedules.items()},
+        weight_files=tuple(files),
+        text_projection_file=TEXT_PROJECTION_FILE,
+    )
+
+
+def _add_programs(graph: Graph, chip: Chip | None, writer: BundleWriter) -> dict[str, Program]:
+    programs = {}
+    compiled = compile_stages(graph.stages, chip)
+    for name, folder in tqdm(compiled, "programs", len(graph.stages), unit="program", position=0):
+        copies = {file.suffix: f"programs/{name}{file.suffix}" for file in folder.iterdir()}
+        for file in folder.iterdir():
+            shutil.copyfile(file, writer.path(copies[file.suffix]))
+        stage = graph.stages[name]
+        programs[name] = Program(
+            file=copies[".pte"],
+            data_file=copies.get(".ptd"),
+            inputs=stage.inputs,
+            outputs=stage.outputs,
+        )
+    return dict(sorted(programs.items()))
+
+
+def project_task(projection_file: Path, task: str, states: Tensor, max_tokens: int) -> EncodedTask:
+    """`states` are the text encoder's output for `task`."""
+    projection = {name: to_torch(array) for name, array in read_tensors(projection_file).items()}
+    tensors = text.task_tensors(projection, states, max_tokens)
+    return EncodedTask(task, len(states), {name: to_numpy(t) for name, t in tensors.items()})

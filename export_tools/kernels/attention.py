@@ -1,0 +1,178 @@
+"""Attention in which every query reads one unbroken run of keys, so masked keys are never loaded."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from export_tools.kernels.launch import Blocks, ceil_div, current_chip, launch, with_kernel
+from export_tools.kernels.tiles import tile_for
+
+
+class Pattern(NamedTuple):
+    """Who reads whom, in each of `branches` independent sequences of equal length.
+
+    The queries are `lead` rows followed by runs of `run` rows, and line up with the last keys. A
+    query reads the keys from the end of the padding to the end of its own run.
+    """
+
+    branches: int
+    lead: int
+    run: int
+
+
+@triton.jit
+def attention_kernel(
+    queries,
+    keys_values,
+    padding,
+    gates,
+    out,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    LEAD: tl.constexpr,
+    RUN: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GATE_STRIDE: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+    PADDED: tl.constexpr,
+    SCALE: tl.constexpr,
+    SPECIALIZE: tl.constexpr,
+):
+    LEAD_TILES: tl.constexpr = (LEAD + TILE_ROWS - 1) // TILE_ROWS
+    RUN_TILES: tl.constexpr = (RUN + TILE_ROWS - 1) // TILE_ROWS
+    head = tl.program_id(0) % HEADS
+    branch = tl.program_id(0) // HEADS
+    tile = tl.num_programs(1) - 1 - tl.program_id(1)  # the longest rows start first
+    run = (tile - LEAD_TILES + RUN_TILES) // RUN_TILES
+    in_run = LEAD + (run - 1) * RUN + (tile - LEAD_TILES) % RUN_TILES * TILE_ROWS
+    first = tl.where(tile < LEAD_TILES, tile * TILE_ROWS, in_run)
+    stop = tl.where(tile < LEAD_TILES, LEAD, LEAD + run * RUN)
+
+    key_start = branch * KEYS + (tl.load(padding + branch) if PADDED else 0)
+    key_stop = branch * KEYS + KEYS - QUERIES + stop
+    key_column = head // (HEADS // KEY_HEADS) * WIDTH
+    value_column = key_column + KEY_HEADS * WIDTH
+    query = queries.load([branch * QUERIES + first, head * WIDTH])
+
+    # The one partial block goes first, so the loop needs no mask.
+    partial = (key_stop - key_start - 1) % TILE_KEYS + 1
+    scores = tl.dot(query, keys_values.load([key_start, key_column]).T) * SCALE
+    scores = tl.where(tl.arange(0, TILE_KEYS)[None, :] < partial, scores, float("-inf"))
+    peak = tl.max(scores, 1)
+    weights = tl.exp2(scores - peak[:, None])
+    mass = tl.sum(weights, 1)
+    total = tl.dot(weights.to(query.dtype), keys_values.load([key_start, value_column]))
+    for start in tl.range(key_start + partial, key_stop, TILE_KEYS, warp_specialize=SPECIALIZE):
+        scores = tl.dot(query, keys_values.load([start, key_column]).T)
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+        weights = tl.exp2(scores * SCALE - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+        mass = mass * decay + tl.sum(weights, 1)
+        values = keys_values.load([start, value_column])
+        total = tl.dot(weights.to(query.dtype), values, total * decay[:, None])
+        peak = new_peak
+
+    rows = first + tl.arange(0, TILE_ROWS)
+    inside = rows < stop
+    rows += branch * QUERIES
+    factor = 1.0 / mass
+    if GATE_STRIDE > 0:
+        logits = gates + rows * GATE_STRIDE + (HEADS + 2 * KEY_HEADS) * WIDTH + head
+        factor *= tl.sigmoid(tl.load(logits, inside, 0.0).to(tl.float32))
+    cells = rows[:, None] * (HEADS * WIDTH) + head * WIDTH + tl.arange(0, WIDTH)[None, :]
+    tl.store(out + cells, total * factor[:, None], inside[:, None])
+
+
+def _attention_with_kernel(
+    queries: Tensor,
+    keys_values: Tensor,
+    pattern: Pattern,
+    width: int,
+    *,
+    padding: Tensor | None = None,
+    projected: Tensor | None = None,
+) -> Tensor:
+    branches, lead, run = pattern
+    length, heads = len(queries) // branches, queries.shape[1] // width
+    tile = tile_for("attention")
+    if length <= 32:
+        tile = tile_for("attention.few")
+    elif heads * len(queries) < 4 * tile.rows * current_chip().multiprocessors:
+        tile = tile_for("attention.short")
+    tiles = ceil_div(lead, tile.rows) + (length - lead) // run * ceil_div(run, tile.rows)
+    out = queries.new_empty(queries.shape)
+    launch(
+        attention_kernel,
+        (branches * heads, tiles),
+        tile.warps,
+        tile.stages,
+        queries=Blocks(queries, (tile.rows, width)),
+        keys_values=Blocks(keys_values, (tile.columns, width)),
+        padding=queries if padding is None else padding,
+        gates=queries if projected is None else projected,
+        out=out,
+        QUERIES=length,
+        KEYS=len(keys_values) // branches,
+        LEAD=lead,
+        RUN=run,
+        HEADS=heads,
+        KEY_HEADS=keys_values.shape[1] // (2 * width),
+        WIDTH=width,
+        GATE_STRIDE=0 if projected is None else projected.shape[1],
+        TILE_ROWS=tile.rows,
+        TILE_KEYS=tile.columns,
+        PADDED=padding is not None,
+        SCALE=math.log2(math.e) / math.sqrt(width),
+        SPECIALIZE=bool(tile.option & 2),
+    )
+    return out
+
+
+@with_kernel(_attention_with_kernel)
+def attention(
+    queries: Tensor,
+    keys_values: Tensor,
+    pattern: Pattern,
+    width: int,
+    *,
+    padding: Tensor | None = None,
+    projected: Tensor | None = None,
+) -> Tensor:
+    """Grouped-query attention with heads `width` wide. A row of `keys_values` is keys, then values.
+
+    `padding` counts the unused keys at the start of each branch. `projected` is the layer's input
+    projection: queries, keys, values, then one logit a head, whose sigmoid scales the result.
+    """
+    branches, lead, run = pattern
+    heads, key_heads = queries.shape[1] // width, keys_values.shape[1] // (2 * width)
+    grouped = queries.float().view(branches, -1, key_heads, heads // key_heads * width)
+    grouped = grouped.transpose(1, 2) * width**-0.5
+    by_head = keys_values.float().view(branches, -1, 2 * key_heads, width).transpose(1, 2)
+    keys, values = by_head.chunk(2, dim=1)
+    length, key_count = grouped.shape[2], keys.shape[2]
+    if padding is not None:
+        unused = torch.arange(key_count, device=queries.device) < padding[:branches, None]
+        bias = unused.float().view(branches, 1, 1, -1) * -1e30
+
+    results, start = [], 0
+    for stop in range(lead or run, length + 1, run):
+        seen = key_count - length + stop
+        rows = grouped[:, :, start:stop].reshape(branches, key_heads, -1, width)
+        scores = rows @ keys[:, :, :seen].transpose(2, 3)
+        if padding is not None:
+            scores = scores + bias[..., :seen]
+        result = scores.softmax(-1) @ values[:, :, :seen]
+        results.append(result.view(branches, key_heads, stop - start, -1))
+        start = stop
+    out = torch.cat(results, dim=2).transpose(1, 2).reshape(len(queries), heads, width)
+    if projected is not None:
+        first = (heads + 2 * key_heads) * width
+        out = out * projected[:, first : first + heads, None].float().sigmoid()
+    return out.reshape(queries.shape).to(queries.dtype)

@@ -1,0 +1,126 @@
+"""Choosing between an operation's plain definition and its kernel, and launching kernels."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton
+from torch import Tensor
+from torch._higher_order_ops import triton_kernel_wrap
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+
+@dataclass(frozen=True)
+class Chip:
+    """The GPU that kernels are laid out for."""
+
+    capability: int  # major * 10 + minor
+    multiprocessors: int
+
+
+class Blocks(NamedTuple):
+    """A kernel argument that is read or written in blocks by the copy engine (TMA).
+
+    Reads outside the tensor give zeros and writes outside it are dropped.
+    """
+
+    tensor: Tensor
+    shape: tuple[int, ...]
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, ...]
+    warps: int
+    stages: int
+    arguments: dict[str, Any]
+
+
+def run_now(call: Launch) -> None:
+    """Runs the kernel on the GPU, or under `TRITON_INTERPRET=1` on the CPU."""
+    arguments = {
+        name: TensorDescriptor.from_tensor(value.tensor, list(value.shape))
+        if isinstance(value, Blocks)
+        else value
+        for name, value in call.arguments.items()
+    }
+    call.kernel[call.grid](**arguments, num_warps=call.warps, num_stages=call.stages)
+
+
+def add_to_graph(call: Launch) -> None:
+    """Records the launch in the graph that PyTorch is tracing.
+
+    This is `torch.library.wrap_triton`, which cannot pass descriptors made on the host.
+    """
+    table = triton_kernel_wrap.kernel_side_table
+    blocks = {name: value for name, value in call.arguments.items() if isinstance(value, Blocks)}
+    triton_kernel_wrap.triton_kernel_wrapper_mutation(
+        kernel_idx=table.add_kernel(_pinned(call.kernel, call.warps, call.stages)),
+        constant_args_idx=table.add_constant_args({}),
+        grid=[(*call.grid, 1, 1)[:3]],
+        tma_descriptor_metadata={
+            name: triton_kernel_wrap.create_tma_stable_metadata(list(value.shape))
+            for name, value in blocks.items()
+        },
+        kwargs=call.arguments | {name: value.tensor for name, value in blocks.items()},
+    )
+
+
+@functools.cache
+def _pinned(kernel: Any, warps: int, stages: int) -> Any:
+    # Inductor takes launch options only from an autotuner. With one choice it times nothing.
+    return triton.autotune([triton.Config({}, num_warps=warps, num_stages=stages)], key=[])(kernel)
+
+
+type Launcher = Callable[[Launch], None]
+
+_active: ContextVar[tuple[Chip, Launcher] | None] = ContextVar("kernels", default=None)
+
+
+@contextmanager
+def kernels_for(chip: Chip, launcher: Launcher = run_now) -> Iterator[None]:
+    """Within this block, operations hand their kernels to `launcher`."""
+    token = _active.set((chip, launcher))
+    try:
+        yield
+    finally:
+        _active.reset(token)
+
+
+def _require_active() -> tuple[Chip, Launcher]:
+    active = _active.get()
+    assert active is not None, "kernels are launched inside kernels_for()"
+    return active
+
+
+def current_chip() -> Chip:
+    return _require_active()[0]
+
+
+def launch(kernel: Any, grid: tuple[int, ...], warps: int, stages: int, **arguments: Any) -> None:
+    _require_active()[1](Launch(kernel, grid, warps, stages, arguments))
+
+
+def with_kernel[**P, R](fast: Callable[P, R]) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Marks a plain definition, and names the function that computes it with kernels."""
+
+    def decorate(plain: Callable[P, R]) -> Callable[P, R]:
+        @functools.wraps(plain)
+        def operation(*args: P.args, **kwargs: P.kwargs) -> R:
+            return (plain if _active.get() is None else fast)(*args, **kwargs)
+
+        return operation
+
+    return decorate
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def power_of_two(count: int) -> int:
+    """The smallest block that holds `count` values and that tensor cores accept."""
+    return max(16, 1 << (count - 1).bit_length())

@@ -1,0 +1,170 @@
+"""Choosing each token's experts, and sorting the choices into row tiles of one expert each."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn import functional
+
+from export_tools.kernels.launch import Blocks, ceil_div, launch, power_of_two
+from export_tools.kernels.tiles import tile_for
+
+TOKENS_PER_PLACEMENT = 16
+
+
+def route(x: Tensor, router: Tensor, bias: Tensor, chosen: int) -> tuple[Tensor, Tensor]:
+    """Each token's `chosen` experts, best first, and their gates, which sum to one.
+
+    The bias decides which experts are chosen, but not their gates.
+    """
+    scores = functional.linear(x.float(), router.float()).sigmoid()
+    experts = (scores + bias).topk(chosen, dim=-1).indices
+    gates = scores.gather(1, experts)
+    return experts, (gates / gates.sum(-1, keepdim=True)).to(x.dtype)
+
+
+@triton.jit
+def route_kernel(
+    x,
+    router,
+    bias,
+    counts,
+    tickets,
+    gates,
+    TOKENS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    CHOSEN: tl.constexpr,
+    LANES: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_DEPTH: tl.constexpr,
+):
+    first = tl.program_id(0) * TILE_ROWS
+    tokens = first + tl.arange(0, TILE_ROWS)[:, None]
+    experts = tl.arange(0, LANES)
+    logits = tl.zeros((TILE_ROWS, LANES), tl.float32)
+    for start in range(0, WIDTH, TILE_DEPTH):
+        logits = tl.dot(x.load([first, start]), router.load([0, start]).T, logits)
+    scores = tl.sigmoid(logits)
+
+    remaining = scores + tl.load(bias + experts, experts < EXPERTS, float("-inf"))[None, :]
+    # A NaN would equal no maximum and leave the token's tickets unwritten.
+    remaining = tl.where(
+        scores == scores, remaining, tl.where(experts < EXPERTS, 0.0, -1.0)[None, :]
+    )
+    slots = tl.full((TILE_ROWS, LANES), -1, tl.int32)
+    for slot in tl.static_range(CHOSEN):
+        best = remaining == tl.max(remaining, 1, keep_dims=True)
+        best = experts[None, :] == tl.min(
+            tl.where(best, experts[None, :], LANES), 1, keep_dims=True
+        )
+        slots = tl.where(best, slot, slots)
+        remaining = tl.where(best, float("-inf"), remaining)
+    taken = (slots >= 0) & (tokens < TOKENS)
+
+    # A ticket is the token's place in its expert's queue, and the expert. The order of a queue
+    # varies from run to run, and changes no result: rows are multiplied independently.
+    ones = taken.to(tl.int32)
+    queued = tl.atomic_add(counts + experts, tl.sum(ones, 0), sem="relaxed")
+    places = queued[None, :] + tl.cumsum(ones, 0) - 1
+    tl.store(tickets + tokens * CHOSEN + slots, places * LANES + experts[None, :], taken)
+    share = scores / tl.sum(tl.where(slots >= 0, scores, 0.0), 1, keep_dims=True)
+    tl.store(gates + tokens * CHOSEN + slots, share, taken)
+
+
+@triton.jit
+def place_kernel(
+    counts,
+    tickets,
+    rows,
+    tile_experts,
+    row_tokens,
+    TOKENS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    CHOSEN: tl.constexpr,
+    LANES: tl.constexpr,
+    TILES: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+):
+    # The shared expert takes the first tiles, with the tokens in order. Each routed expert then
+    # starts on a tile of its own.
+    SHARED_TILES: tl.constexpr = (TOKENS + TILE_ROWS - 1) // TILE_ROWS
+    experts = tl.arange(0, LANES)
+    tiles = (tl.load(counts + experts) + TILE_ROWS - 1) // TILE_ROWS
+    ends = SHARED_TILES + tl.cumsum(tiles, 0)
+    items = tl.program_id(0) * STEP + tl.arange(0, STEP)
+
+    owners = tl.sum((ends[None, :] <= items[:, None]).to(tl.int32), 1)
+    owners = tl.where(items < SHARED_TILES, EXPERTS, owners)
+    tl.store(tile_experts + 1 + items, owners, items < TILES)
+    tl.store(tile_experts, tl.max(ends, 0), tl.program_id(0) == 0)
+
+    starts = (ends - tiles)[None, :] * TILE_ROWS
+    inside = items < TOKENS
+    tl.store(row_tokens + items, items, inside)
+    for slot in tl.static_range(CHOSEN):
+        ticket = tl.load(tickets + items * CHOSEN + slot, inside, 0)
+        start = tl.sum(tl.where(experts[None, :] == ticket[:, None] % LANES, starts, 0), 1)
+        tl.store(rows + items * CHOSEN + slot, start + ticket // LANES, inside)
+        tl.store(row_tokens + start + ticket // LANES, items, inside)
+
+
+class Routes(NamedTuple):
+    gates: Tensor  # (tokens, chosen)
+    rows: Tensor  # (tokens, chosen): the row at which each choice is computed
+    row_tokens: Tensor  # the token at each row; token 0 where a tile is not full
+    tile_experts: Tensor  # the number of tiles in use, then the expert of each
+
+
+def route_into_tiles(
+    x: Tensor, router: Tensor, bias: Tensor, chosen: int, tile_rows: int
+) -> Routes:
+    """`route` as kernels. Buffers have room for the worst case, so the host never waits."""
+    tokens, width = x.shape
+    experts, lanes = len(router), power_of_two(len(router))
+    tile = tile_for("router")
+    depth = min(tile.depth, power_of_two(width))
+    counts = x.new_zeros(lanes, dtype=torch.int32)
+    tickets = x.new_empty(tokens, chosen, dtype=torch.int32)
+    gates = x.new_empty(tokens, chosen)
+    sizes = {"TOKENS": tokens, "EXPERTS": experts, "CHOSEN": chosen, "LANES": lanes}
+    launch(
+        route_kernel,
+        (ceil_div(tokens, tile.rows),),
+        tile.warps,
+        tile.stages,
+        x=Blocks(x, (tile.rows, depth)),
+        router=Blocks(router, (lanes, depth)),
+        bias=bias,
+        counts=counts,
+        tickets=tickets,
+        gates=gates,
+        **sizes,
+        WIDTH=width,
+        TILE_ROWS=tile.rows,
+        TILE_DEPTH=depth,
+    )
+
+    tiles = ceil_div(tokens, tile_rows) + (tokens * chosen + experts * (tile_rows - 1)) // tile_rows
+    rows = tickets.new_empty(tickets.shape)
+    tile_experts = tickets.new_empty(1 + tiles)
+    row_tokens = tickets.new_zeros(tiles * tile_rows)
+    launch(
+        place_kernel,
+        (ceil_div(max(tokens, tiles), TOKENS_PER_PLACEMENT),),
+        warps=4,
+        stages=1,
+        counts=counts,
+        tickets=tickets,
+        rows=rows,
+        tile_experts=tile_experts,
+        row_tokens=row_tokens,
+        **sizes,
+        TILES=tiles,
+        TILE_ROWS=tile_rows,
+        STEP=TOKENS_PER_PLACEMENT,
+    )
+    return Routes(gates, rows, row_tokens, tile_experts)

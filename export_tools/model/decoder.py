@@ -1,0 +1,70 @@
+"""The decoder tower: moves the imagined video one sampler step, at four tokens for the encoder's one."""
+
+import torch
+from torch import Tensor
+
+from export_tools.kernels.attention import Pattern
+from export_tools.kernels.linear import linear
+from export_tools.kernels.norm import modulate_norm, norm
+from export_tools.model.block import EPSILON, attend, feed_forward
+from export_tools.model.sizes import PATCH, Read, Sizes, Weights, frame_positions, guide
+from export_tools.model.video import VIDEO, embed, from_tokens, to_tokens
+
+
+def step_video(
+    sizes: Sizes,
+    guidance: float,
+    ends: Weights,
+    blocks: list[Weights],
+    tables: Weights,
+    step: Weights,
+    condition: Tensor,
+    video: Tensor,
+) -> Weights:
+    """One Euler step. Each branch is `registers | chunk`, and reads nothing else."""
+    branches = len(condition) // sizes.chunk_tokens
+    pixels = to_tokens(video).view(sizes.chunk_tokens * PATCH, -1)
+    x = torch.cat([ends["registers"], embed(ends, pixels, step["decoder_modulation"])] * branches)
+    pattern = Pattern(branches, sizes.registers, len(pixels))
+    for weights in blocks:
+        # One row for each encoder token, read by index: a quarter of the work of one for each pixel.
+        table = linear(condition, weights["modulator"], weights["modulator_bias"])
+        x, normed = modulate_norm(
+            x, table, tables["condition_rows"], weights["attention_scale"], EPSILON
+        )
+        attended, _ = attend(sizes, weights, normed, tables["decoder_angles"], pattern)
+        x = feed_forward(sizes, weights, x, attended)
+
+    normed = norm(x, ends["out_scale"], EPSILON)
+    velocities = linear(normed, ends["out"], ends["out_bias"], dtype=torch.float32)
+    velocity = guide(velocities.view(branches, -1, pixels.shape[1])[:, sizes.registers :], guidance)
+    return {"video": video + step["interval"] * from_tokens(velocity, video.shape)}
+
+
+def positions(sizes: Sizes, depth: int) -> Tensor:
+    """Rotary positions of one branch, with the four pixels of an encoder token side by side."""
+    rows, columns = sizes.frame_rows, sizes.frame_columns
+    grid = frame_positions(depth * sizes.chunk_frames, sizes.chunk_frames, 2 * rows, 2 * columns)
+    by_token = grid.view(-1, rows, 2, columns, 2).transpose(2, 3).flatten()
+    return torch.cat([torch.zeros(sizes.registers, dtype=torch.int64), by_token])
+
+
+def condition_rows(sizes: Sizes, branches: int) -> Tensor:
+    """For each decoder token, its row of the encoder's `condition`. Registers take the last."""
+    rows = torch.arange(branches * sizes.chunk_tokens).repeat_interleave(PATCH).view(branches, -1)
+    registers = torch.full((branches, sizes.registers), branches * sizes.chunk_tokens)
+    return torch.cat([registers, rows], dim=1).flatten().int()
+
+
+def end_weights(read: Read, sizes: Sizes) -> Weights:
+    """What comes before and after the blocks."""
+    inputs = f"backbone.decoder.input_projections.{VIDEO}.proj"
+    outputs = f"backbone.decoder.output_projections.{VIDEO}.proj"
+    return {
+        "registers": read("backbone.decoder.registers")[0].to(sizes.dtype),
+        "embed": read(f"{inputs}.weight").to(sizes.dtype),
+        "embed_bias": read(f"{inputs}.bias").float(),
+        "out_scale": 1 + read(f"{outputs}.0.weight").float(),
+        "out": read(f"{outputs}.1.weight").to(sizes.dtype),
+        "out_bias": read(f"{outputs}.1.bias").float(),
+    }

@@ -1,0 +1,154 @@
+"""The encoder tower: reads the task and the history, and feeds the decoder and the action expert.
+
+The global and history tokens never read the chunk being denoised, so they go through the tower
+once, at the first sampler step. Later steps read their kept keys and values.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from export_tools.kernels.attention import Pattern
+from export_tools.kernels.linear import linear
+from export_tools.kernels.norm import norm
+from export_tools.model import action_expert
+from export_tools.model.block import EPSILON, attend, continue_branches, feed_forward
+from export_tools.model.sizes import PATCH, Read, Sizes, Weights
+from export_tools.model.video import VIDEO, embed, time_modulation, to_tokens
+
+
+class Branches(NamedTuple):
+    """How many guidance branches each reader needs: 0, 1 (the task) or 2 (and the blank text)."""
+
+    actions: int
+    decoder: int
+    later_steps: int = 0
+
+
+class Encoder(NamedTuple):
+    ends: Weights
+    blocks: list[Weights]
+    taps: Weights  # the action expert's projections of the tapped blocks
+
+
+def encode_window(
+    sizes: Sizes,
+    branches: Branches,
+    encoder: Encoder,
+    tables: Weights,
+    modulation: Tensor,
+    task: Weights,
+    latents: list[Tensor],
+    video: Tensor,
+) -> Weights:
+    """The first step. `latents` are the history's frames, or the current frame on a cold start.
+
+    Returns `context` for the action expert and, where they are needed, `condition` for the decoder
+    and `keys_values` for later steps.
+    """
+    count, ends = max(branches), encoder.ends
+    parts = [ends["registers"], embed(ends, latents[0])]
+    if len(latents) > 1:
+        parts.append(embed(ends, torch.cat(latents), ends["history_modulation"]))
+    parts.append(embed(ends, to_tokens(video), modulation))
+    x = torch.cat([task["text"][:count], torch.cat(parts).expand(count, -1, -1)], dim=1)
+    return _run_blocks(sizes, branches, encoder, tables, task["padding"], x, earlier=None)
+
+
+def encode_chunk(
+    sizes: Sizes,
+    branches: Branches,
+    encoder: Encoder,
+    tables: Weights,
+    modulation: Tensor,
+    task: Weights,
+    window: Weights,
+    video: Tensor,
+) -> Weights:
+    """A later step: the chunk being denoised alone. `window` is what `encode_window` returned."""
+    x = embed(encoder.ends, to_tokens(video), modulation).repeat(max(branches), 1, 1)
+    return _run_blocks(sizes, branches, encoder, tables, task["padding"], x, window)
+
+
+def _run_blocks(
+    sizes: Sizes,
+    branches: Branches,
+    encoder: Encoder,
+    tables: Weights,
+    padding: Tensor,
+    x: Tensor,
+    earlier: Weights | None,
+) -> Weights:
+    count, length, width = x.shape
+    acting, chunk = branches.actions, sizes.chunk_tokens
+    lead = sizes.global_tokens if earlier is None else 0
+    before_chunk = len(tables["encoder_angles"]) - chunk
+    angles, context_angles = tables["encoder_angles"][-length:], tables["context_angles"][-length:]
+    inputs = x[:acting, :lead].flatten(0, 1)
+    globals_ = linear(inputs, encoder.taps["globals"]).view(acting, lead, -1) if lead else None
+
+    def frames(rows: Tensor) -> Tensor:
+        return rows.view(count, length, width)[:acting, lead:].flatten(0, 1)
+
+    def still_read(rows: Tensor) -> Tensor:
+        """After the last attention only the tapped frames and the decoder's chunks are read."""
+        if branches.decoder <= acting:
+            return frames(rows)
+        return torch.cat([frames(rows), rows[-chunk:]])
+
+    x = x.flatten(0, 1)
+    tapped_rows = acting * (length - lead)
+    kept, contexts = [], {}
+    for index, weights in enumerate(encoder.blocks):
+        attended, keys_values = attend(
+            sizes,
+            weights,
+            norm(x, weights["attention_scale"], EPSILON),
+            angles,
+            Pattern(count, lead, chunk),
+            padding,
+            None if earlier is None else earlier["keys_values"][index, :count],
+        )
+        if branches.later_steps:
+            kept.append(keys_values.view(count, length, -1)[: branches.later_steps, :before_chunk])
+        last = index == len(encoder.blocks) - 1
+        if last:
+            x, attended = still_read(x), still_read(attended)
+        x = feed_forward(sizes, weights, x, attended)
+
+        if index in sizes.taps:
+            tap = sizes.taps.index(index)
+            tapped = x[:tapped_rows] if last else frames(x)
+            context = action_expert.context(
+                sizes, encoder.taps, tap, tapped, globals_, context_angles
+            )
+            if earlier is not None:
+                window = earlier["context"][tap].view(acting, before_chunk + chunk, -1)
+                context = continue_branches(window[:, :before_chunk], context)
+            contexts[tap] = context
+
+    results = {"context": torch.stack([contexts[tap] for tap in range(len(sizes.taps))])}
+    if kept:
+        results["keys_values"] = torch.stack(kept)
+    if branches.decoder:
+        chunks = [x[length - lead - chunk : length - lead], x[-chunk:]][: branches.decoder]
+        condition = linear(torch.cat(chunks), encoder.ends["out"], encoder.ends["out_bias"])
+        # The decoder's registers are conditioned on a row of zeros.
+        results["condition"] = torch.cat([condition, condition.new_zeros(1, width)])
+    return results
+
+
+def end_weights(read: Read, sizes: Sizes) -> Weights:
+    """What comes before and after the blocks."""
+    inputs = f"backbone.encoder.input_projections.{VIDEO}.proj"
+    outputs = f"backbone.encoder.output_projections.{VIDEO}.proj"
+    by_pixel = read(f"{inputs}.weight").view(sizes.width, -1, PATCH).transpose(1, 2).flatten(1)
+    return {
+        "registers": read("backbone.encoder.registers")[0].to(sizes.dtype),
+        "embed": by_pixel.to(sizes.dtype),
+        "embed_bias": read(f"{inputs}.bias").float(),
+        "history_modulation": time_modulation(read, "encoder", 0.0),
+        "out": read(f"{outputs}.weight").to(sizes.dtype),
+        "out_bias": read(f"{outputs}.bias").float(),
+    }

@@ -1,0 +1,34 @@
+"""Loading a bundle's programs into ExecuTorch."""
+
+from typing import Any
+
+from praxis_ros.bundle.folder import Bundle
+from praxis_ros.bundle.no_torch import torch_hidden
+from praxis_ros.errors import PraxisError
+
+
+def load_methods(bundle: Bundle) -> dict[str, Any]:
+    """Each program's `forward` method."""
+    try:
+        with torch_hidden():
+            from executorch.runtime import Runtime
+
+            runtime = Runtime.get()
+    except ImportError as error:
+        raise PraxisError(
+            f"ExecuTorch cannot be imported ({error}). "
+            "Install it without PyTorch: pip install --no-deps executorch==1.6.0"
+        ) from error
+
+    methods = {}
+    for name, program in bundle.manifest.programs.items():
+        data = None if program.data_file is None else bundle.path / program.data_file
+        try:
+            loaded = runtime.load_program(bundle.path / program.file, data_path=data)
+            methods[name] = loaded.load_method("forward")
+        except RuntimeError as error:
+            raise PraxisError(
+                f"ExecuTorch cannot load {bundle.path / program.file} ({error}). Use ExecuTorch "
+                "1.6, and export a cuda bundle on a machine with this kind of processor."
+            ) from error
+    return methods

@@ -1,0 +1,78 @@
+"""A bundle, loaded and ready to play."""
+
+import logging
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from praxis_ros.bundle.cpu_runner import CpuRunner
+from praxis_ros.bundle.cuda_runner import CudaRunner
+from praxis_ros.bundle.folder import Bundle
+from praxis_ros.bundle.interpreter import Interpreter
+from praxis_ros.bundle.network import Network, history_ticks
+from praxis_ros.bundle.weights import read_tensors
+from praxis_ros.policy.canvas import Canvas
+from praxis_ros.policy.canvas_cuda import CudaCanvas
+from praxis_ros.policy.player import Player
+
+logger = logging.getLogger("praxis_ros")
+
+
+class Policy(Player):
+    """Praxis-1 without PyTorch. Use it from one thread.
+
+    policy = Policy.load("bundle")
+    policy.observe({"exterior": exterior_rgb, "wrist": wrist_rgb}, state)
+    actions = policy.predict()
+    """
+
+    def __init__(self, bundle: Bundle, task: str | None = None) -> None:
+        self.bundle = bundle
+        task = bundle.task(task).text  # refused before the weights are read
+        manifest = bundle.manifest
+        on_gpu = manifest.backend == "cuda"
+        runner = CudaRunner(bundle) if on_gpu else CpuRunner(bundle)
+        canvas = CudaCanvas(manifest.policy) if on_gpu else Canvas(manifest.policy)
+        network = Network(Interpreter(runner, manifest.schedules, runner.weights))
+        super().__init__(manifest.policy, network, canvas.compose)
+        self.set_task(task)
+
+    @classmethod
+    def load(cls, bundle: str | Path | Bundle, task: str | None = None) -> Self:
+        """Verifies and loads a bundle, set to `task` or to its first one."""
+        opened = bundle if isinstance(bundle, Bundle) else Bundle.open(bundle)
+        policy = cls(opened, task)
+        for notice in opened.notices():
+            logger.warning(notice)
+        return policy
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        return tuple(task.text for task in self.bundle.manifest.tasks)
+
+    @property
+    def task(self) -> str:
+        return self._task
+
+    def set_task(self, text: str) -> None:
+        """The next chunk follows this task. The history is kept; `reset` drops it."""
+        task = self.bundle.task(text)
+        self._network.set_task(read_tensors(self.bundle.path / task.file))
+        self._task, self._planned = task.text, None
+
+    def warm_up(self) -> None:
+        """Runs every program once, so that no real chunk pays for a first call; then resets."""
+        frame = np.zeros((*self.rig.native_view, 3), np.uint8)
+        if self.bundle.manifest.backend == "cpu":
+            frame = frame[: self.settings.tile_height, : self.settings.tile_width]
+        frames, state = [frame] * len(self.settings.views), self.rig.example_state()
+        self.reset()
+        deepest = self.settings.max_context_chunks
+        for depth in range(deepest + 1):
+            while self._ticks <= history_ticks(depth):
+                self.observe(frames, state)
+            self.predict()
+        if deepest and self._network.encodes_clips(deepest):
+            self.work_ahead(history_ticks(deepest) // 2)
+        self.reset()
