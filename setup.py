@@ -1,15 +1,26 @@
-"""What a ROS 2 workspace needs on top of `pyproject.toml`: the files under `share/`."""
+"""What colcon needs. `colcon build --symlink-install` runs this file without `pyproject.toml`."""
 
 from pathlib import Path
+from xml.etree import ElementTree
 
-from setuptools import setup
+from setuptools import find_packages, setup
 
 SHARE = Path("share/praxis_ros")
 shared = [Path("package.xml"), *Path("launch").glob("*.py"), *Path("config").rglob("*.yaml")]
 
 setup(
+    name="praxis_ros",
+    version=ElementTree.parse("package.xml").findtext("version"),
+    packages=find_packages(include=["praxis_ros*", "export_tools*"]),
+    package_data={"": ["py.typed", "*.css", "*.html", "*.js"]},
     data_files=[
         ("share/ament_index/resource_index/packages", ["resource/praxis_ros"]),
         *((str(SHARE / file.parent), [str(file)]) for file in sorted(shared)),
-    ]
+    ],
+    entry_points={
+        "console_scripts": [
+            "praxis = praxis_ros.cli:main",
+            "policy_node = praxis_ros.ros.main:main",
+        ]
+    },
 )
