@@ -6,6 +6,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 from rosbags.rosbag2 import CompressionFormat, CompressionMode, StoragePlugin, Writer
+from support.episode import droid_record, droid_ticks
 
 from praxis_ros.replay.bags.bag import typestore
 
@@ -82,3 +83,39 @@ def fingerprint(folder):
         for path in Path(folder).rglob("*")
         if path.is_file()
     }
+
+
+def episode_messages(ticks, *, encoding="rgb8", padding=0, shuffle=False, hz=15):
+    """`ticks` gives (frames by view, seven joints, gripper closure), on `droid.yaml`'s topics."""
+    order = np.random.default_rng(0)
+    for number, (frames, joints, closure) in enumerate(ticks):
+        time_ns = START_NS + number * 10**9 // hz
+        for view, frame in frames.items():
+            yield time_ns, f"/{view}/image_raw", image(frame, time_ns, encoding, padding)
+        positions = dict(zip(FR3_JOINTS, [*joints, 0.04 * (1 - closure)], strict=True))
+        names = order.permutation([*positions, "head_pan"]).tolist() if shuffle else FR3_JOINTS
+        state = joint_state(names, [positions.get(name, 9.0) for name in names], time_ns)
+        yield time_ns, "/joint_states", state
+
+
+def droid_rows(data_dir, count=None):
+    """The real episode, for `episode_messages`."""
+    record = droid_record(data_dir)
+    return [
+        (tick.frames, joints, float(np.ravel(closure)[0]))
+        for tick, joints, closure in zip(
+            droid_ticks(data_dir)[:count],
+            record["observation.state.joint_position"],
+            record["observation.state.gripper_position"],
+            strict=False,
+        )
+    ]
+
+
+def made_up_rows(count, size=(18, 32)):
+    """Noise for frames and a slowly swaying arm, for `episode_messages`."""
+    random = np.random.default_rng(0)
+    rest = np.array([0.0, -0.3, 0.0, -2.2, 0.0, 1.9, 0.0])
+    for number in range(count):
+        frames = {v: random.integers(0, 256, (*size, 3), np.uint8) for v in ("exterior", "wrist")}
+        yield frames, rest + 0.1 * np.sin(number / 30 + np.arange(7)), 0.25

@@ -62,14 +62,14 @@ class Bag:
         self.warnings: list[str] = []
         self.topics: dict[str, Topic] = {}
         self._parts: list[tuple[Path, Storage, Contents]] = []
-        self.files = storage_files(self.path, self._warn)
+        self.files = storage_files(self.path, self.warn)
         failures = []
         for file in self.files:
             try:
                 self._add(file)
             except UnreadableFileError as error:
                 failures.append(f"{file} cannot be read: {error}")
-                self._warn(f"{file.name} was skipped: {error}")
+                self.warn(f"{file.name} was skipped: {error}")
         if len(failures) == len(self.files):
             raise PraxisError(f"{failures[0]}. Give a bag's folder or its .mcap or .db3 file.")
         self._parts.sort(key=lambda part: part[2].start_ns)
@@ -97,7 +97,7 @@ class Bag:
             try:
                 value = _decode(topic, data)
             except (SerdeError, zstandard.ZstdError, LookupError, ValueError, AssertionError):
-                self._warn(f"messages on {name} that are not a whole {topic.type} were skipped")
+                self.warn(f"messages on {name} that are not a whole {topic.type} were skipped")
                 continue
             yield Message(time_ns, name, value)
 
@@ -108,7 +108,7 @@ class Bag:
             if kind is None:
                 problem = "it is not an MCAP, SQLite or ROS 1 bag" if magic else "it is empty"
                 raise UnreadableFileError(problem)
-            storage = kind(lambda text: self._warn(f"{file.name} {text}"))
+            storage = kind(lambda text: self.warn(f"{file.name} {text}"))
             contents = storage.survey(plain)
         for topic in contents.topics:
             earlier = self.topics.get(topic.name)
@@ -130,10 +130,10 @@ class Bag:
                 try:
                     zstandard.ZstdDecompressor().copy_stream(source, target)
                 except zstandard.ZstdError:
-                    self._warn(f"{file.name} is damaged; what could be unpacked was read")
+                    self.warn(f"{file.name} is damaged; what could be unpacked was read")
             yield plain
 
-    def _warn(self, text: str) -> None:
+    def warn(self, text: str) -> None:
         if text not in self.warnings and len(self.warnings) < MAX_WARNINGS:
             self.warnings.append(text)
 

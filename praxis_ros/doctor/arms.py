@@ -1,0 +1,75 @@
+"""Checks on each arm: joint names, units, frames and where it stands."""
+
+import difflib
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from praxis_ros.control.motion_guard import MotionGuard
+from praxis_ros.doctor.findings import Finding, error, ok, warning
+from praxis_ros.doctor.watch import Watch
+from praxis_ros.settings import Settings
+from praxis_ros.settings.declaration import Arm
+
+GRIPPER_SLACK = 0.1  # of its travel
+
+
+def check_arms(settings: Settings, watch: Watch) -> Iterator[Finding]:
+    heard = watch.joints.merged()
+    for (group, arm), layout in zip(settings.arms.items(), settings.rig.arms, strict=True):
+        reads_joints = layout.pose is None or arm.pose.source not in ("tf", "topic")
+        if heard:
+            yield from _joints(group, arm, arm.joints if reads_joints else (), heard)
+        if watch.state is None or watch.last is None:
+            continue
+        guard = MotionGuard(settings, group, layout)
+        guard.measure(watch.state)
+        if stop := guard.check_target(watch.state, watch.last):
+            text = stop.message.replace("the target's", "the arm's").replace("the target for ", "")
+            fix = (
+                "Check base_frame, tool_frame and the offsets; if they are right, widen the limits"
+            )
+            yield error("frames", f"{group} starts outside its limits: {text}", fix)
+        elif layout.pose is not None:
+            place = ", ".join(f"{value:.3f}" for value in watch.state[layout.pose][:3])
+            turn = ", ".join(f"{value:.0f}" for value in np.degrees(watch.state[layout.pose][3:]))
+            frames = f"from {arm.base_frame} to {arm.tool_frame} by {arm.pose.source}"
+            yield ok("frames", f"{group}: the flange is at {place} m, turned {turn}°; {frames}")
+    for stream in watch.last.streams if watch.last else ():
+        if stream.stamp is None and stream.name.startswith("TF from"):
+            fix = "Set the arm's base_frame and tool_frame to frames of one tree"
+            yield error("frames", f"there is no {stream.name}", fix)
+
+
+def _joints(
+    group: str, arm: Arm, needed: tuple[str, ...], heard: dict[str, tuple[float, float]]
+) -> Iterator[Finding]:
+    gripper = arm.gripper
+    for setting, names in (("joints", needed), ("gripper.joint", (gripper.joint,))):
+        if missing := [name for name in names if name not in heard]:
+            nearest = [difflib.get_close_matches(name, heard, 1, 0)[0] for name in missing]
+            yield error(
+                "joints",
+                f"no joint is named {', '.join(missing)}; there are {', '.join(list(heard)[:24])}",
+                f"Set {group}.{setting}; the nearest names are {', '.join(dict.fromkeys(nearest))}",
+            )
+        elif names:
+            yield ok("joints", f"{group}.{setting}: {', '.join(names)}")
+    if large := [n for n in needed if n in heard and max(map(abs, heard[n])) > 2 * math.pi]:
+        yield warning(
+            "joints",
+            f"{', '.join(large)} went beyond a full turn, as if in degrees",
+            "Make the driver publish radians",
+        )
+    if gripper.joint in heard:
+        low, high = heard[gripper.joint]
+        ends = sorted((gripper.open, gripper.closed))
+        slack = GRIPPER_SLACK * (ends[1] - ends[0])
+        if low < ends[0] - slack or high > ends[1] + slack:
+            yield warning(
+                "joints",
+                f"{gripper.joint} ran from {low:.3g} to {high:.3g}, and the config has it open at "
+                f"{gripper.open:g} and closed at {gripper.closed:g}",
+                f"Set {group}.gripper.open and {group}.gripper.closed",
+            )

@@ -1,0 +1,147 @@
+"""`praxis doctor`"""
+
+import argparse
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from praxis_ros.bundle.folder import Bundle
+from praxis_ros.doctor.cameras import canvas_picture
+from praxis_ros.doctor.draft import Draft
+from praxis_ros.doctor.examine import examine
+from praxis_ros.doctor.findings import Finding, ok, warning
+from praxis_ros.doctor.machine import check_machine
+from praxis_ros.doctor.scene import BagScene, Scene
+from praxis_ros.errors import PraxisError
+from praxis_ros.replay.bags import Bag
+from praxis_ros.replay.commands import options
+from praxis_ros.replay.output import refuse_inside
+from praxis_ros.replay.recording import is_recording
+from praxis_ros.replay.sources import resolver
+from praxis_ros.rigs import RIGS
+from praxis_ros.settings import Settings
+
+LIVE_SECONDS = 3.0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--bundle", type=Path, metavar="DIR", help="check it against this machine")
+    options.add_settings_options(parser)
+    scenes = parser.add_mutually_exclusive_group()
+    scenes.add_argument("--bag", type=Path, help="check the config against this bag")
+    scenes.add_argument("--live", action="store_true", help="or against the running ROS graph")
+    parser.add_argument(
+        "--seconds",
+        type=options.not_negative,
+        help=f"how long to listen (default: the whole bag, or {LIVE_SECONDS:g} s of a graph)",
+    )
+    parser.add_argument(
+        "--canvas", type=Path, metavar="PNG", help="where to save it (default: a temporary file)"
+    )
+    parser.add_argument("--draft", type=Path, metavar="YAML", help="write a config, and check it")
+    parser.add_argument("--rig", choices=list(RIGS), help="when no bundle or config tells")
+    parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    _check_arguments(arguments)
+    bundle = Bundle.open(arguments.bundle) if arguments.bundle else None
+    choices = options.read_choices(arguments)
+    rig = bundle.manifest.policy.rig if bundle else arguments.rig
+    settings = None
+    if not arguments.draft and (arguments.config or arguments.bag or arguments.live):
+        settings = choices.settings(rig)
+        rig = settings.rig.name
+    if settings is not None and bundle is not None:
+        bundle.task(settings.task or None)
+
+    findings = list(check_machine(bundle))
+    if arguments.config:
+        findings.append(ok("config", f"{arguments.config} is valid for the rig {rig}"))
+    if arguments.bag or arguments.live:
+        with _open_scene(arguments) as scene:
+            findings += _examine(scene, arguments, bundle, settings, rig or Settings.rig_name)
+    _print(findings, arguments)
+    return int(any(finding.level == "error" for finding in findings))
+
+
+def _check_arguments(arguments: argparse.Namespace) -> None:
+    if arguments.draft and arguments.config:
+        raise PraxisError("--draft writes a new config. Leave out --config.")
+    for flag, path in (("--canvas", arguments.canvas), ("--draft", arguments.draft)):
+        if path and not (arguments.bag or arguments.live):
+            raise PraxisError(f"{flag} needs something to look at. Add --bag BAG or --live.")
+        if path and path.exists():
+            raise PraxisError(f"{path} exists already. Give {flag} a new file.")
+        if path and not path.parent.is_dir():
+            raise PraxisError(f"the folder {path.parent} does not exist. Create it first.")
+
+
+@contextmanager
+def _open_scene(arguments: argparse.Namespace) -> Iterator[Scene]:
+    if arguments.bag:
+        bag = Bag(arguments.bag)
+        if is_recording(bag):
+            raise PraxisError(
+                f"{bag.path} was written by praxis_ros and holds no driver's topics. "
+                "Give a bag from `ros2 bag record`, or run `praxis replay` on this one."
+            )
+        for path in filter(None, (arguments.canvas, arguments.draft)):
+            refuse_inside(bag, path)
+        yield BagScene(bag, arguments.seconds)
+        return
+    try:
+        from praxis_ros.doctor.live import open_graph
+    except ImportError as error:
+        raise PraxisError(
+            f"--live needs ROS 2 ({error}). Run: source /opt/ros/jazzy/setup.bash"
+        ) from None
+    with open_graph(arguments.seconds or LIVE_SECONDS) as scene:
+        yield scene
+
+
+def _examine(
+    scene: Scene,
+    arguments: argparse.Namespace,
+    bundle: Bundle | None,
+    settings: Settings | None,
+    rig: str,
+) -> Iterator[Finding]:
+    policy = bundle.manifest.policy if bundle else None
+    views = policy.views if policy else RIGS[rig].views
+    if settings is None:
+        draft = Draft(scene, RIGS[rig], views, options.read_choices(arguments).overrides)
+        with arguments.draft.open("x", encoding="utf-8") as file:
+            file.write(draft.text())
+        settings = draft.settings
+        yield ok("config", f"drafted {arguments.draft}; its comments say what to check")
+
+    found = examine(scene, settings, views, resolver(arguments.namespace))
+    yield from found.findings
+    if isinstance(scene, BagScene):
+        for text in scene.bag.warnings:
+            yield warning("bag", text, "Nothing, if what was read is enough; else record again")
+    if found.frames:
+        path = arguments.canvas or Path(tempfile.mkdtemp(prefix="praxis-doctor-"), "canvas.png")
+        with path.open("xb") as picture:
+            picture.write(canvas_picture(policy, settings.rig, found.frames, found.camera_topics))
+        what = "what the policy sees" if policy else "the views (--bundle adds the policy's crop)"
+        yield ok("canvas", f"{path} shows {what}: look for swapped cameras and colours")
+
+
+def _print(findings: list[Finding], arguments: argparse.Namespace) -> None:
+    if arguments.json:
+        print(json.dumps([finding._asdict() for finding in findings], indent=2))
+        return
+    for level, subject, text, fix in findings:
+        print(f"{level if level == 'ok' else level.upper():8}{subject:9}{text}")
+        if fix:
+            print(f"{'':8}{'fix':9}{fix}")
+    levels = [finding.level for finding in findings]
+    print(f"\nErrors: {levels.count('error')}. Warnings: {levels.count('warning')}.")
+    if not arguments.bundle:
+        print("Add --bundle DIR to check a bundle against this machine.")
+    if not (arguments.bag or arguments.live):
+        print("Add --bag BAG or --live to check the config against a bag or the running graph.")

@@ -1,0 +1,48 @@
+"""A config against a bag or a graph."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from praxis_ros.doctor.arms import check_arms
+from praxis_ros.doctor.cameras import check_cameras
+from praxis_ros.doctor.findings import Finding, error
+from praxis_ros.doctor.scene import Scene
+from praxis_ros.doctor.streams import check_commands, check_faults, check_topic
+from praxis_ros.doctor.watch import Watch
+from praxis_ros.inputs import Frame, Inputs
+from praxis_ros.replay.sources import CLOCK_TOPIC, topic_problem
+from praxis_ros.settings import Settings
+
+
+class Examination(NamedTuple):
+    findings: list[Finding]
+    frames: dict[str, Frame]  # by view, for those that gave one
+    camera_topics: dict[str, str]  # by view
+
+
+def examine(
+    scene: Scene, settings: Settings, views: Sequence[str], resolve: Callable[[str], str]
+) -> Examination:
+    inputs = Inputs(settings, views, resolve)
+    findings, present = [], {}
+    for name, kind in inputs.topics.items():
+        if problem := topic_problem(name, kind, scene.topics, scene.place):
+            findings.append(error("topics", *problem))
+        elif name in scene.topics and scene.topics[name].count:
+            present[name] = kind
+
+    watch = Watch(settings, inputs)
+    if present:
+        watch.run(scene, present)
+    for name, kind in present.items():
+        findings += check_topic(scene, watch, name, kind)
+    if scene.is_live and settings.use_sim_time and not scene.publishers(CLOCK_TOPIC):
+        text = f"use_sim_time is set, and nothing publishes {CLOCK_TOPIC}"
+        findings.append(error("stamps", text, "Play the bag with --clock, or start the simulator"))
+    camera_topics = {view: camera.topic for view, camera in inputs.cameras.items()}
+    findings += check_faults(watch)
+    findings += check_arms(settings, watch)
+    findings += check_cameras(settings.rig, watch.frames, camera_topics)
+    if scene.is_live:
+        findings += check_commands(scene, settings, resolve)
+    return Examination(findings, watch.frames, camera_topics)

@@ -1,0 +1,113 @@
+"""A running ROS graph. The doctor only listens: it publishes no command and calls no service."""
+
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import rclpy
+from rclpy.executors import SingleThreadedExecutor
+from rclpy.node import Node
+from rclpy.parameter import Parameter
+from rclpy.qos import DurabilityPolicy, ReliabilityPolicy
+from rclpy.signals import SignalHandlerOptions
+
+from praxis_ros.doctor.scene import Endpoint
+from praxis_ros.inputs import Kind
+from praxis_ros.replay.bags import Message, Topic
+from praxis_ros.ros.subscriptions import Subscription
+
+# Discovery has no end. It counts as done when the graph has not changed for a while.
+QUIET_SECONDS, MAX_DISCOVERY_SECONDS = 1.5, 8.0
+MAX_MATCHING_SECONDS = 3.0
+POLL_SECONDS = 0.005
+
+
+@contextmanager
+def open_graph(seconds: float) -> Iterator["LiveScene"]:
+    context = rclpy.Context()
+    rclpy.init(args=[], context=context, signal_handler_options=SignalHandlerOptions.NO)
+    with ExitStack() as resources:
+        resources.callback(context.shutdown)
+        node = Node(f"praxis_doctor_{os.getpid()}", context=context, start_parameter_services=False)
+        resources.callback(node.destroy_node)
+        executor = SingleThreadedExecutor(context=context)
+        resources.callback(executor.shutdown)
+        executor.add_node(node)
+        yield LiveScene(node, executor, seconds)
+
+
+class LiveScene:
+    place, is_live = "the graph", True
+
+    def __init__(self, node: Any, executor: Any, seconds: float) -> None:
+        self._node, self._executor, self._seconds = node, executor, seconds
+        self._rates: dict[str, float] = {}
+        self.topics: Mapping[str, Topic] = {}
+        began = changed = time.monotonic()
+        while (now := time.monotonic()) < min(
+            changed + QUIET_SECONDS, began + MAX_DISCOVERY_SECONDS
+        ):
+            time.sleep(0.1)
+            topics = {}
+            for name, types in node.get_topic_names_and_types():
+                offers = self.publishers(name)
+                topics[name] = Topic(
+                    name, offers[0].type if offers else types[0], "cdr", len(offers)
+                )
+            changed = changed if topics == self.topics else now
+            self.topics = topics
+
+    def publishers(self, topic: str) -> list[Endpoint]:
+        return [_endpoint(info) for info in self._node.get_publishers_info_by_topic(topic)]
+
+    def subscribers(self, topic: str) -> list[Endpoint]:
+        return [_endpoint(info) for info in self._node.get_subscriptions_info_by_topic(topic)]
+
+    def listen(self, topics: Mapping[str, Kind], use_sim_time: bool) -> Iterator[Message]:
+        """Through the node's own subscriptions, so it gets what the node would get."""
+        self._node.set_parameters([Parameter("use_sim_time", value=use_sim_time)])
+        with ExitStack() as resources:
+            sources = {name: Subscription(self._node, name, kind) for name, kind in topics.items()}
+            for source in sources.values():
+                resources.callback(source.close)
+                source.match_publishers()
+            # The first messages come late and in a burst, which says nothing about the driver.
+            unheard = {name for name, kind in topics.items() if not kind.optional}
+            for batch in self._poll(sources, MAX_MATCHING_SECONDS):
+                unheard -= {message.topic for message in batch}
+                yield from (item for item in batch if _is_rare(topics[item.topic]))
+                if not unheard and self._node.get_clock().now().nanoseconds:
+                    break
+            for source in sources.values():
+                source.measure_rate()
+            for batch in self._poll(sources, self._seconds):
+                yield from batch
+            for name, source in sources.items():
+                source.measure_rate()
+                self._rates[name] = source.rate_hz
+
+    def rate_hz(self, topic: str) -> float | None:
+        return self._rates.get(topic)
+
+    def _poll(self, sources: Mapping[str, Subscription], seconds: float) -> Iterator[list[Message]]:
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            self._executor.spin_once(POLL_SECONDS)  # only `/clock` is served by it
+            taken = [(name, source.take()) for name, source in sources.items()]
+            now = self._node.get_clock().now().nanoseconds
+            yield [Message(now, name, item) for name, items in taken for item in items]
+
+
+def _is_rare(kind: Kind) -> bool:
+    return kind.latched or kind is Kind.STOP
+
+
+def _endpoint(info: Any) -> Endpoint:
+    return Endpoint(
+        node=f"{info.node_namespace.rstrip('/')}/{info.node_name}",
+        type=info.topic_type,
+        reliable=info.qos_profile.reliability != ReliabilityPolicy.BEST_EFFORT,
+        latched=info.qos_profile.durability == DurabilityPolicy.TRANSIENT_LOCAL,
+    )

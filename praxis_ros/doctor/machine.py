@@ -1,0 +1,87 @@
+"""Can this machine run this bundle? No weights are loaded to find out."""
+
+import importlib
+import importlib.metadata
+from collections.abc import Iterator
+from pathlib import Path
+
+from praxis_ros.bundle import gpu
+from praxis_ros.bundle.cuda_runner import weight_bytes
+from praxis_ros.bundle.folder import Bundle
+from praxis_ros.bundle.programs import load_methods
+from praxis_ros.doctor.findings import Finding, error, from_message, ok, warning
+from praxis_ros.errors import PraxisError
+
+GIB = 2**30
+WORKING_BYTES = 2.5 * GIB  # activations and caches of the full-size network
+PACKAGES = ("executorch", "numpy", "ml-dtypes", "rosbags", "mcap")
+ROS_MODULES = (
+    "rclpy",
+    "sensor_msgs.msg",
+    "geometry_msgs.msg",
+    "diagnostic_msgs.msg",
+    "nav_msgs.msg",
+)
+
+
+def check_machine(bundle: Bundle | None) -> Iterator[Finding]:
+    yield from _packages()
+    if bundle is None:
+        return
+    manifest = bundle.manifest
+    kind = f"{manifest.policy.rig}, {manifest.backend}, {manifest.precision}"
+    yield ok("bundle", f"{bundle.path} is intact: {kind}, {len(manifest.tasks)} tasks")
+    for notice in bundle.notices():
+        yield warning("bundle", notice, "For a real arm, export a real checkpoint with its check")
+    try:
+        if manifest.backend == "cuda":
+            found = gpu.find_gpu()
+            bundle.require_gpu(found.compute_capability, found.name)
+            yield ok("gpu", f"{found.name} is the kind that the bundle was compiled for")
+            # On a shared-memory board CUDA counts the page cache as used, though it gives way.
+            free = available_memory() if found.shares_host_memory else found.free_bytes
+            yield _memory(bundle, found.name, free)
+        else:
+            yield _memory(bundle, "this machine", available_memory())
+    except PraxisError as failure:
+        yield from_message("gpu", failure, "Export the bundle again on this machine")
+        return
+    try:
+        yield ok("packages", f"ExecuTorch loads all {len(load_methods(bundle))} programs")
+    except PraxisError as failure:
+        yield from_message("packages", failure, "Install ExecuTorch 1.6")
+
+
+def available_memory() -> int:
+    lines = Path("/proc/meminfo").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("MemAvailable"))
+
+
+def _memory(bundle: Bundle, owner: str, free: int) -> Finding:
+    needed = weight_bytes(bundle)
+    text = f"the weights take {needed / GIB:.2f} GiB, and {owner} has {free / GIB:.1f} GiB free"
+    if free >= needed + min(needed, WORKING_BYTES):
+        return ok("memory", text)
+    fix = "Stop what else uses the memory, or use a machine with more"
+    return (error if free < needed else warning)("memory", text, fix)
+
+
+def _packages() -> Iterator[Finding]:
+    versions = []
+    for name in PACKAGES:
+        try:
+            versions.append(f"{name} {importlib.metadata.version(name)}")
+        except importlib.metadata.PackageNotFoundError:
+            flags = "--no-deps " if name == "executorch" else ""
+            yield error("packages", f"{name} is not installed", f"Run: pip install {flags}{name}")
+    yield ok("packages", ", ".join(versions))
+    try:
+        for module in ROS_MODULES:
+            importlib.import_module(module)
+        yield ok("packages", "rclpy and the message packages can be imported")
+    except ImportError as failure:
+        yield warning(
+            "packages",
+            f"ROS 2 cannot be imported ({failure}); replay works without it, the node does not",
+            "Run: source /opt/ros/jazzy/setup.bash",
+        )

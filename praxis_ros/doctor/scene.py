@@ -1,0 +1,78 @@
+"""What the doctor examines: a bag here, a live graph in `live.py`."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple, Protocol
+
+import yaml
+
+from praxis_ros.inputs import SECOND, Kind
+from praxis_ros.replay.bags import Bag, Message, Topic
+from praxis_ros.replay.sources import timed_messages
+
+
+class Endpoint(NamedTuple):
+    """A publisher or a subscriber."""
+
+    node: str  # empty in a bag
+    type: str
+    reliable: bool
+    latched: bool
+
+
+class Scene(Protocol):
+    place: str  # "the bag" or "the graph"
+    topics: Mapping[str, Topic]  # in a graph, `count` is the number of publishers
+    is_live: bool
+
+    def publishers(self, topic: str) -> list[Endpoint]: ...
+
+    def subscribers(self, topic: str) -> list[Endpoint]: ...
+
+    def listen(self, topics: Mapping[str, Kind], use_sim_time: bool) -> Iterator[Message]:
+        """Messages on those topics, for as long as the scene is to be examined."""
+
+    def rate_hz(self, topic: str) -> float | None:
+        """After `listen`: the topic's rate, if not every message was handed over."""
+
+
+class BagScene:
+    place, is_live = "the bag", False
+
+    def __init__(self, bag: Bag, seconds: float | None) -> None:
+        self.bag, self._seconds = bag, seconds
+        self.topics: Mapping[str, Topic] = bag.topics
+
+    def publishers(self, topic: str) -> list[Endpoint]:
+        """rosbag2 wrote policies as numbers until Jazzy, and since then as words."""
+        found = self.topics[topic]
+        try:
+            return [
+                Endpoint(
+                    "",
+                    found.type,
+                    reliable=offer["reliability"] not in (2, "best_effort"),
+                    latched=offer["durability"] in (1, "transient_local"),
+                )
+                for offer in yaml.safe_load(found.qos) or ()
+            ]
+        except (yaml.YAMLError, LookupError, TypeError):
+            return []
+
+    def subscribers(self, topic: str) -> list[Endpoint]:
+        return []
+
+    def listen(self, topics: Mapping[str, Kind], use_sim_time: bool) -> Iterator[Message]:
+        first = None
+        for message in timed_messages(self.bag, topics, use_sim_time):
+            if first is None and not topics[message.topic].latched:
+                first = message.time_ns
+            if (
+                self._seconds
+                and first is not None
+                and message.time_ns - first > self._seconds * SECOND
+            ):
+                return
+            yield message
+
+    def rate_hz(self, topic: str) -> float | None:
+        return None

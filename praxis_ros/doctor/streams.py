@@ -1,0 +1,117 @@
+"""Checks on topics: types, QoS, rates and stamps, and who listens to the commands."""
+
+from collections.abc import Callable, Iterator
+
+from praxis_ros.control import RATE_HZ, Cause
+from praxis_ros.doctor.findings import Finding, error, from_message, ok, warning
+from praxis_ros.doctor.scene import Scene
+from praxis_ros.doctor.watch import Watch
+from praxis_ros.inputs import OTHER_CLOCK, SECOND, Kind
+from praxis_ros.outputs import MessageBuilder
+from praxis_ros.replay.writer import make_message
+from praxis_ros.settings import NODE_NAME, Settings
+
+SUBJECTS = {Cause.OTHER_CLOCK: "stamps", Cause.STALE_INPUT: "rates"}
+FIXES = {
+    Cause.STALE_INPUT: "Raise the driver's rate or cut its delay; failing that, raise that limit",
+    Cause.STOP_TOPIC: "Publish false on it",
+}
+LARGE_MESSAGE_BYTES = 256 * 1024  # beyond the default UDP buffers, best effort loses most
+
+
+def check_topic(scene: Scene, watch: Watch, name: str, kind: Kind) -> Iterator[Finding]:
+    """For a topic that exists and has a right type."""
+    traffic, offers = watch.traffic.get(name), scene.publishers(name)
+    if kind.latched and offers and not any(offer.latched for offer in offers):
+        yield warning(
+            "qos",
+            f"{name} is volatile, so a node that starts later misses it",
+            "Publish it with transient-local durability, as robot_state_publisher does",
+        )
+    if traffic is None:
+        if not kind.optional:
+            fix = "Check that its driver is running, and the firewall between the machines"
+            fix = fix if scene.is_live else "Examine more of the bag, or record it again"
+            yield error("topics", f"no readable message came on {name}", fix)
+        return
+    if kind.latched or kind is Kind.STOP:
+        yield ok("topics", f"{name}: {scene.topics[name].type}")
+        return
+
+    rate = scene.rate_hz(name) or traffic.rate_hz
+    delay = traffic.total_delay / traffic.count
+    text = f"{name}: {scene.topics[name].type}, {rate:.1f} Hz"
+    text += f", longest gap {traffic.longest_gap / 1e6:.0f} ms"
+    if kind is not Kind.TF and abs(delay) < OTHER_CLOCK:
+        text += f", stamps {1000 * delay / SECOND:.0f} ms old"
+    if offers:
+        text += ", reliable" if all(offer.reliable for offer in offers) else ", best effort"
+    yield ok("topics", text)
+    if rate < 0.95 * RATE_HZ:
+        yield warning(
+            "rates",
+            f"{name} runs at {rate:.1f} Hz, so the policy's {RATE_HZ} Hz history repeats samples",
+            f"Set its driver to {RATE_HZ} Hz or more",
+        )
+    if kind in (Kind.IMAGE, Kind.POSE):  # joints and TF may come from several publishers
+        if traffic.backward_stamps:
+            yield warning(
+                "stamps",
+                f"the stamps of {name} went backwards {traffic.backward_stamps} times",
+                "Check for a second publisher, and that the driver's clock is not being stepped",
+            )
+        if scene.is_live and len(offers) > 1:
+            nodes = ", ".join(offer.node for offer in offers)
+            yield error(
+                "topics", f"{name} has {len(offers)} publishers: {nodes}", "Stop all but one"
+            )
+    large = kind is Kind.IMAGE and len(traffic.newest.data) > LARGE_MESSAGE_BYTES
+    if large and not all(offer.reliable for offer in offers):
+        yield warning(
+            "qos",
+            f"{name} sends large images best effort, which can lose most of them",
+            "Set the driver's reliability to reliable, or use its compressed topic",
+        )
+
+
+def check_faults(watch: Watch) -> Iterator[Finding]:
+    """What would have stopped the arm."""
+    for fault in watch.faults.values():
+        cause = fault.stop.cause
+        fix = FIXES.get(cause, "Check the driver that publishes it")
+        found = from_message(SUBJECTS.get(cause, "inputs"), fault.stop.message, fix)
+        share = f"{fault.ticks} of {watch.ticks} ticks, first at {fault.seconds:.1f} s"
+        yield found._replace(text=f"{found.text} ({share})")
+
+
+def check_commands(
+    scene: Scene, settings: Settings, resolve: Callable[[str], str]
+) -> Iterator[Finding]:
+    """On a live graph: would the commands reach a controller?"""
+    for configured, type_name in MessageBuilder(settings, make_message).command_topics().items():
+        name = resolve(configured)
+        listeners = scene.subscribers(name)
+        if not listeners:
+            others = [
+                topic
+                for topic, found in scene.topics.items()
+                if found.type == type_name and scene.subscribers(topic)
+            ]
+            hint = f"; {type_name} is listened for on {', '.join(others[:8])}" if others else ""
+            fix = f"Start the controller, or change the topic in the config{hint}"
+            yield warning("commands", f"nothing listens on {name}", fix)
+        for listener in listeners:
+            if listener.type != type_name:
+                text = f"{listener.node} expects {listener.type} on {name}, not {type_name}"
+                yield error("commands", text, "Change command.type or gripper.type in the config")
+            elif listener.latched:
+                text = f"{listener.node} asks for transient-local durability on {name}"
+                yield error("qos", text, "Make it volatile: commands are never latched")
+            else:
+                yield ok("commands", f"{listener.node} listens on {name}")
+        if rivals := [p.node for p in scene.publishers(name) if p.node != resolve(NODE_NAME)]:
+            yield warning(
+                "commands",
+                f"{', '.join(rivals)} also publishes on {name}",
+                "Stop it before the policy starts; CRISP ignores all targets while there are two",
+            )

@@ -1,0 +1,1 @@
+"""The `praxis replay` and `praxis compare` commands."""

@@ -1,0 +1,49 @@
+"""`praxis compare`"""
+
+import argparse
+from pathlib import Path
+
+from praxis_ros.bundle.folder import Bundle
+from praxis_ros.replay.bags import Bag
+from praxis_ros.replay.commands import options
+from praxis_ros.replay.compare import compare
+from praxis_ros.replay.feed import Feed
+
+THRESHOLDS = {
+    "millimetres": ("--max-mm", 10.0),
+    "degrees": ("--max-degrees", 2.0),
+    "gripper": ("--max-gripper", 0.05),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_run_options(parser)
+    parser.add_argument(
+        "--against", type=Path, required=True, metavar="DIR", help="a second bundle"
+    )
+    for measure, (flag, default) in THRESHOLDS.items():
+        parser.add_argument(
+            flag,
+            dest=measure,
+            type=options.not_negative,
+            default=default,
+            metavar="LIMIT",
+            help=f"exit with status 1 if any row differs by more (default: {default:g})",
+        )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    first, second = Bundle.open(arguments.bundle), Bundle.open(arguments.against)
+    feed = Feed(Bag(arguments.bag), first, options.read_choices(arguments))
+    thresholds = {measure: getattr(arguments, measure) for measure in THRESHOLDS}
+    summary = compare(feed, first, second, arguments.output, thresholds)
+    options.print_warnings(summary["notices"] + summary["warnings"])
+    print(f"{'':12} {'largest':>10} {'mean':>10} {'threshold':>10}")
+    for measure, found in summary["differences"].items():
+        cells = " ".join(f"{found[name]:10.4g}" for name in ("max", "mean", "threshold"))
+        print(f"{measure:12} {cells}{'' if found['passed'] else '  over'}")
+    if summary["rows_not_finite"]:
+        print(f"{summary['rows_not_finite']} rows hold NaN or infinity")
+    verdict = "Passed" if summary["passed"] else "Failed"
+    print(f"{verdict} on {summary['chunks']} chunks. Report: {arguments.output / 'report.html'}")
+    return 0 if summary["passed"] else 1

@@ -1,0 +1,74 @@
+"""Options that `replay`, `compare` and `doctor` share."""
+
+import argparse
+import math
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import yaml
+
+from praxis_ros.errors import PraxisError
+from praxis_ros.replay.feed import Choices
+
+
+def add_settings_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", type=Path, metavar="YAML", help="the node's parameter file")
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="a parameter on top of the config, such as schedule.mode=overlap; may be repeated",
+    )
+    parser.add_argument("--namespace", default="", help="the node's, for relative topic names")
+
+
+def add_run_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "bag",
+        type=Path,
+        metavar="BAG",
+        help="a bag's folder, metadata.yaml or single file, or a recording of the node",
+    )
+    parser.add_argument("--bundle", type=Path, required=True, metavar="DIR")
+    parser.add_argument("--output", type=Path, required=True, metavar="DIR")
+    add_settings_options(parser)
+    parser.add_argument("--task", metavar="TEXT", help="default: the config's, else the first")
+    parser.add_argument("--seed", type=int, metavar="N", help="default: the config's or bundle's")
+
+
+def read_choices(arguments: argparse.Namespace) -> Choices:
+    overrides = dict(_parse_assignment(text) for text in arguments.set)
+    for name in ("task", "seed"):
+        if (value := getattr(arguments, name, None)) is not None:
+            overrides[name] = value
+    return Choices(arguments.config, overrides, arguments.namespace)
+
+
+def not_negative(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise argparse.ArgumentTypeError(f"give a number of 0 or more, such as 0.5, not {text!r}")
+    return value
+
+
+def print_warnings(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+
+
+def _parse_assignment(text: str) -> tuple[str, object]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise PraxisError(f"--set takes NAME=VALUE, such as guard.max_speed=0.5, not {text!r}")
+    name = name.removesuffix(":").strip()  # ROS users type name:=value
+    if not value.lstrip().startswith("["):
+        return name, value  # each parameter converts text to its own type
+    try:
+        return name, yaml.safe_load(value)
+    except yaml.YAMLError:
+        raise PraxisError(f"--set {name} needs a list such as [0.1, 0.2, 0.3]: {value!r}") from None

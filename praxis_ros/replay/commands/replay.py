@@ -1,0 +1,55 @@
+"""`praxis replay`"""
+
+import argparse
+
+from praxis_ros.bundle.folder import Bundle
+from praxis_ros.replay.bags import Bag
+from praxis_ros.replay.commands import options
+from praxis_ros.replay.feed import Feed
+from praxis_ros.replay.replay import replay
+
+PRINTED_STOPS = 5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_run_options(parser)
+    parser.add_argument(
+        "--latency",
+        type=options.not_negative,
+        metavar="SECONDS",
+        help="how long a chunk takes on the bag's clock (default: 0, or as in the recording)",
+    )
+    parser.add_argument(
+        "--ignore-limits",
+        action="store_true",
+        help="lift the guard's limits on targets and on following them, to see whole chunks",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    bundle = Bundle.open(arguments.bundle)
+    options.print_warnings(bundle.notices())
+    feed = Feed(Bag(arguments.bag), bundle, options.read_choices(arguments))
+    summary = replay(
+        feed,
+        bundle,
+        arguments.output,
+        latency=arguments.latency,
+        ignore_limits=arguments.ignore_limits,
+    )
+    options.print_warnings(summary["warnings"])
+    stops = sum(summary["stop_counts"].values())
+    print(
+        f"{summary['duration_s']:.1f} s replayed in {summary['wall_s']:.1f} s: "
+        f"{summary['actions']} actions, {summary['chunks']} chunks, {stops} stops"
+    )
+    for stop in summary["stops"][:PRINTED_STOPS]:
+        print(
+            f"  {stop['time'] - summary['start_time']:7.2f} s  {stop['cause']}: {stop['message']}"
+        )
+    if stops > PRINTED_STOPS:
+        print(f"  and {stops - PRINTED_STOPS} more")
+    if summary["matches_recording"]:
+        print("Every action is exactly the live run's.")
+    print(f"Report: {arguments.output / 'report.html'}")
+    return 1 if summary["matches_recording"] is False else 0

@@ -1,0 +1,169 @@
+"""Drives the node's `Controller` from recorded ticks."""
+
+import dataclasses
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from praxis_ros.control import (
+    Cause,
+    Controller,
+    InferenceError,
+    LocalInference,
+    Phase,
+    Request,
+    Result,
+    Tick,
+)
+from praxis_ros.inputs import Frame, Values
+from praxis_ros.policy.canvas import Canvas
+from praxis_ros.replay.journal import Entry
+from praxis_ros.replay.sources import Moment
+from praxis_ros.settings import Settings
+
+TICKS_AHEAD = 6  # that are resized while the policy and the reader work
+
+
+def run_freely(controller: Controller, moments: Iterable[Moment], latency: float) -> Iterator[Tick]:
+    """Start, and after every stop start again as soon as the inputs allow."""
+    instant = latency == 0 and controller.settings.schedule.mode == "synchronous"
+    for now, reading, calls in moments:
+        for call in calls:
+            call.apply(controller)
+        if not (reading.stop_requested and controller.phase is Phase.STOPPED):
+            controller.start(math.inf)
+        tick = controller.tick(now, reading)
+        if instant and tick.request is not None:
+            # The answer is there at once, so row 0 belongs to this same tick, as in LeRobot.
+            asked, tick = tick, controller.tick(now, reading)
+            tick.request, tick.observed, tick.stop = asked.request, True, tick.stop or asked.stop
+            tick.missed, tick.lateness = asked.missed, asked.lateness
+        yield tick
+
+
+def without_limits(
+    settings: Settings, moments: Iterable[Moment]
+) -> tuple[Settings, Iterator[Moment]]:
+    """Lift every limit on targets and on following them. The checks on inputs stay."""
+    arms = {
+        group: dataclasses.replace(
+            arm,
+            workspace_min=(-math.inf,) * 3,
+            workspace_max=(math.inf,) * 3,
+            joint_min=(),
+            joint_max=(),
+        )
+        for group, arm in settings.arms.items()
+    }
+    guard = dataclasses.replace(
+        settings.guard, max_speed=math.inf, max_turn_speed=math.inf, max_joint_speed=math.inf
+    )
+    # A dry run does not expect the arm to move at all.
+    return dataclasses.replace(settings, guard=guard, arms=arms, dry_run=True), (
+        moment._replace(reading=dataclasses.replace(moment.reading, joint_limits=None))
+        for moment in moments
+    )
+
+
+def with_tiles(
+    moments: Iterable[Moment], canvas: Canvas, views: tuple[str, ...]
+) -> Iterator[Moment]:
+    """Resize the frames on other threads, a few ticks ahead. The policy takes tiles as they are."""
+    waiting: deque[tuple[Moment, Future[list[Frame]] | None]] = deque()
+
+    def finish() -> Moment:
+        moment, tiles = waiting.popleft()
+        if tiles is None or tiles.exception():  # the policy will refuse these frames itself
+            return moment
+        frames = dict(zip(views, tiles.result(), strict=True))
+        return moment._replace(reading=dataclasses.replace(moment.reading, frames=frames))
+
+    last: list[Frame] = []
+    job = None
+    with ThreadPoolExecutor(2, thread_name_prefix="tiles") as pool:
+        for moment in moments:
+            frames = [
+                moment.reading.frames[view] for view in views if view in moment.reading.frames
+            ]
+            if list(map(id, frames)) != list(map(id, last)):
+                job = pool.submit(canvas.tiles, frames) if len(frames) == len(views) else None
+            last = frames
+            waiting.append((moment, job))
+            if len(waiting) > TICKS_AHEAD:
+                yield finish()
+        while waiting:
+            yield finish()
+
+
+class Reenactment:
+    """Repeats a recording call for call, computing every chunk afresh.
+
+    It is the controller's `Inference`: each answer is handed over at the tick at which it arrived
+    live, so overlap blends the same rows.
+    """
+
+    def __init__(self, settings: Settings, policy: Any) -> None:
+        self.controller = Controller(settings, self)
+        self.differing_ticks = 0
+        self.largest_difference = 0.0  # between an action's values, in their own units
+        self.copied_chunks = 0  # taken from the recording, because it lost their frames
+        self._local = LocalInference(policy)
+        self._answer: Result | None = None
+        self._complete = True  # the episode has had all of its frames
+        self._live: Tick | None = None
+
+    @property
+    def matches(self) -> bool | None:
+        """Whether every action was computed again and came out the same. None: not all could be."""
+        return False if self.differing_ticks else None if self.copied_chunks else True
+
+    def ticks(self, entries: Iterable[Entry]) -> Iterator[Tick]:
+        for entry in entries:
+            self._live = live = entry.tick
+            for call in entry.calls:
+                call.apply(self.controller)
+            tick = self.controller.tick(live.time, live.reading)
+            self._compare(tick, live)
+            yield tick
+
+    def begin(self, task: str | None, seed: int | None) -> None:
+        self._local.begin(task, seed)
+        self._complete = True
+
+    def observe(self, frames: Mapping[str, Frame], state: Values, ticks_left: int | None) -> None:
+        self._complete &= bool(frames)
+        if self._complete:
+            self._local.observe(frames, state, ticks_left)
+
+    def request(self, request: Request) -> None:
+        if self._complete:
+            self._local.request(request)
+            self._answer = self._local.poll(request.time)
+        else:
+            self.copied_chunks += 1
+
+    def poll(self, now: int) -> Result | None:
+        assert self._live is not None
+        if self._live.failure is not None:
+            raise InferenceError(self._live.failure)
+        live = self._live.result
+        fresh = (
+            live is not None and self._answer is not None and self._answer.request == live.request
+        )
+        return self._answer if fresh else live
+
+    def _compare(self, tick: Tick, live: Tick) -> None:
+        same = _cause(tick) == _cause(live) and (tick.action is None) == (live.action is None)
+        if tick.action is not None and live.action is not None:
+            difference = float(np.abs(tick.action.values - live.action.values).max())
+            self.largest_difference = max(self.largest_difference, difference)
+            same &= difference == 0
+        self.differing_ticks += not same
+
+
+def _cause(tick: Tick) -> Cause | None:
+    return tick.stop.cause if tick.stop else None

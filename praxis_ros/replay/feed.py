@@ -1,0 +1,126 @@
+"""A bag or a recording, with the settings to run a bundle on it."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from praxis_ros.bundle.folder import Bundle
+from praxis_ros.control import PERIOD, RATE_HZ, Controller, Stop, Tick
+from praxis_ros.errors import PraxisError
+from praxis_ros.inputs import SECOND
+from praxis_ros.policy.canvas import Canvas
+from praxis_ros.replay.bags import Bag
+from praxis_ros.replay.driver import with_tiles
+from praxis_ros.replay.recording import Recording, is_recording
+from praxis_ros.replay.sources import BagSource, Moment, recorded_moments, resolver
+from praxis_ros.replay.writer import Chains, configured_chains
+from praxis_ros.settings import Settings, flatten, load_settings
+from praxis_ros.settings.files import NODE_NAME, read_values
+
+# Settings that cannot change what a recording's ticks lead to.
+IMMATERIAL = ("bundle", "autostart", "record", "record_limit_mb", "output", "urdf", "topic")
+UNSET = (("task", ""), ("seed", -1))
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the user gave besides the bag and the bundle."""
+
+    config: Path | None = None
+    overrides: Mapping[str, object] = field(default_factory=dict)
+    namespace: str = ""
+
+    def settings(self, rig: str | None, recorded: Mapping[str, object] | None = None) -> Settings:
+        """The overrides, over the config, over what a recording ran with, over the defaults."""
+        values = dict(recorded or {})
+        if self.config is not None:
+            given = read_values(self.config, resolver(self.namespace)(NODE_NAME))
+            values |= {name: value for name, value in given.items() if (name, value) not in UNSET}
+        try:
+            return load_settings(None, rig, {**values, **self.overrides})
+        except PraxisError as error:
+            if self.config is not None:
+                raise PraxisError(f"{self.config}: {error}") from None
+            raise
+
+
+class Feed:
+    def __init__(self, bag: Bag, bundle: Bundle, choices: Choices) -> None:
+        self.bag = bag
+        self.resolve = resolver(choices.namespace)
+        self.recording = Recording(bag) if is_recording(bag) else None
+        self._policy = bundle.manifest.policy
+        if self._policy.rate_hz != RATE_HZ:
+            raise PraxisError(
+                f"the bundle is for {self._policy.rate_hz:g} Hz, and control runs at {RATE_HZ} Hz. "
+                f"Export a checkpoint that was trained at {RATE_HZ} Hz."
+            )
+        recorded: dict[str, Any] = {}
+        if self.recording is not None:
+            run = self.recording.run
+            recorded = {**run.settings, "task": run.task, "seed": run.seed}
+            if missing := set(self._policy.views) - set(run.policy.views):
+                raise PraxisError(
+                    f"the bundle needs the view {min(missing)}, which {bag.path} lacks. "
+                    f"Give a bundle for the rig {run.policy.rig}."
+                )
+        self.settings = choices.settings(self._policy.rig, recorded)
+        bundle.task(self.settings.task or None)
+
+        self.changed: list[str] = []  # settings that differ from the recording's
+        if self.recording is None:
+            self._source()  # refuses a bag that lacks a topic, before any bundle is loaded
+        else:
+            before = flatten(load_settings(None, None, recorded))
+            self.changed = [
+                name
+                for name, value in flatten(self.settings).items()
+                if value != before[name] and name.rpartition(".")[2] not in IMMATERIAL
+            ]
+        self._chains = configured_chains(self.settings)
+        self._reading: BagSource | None = None
+
+    @property
+    def chains(self) -> Chains:
+        """A URDF on a topic is known only once its message has been read."""
+        return [arm.chain for arm in self._reading.inputs.arms] if self._reading else self._chains
+
+    def moments(self, bundle: Bundle) -> Iterator[Moment]:
+        """From the start, with frames at the size of this bundle's tiles."""
+        if self.recording is None:
+            self._reading = self._source()
+            moments = self._reading.moments()
+        else:
+            moments = recorded_moments(self.recording, follow_tasks="task" not in self.changed)
+        policy = bundle.manifest.policy
+        return with_tiles(moments, Canvas(policy), policy.views)
+
+    def watch(self, ticks: Iterable[Tick], controller: Controller, label: str) -> Iterator[Tick]:
+        """Show progress on a terminal, and fail if no tick had inputs to ask the policy with."""
+        asked, reason = False, None
+        bar = "{desc}: {percentage:3.0f}%|{bar}| {n:.0f} of {total:.0f} s [{elapsed}<{remaining}]"
+        total = max(self.bag.seconds, 1.0)
+        with tqdm(desc=label, total=total, bar_format=bar, disable=None, leave=False) as progress:
+            for tick in ticks:
+                asked |= tick.request is not None
+                reason = controller.obstacle or reason
+                progress.update(min(PERIOD / SECOND, total - progress.n))
+                yield tick
+        if not asked:
+            raise PraxisError(self._why_nothing_ran(reason))
+
+    def _why_nothing_ran(self, stop: Stop | None) -> str:
+        why = stop.message if stop else "it has no tick with a message from every input"
+        if self.recording is not None:
+            why = "the node never began an episode" + (f" ({stop.message})" if stop else "")
+        notes = "".join(f" Note that {warning}." for warning in self.bag.warnings[:3])
+        return (
+            f"the policy could not run on {self.bag.path}: {why.rstrip('.')}.{notes} "
+            "`praxis doctor --bag BAG` checks every input."
+        )
+
+    def _source(self) -> BagSource:
+        return BagSource(self.bag, self.settings, self._policy.views, self.resolve)

@@ -1,0 +1,126 @@
+"""What a recording, and replay's `outputs.mcap`, say about a run and about each of its ticks.
+
+Both are JSON inside `std_msgs/String`, so that every tool that reads bags can show them.
+"""
+
+import dataclasses
+import math
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+
+from praxis_ros.bundle.folder import Bundle
+from praxis_ros.bundle.manifest import PolicySettings
+from praxis_ros.control import PERIOD, Controller, Tick
+from praxis_ros.settings import Settings, flatten
+
+FORMAT_VERSION = 1
+RUN_TOPIC, TICK_TOPIC, CANVAS_TOPIC = "/praxis/run", "/praxis/tick", "/praxis/canvas/compressed"
+
+# "new": a canvas comes just before this record. "same": the last canvas again. "none": the policy
+# had no use for the frames. "lost": it had, but they could not be recorded.
+Frames = Literal["new", "same", "none", "lost"]
+
+
+class Run(msgspec.Struct, kw_only=True):
+    """The first message."""
+
+    format_version: int = FORMAT_VERSION
+    has_frames: bool
+    bundle_digest: str
+    backend: str
+    precision: str
+    notices: list[str]
+    task: str  # at the start
+    first_task: str  # the bundle's, which an empty task stands for
+    seed: int  # chunk k of an episode draws its noise from seed + k
+    policy: PolicySettings
+    settings: dict[str, Any]
+
+    @classmethod
+    def of(cls, settings: Settings, bundle: Bundle, *, has_frames: bool) -> "Run":
+        manifest = bundle.manifest
+        return cls(
+            has_frames=has_frames,
+            bundle_digest=bundle.digest,
+            backend=manifest.backend,
+            precision=manifest.precision,
+            notices=bundle.notices(),
+            task=bundle.task(settings.task or None).text,
+            first_task=bundle.task().text,
+            seed=manifest.policy.seed if settings.seed < 0 else settings.seed,
+            policy=manifest.policy,
+            settings=flatten(settings),
+        )
+
+    def entry(self, number: int, tick: Tick, task: str) -> "Entry":
+        """The record of a tick, without its frames. `task` is the controller's."""
+        reading = dataclasses.replace(tick.reading, frames={})
+        entry = Entry(number=number, tick=dataclasses.replace(tick, reading=reading))
+        if tick.request is not None:
+            entry.task, entry.seed = task or self.first_task, self.seed + tick.request.chunk
+        return entry
+
+
+class Call(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A request to the controller between two ticks."""
+
+    name: Literal["start", "stop", "reset", "set_task"]
+    argument: str = ""  # the wait in seconds, the reason or the task
+
+    def apply(self, controller: Controller) -> None:
+        if self.name == "start":
+            controller.start(float(self.argument))
+        elif self.name == "stop":
+            controller.stop(self.argument)
+        elif self.name == "reset":
+            controller.reset()
+        else:
+            controller.set_task(self.argument)
+
+
+class Entry(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """One tick."""
+
+    number: int  # from 0, so that a hole in a damaged file shows
+    tick: Tick
+    calls: tuple[Call, ...] = ()  # made since the tick before
+    frames: Frames = "none"
+    task: str | None = None  # with a request
+    seed: int | None = None  # of that request's noise
+
+
+class SteadyClock:
+    """Follows a clock, but carries on by one period when it goes back, as a looping bag's does."""
+
+    def __init__(self) -> None:
+        self._offset = 0
+        self._last = -1
+
+    def __call__(self, time: int) -> int:
+        if time + self._offset <= self._last:
+            self._offset = self._last + PERIOD - time
+        self._last = time + self._offset
+        return self._last
+
+
+def encode(record: Run | Entry) -> str:
+    return msgspec.json.encode(record, enc_hook=_from_array).decode()
+
+
+def decode[Record](text: str, kind: type[Record]) -> Record:
+    return msgspec.json.decode(text, type=kind, dec_hook=_to_array)
+
+
+def _from_array(array: np.ndarray | np.generic) -> Any:
+    """JSON has no NaN or infinity, so those are written as text."""
+    if np.isfinite(array).all():
+        return array.tolist()
+    if array.ndim > 1:
+        return [_from_array(row) for row in np.asarray(array)]
+    return [value if math.isfinite(value) else str(value) for value in np.ravel(array).tolist()]
+
+
+def _to_array(_: type, values: Any) -> np.ndarray:
+    return np.array(values, np.float64)

@@ -1,0 +1,117 @@
+"""Runs a bundle on a bag or a recording, and writes the results."""
+
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import praxis_ros
+from praxis_ros.bundle.folder import Bundle
+from praxis_ros.control import Controller, LocalInference, RunLog
+from praxis_ros.replay import journal
+from praxis_ros.replay.driver import Reenactment, run_freely, without_limits
+from praxis_ros.replay.feed import Feed
+from praxis_ros.replay.output import staged
+from praxis_ros.replay.report import Trace, run_page
+from praxis_ros.replay.writer import RunWriter
+
+FILES = ("actions.csv", "outputs.mcap", "report.html", "summary.json")
+
+
+def replay(
+    feed: Feed,
+    bundle: Bundle,
+    output: Path,
+    *,
+    latency: float | None = None,
+    ignore_limits: bool = False,
+) -> dict[str, Any]:
+    """Write `FILES` to `output` and return the summary.
+
+    A recording is repeated exactly unless something was changed; then it serves as a bag.
+    """
+    settings = feed.settings
+    notes = []
+    with staged(output, FILES, feed.bag) as folder:
+        policy = praxis_ros.Policy(bundle, settings.task or None)
+        changes = _changes(feed, bundle, latency, ignore_limits)
+        reenactment = None
+        if feed.recording is not None and not changes:
+            reenactment = Reenactment(settings, policy)
+            controller = reenactment.controller
+            ticks = reenactment.ticks(feed.recording.entries())
+        else:
+            if changes:
+                notes.append(f"The live run is not repeated exactly: {', '.join(changes)}.")
+            moments = feed.moments(bundle)
+            if ignore_limits:
+                notes.append("The limits on targets were lifted (--ignore-limits).")
+                settings, moments = without_limits(settings, moments)
+            controller = Controller(settings, LocalInference(policy, latency or 0.0))
+            ticks = run_freely(controller, moments, latency or 0.0)
+
+        run = journal.Run.of(feed.settings, bundle, has_frames=False)
+        log = RunLog(folder, settings.rig)
+        trace = Trace(settings, bundle.manifest.policy)
+        writer = RunWriter(folder / "outputs.mcap", run, feed.settings, resolve=feed.resolve)
+        started = time.perf_counter()
+        try:
+            for number, tick in enumerate(feed.watch(ticks, controller, "replay")):
+                log.add(tick)
+                trace.add(tick, feed.chains)
+                writer.write(run.entry(number, tick, controller.task), feed.chains)
+            extra = {
+                "torch_loaded": "torch" in sys.modules,
+                "bag": str(feed.bag.path),
+                "bundle_digest": bundle.digest,
+                "task": run.task,
+                "seed": run.seed,
+                "latency_s": None if reenactment else latency or 0.0,
+                "start_time": trace.start_ns / 1e9,
+                "duration_s": round(trace.seconds, 3),
+                "wall_s": round(time.perf_counter() - started, 3),
+                "inference_s": round(trace.spreads["compute"].total / 1000, 3),
+                "matches_recording": reenactment and reenactment.matches,
+                "notices": run.notices,
+                "warnings": [*feed.bag.warnings, *notes, *_verdict(reenactment)],
+            }
+        except BaseException:
+            log.close()
+            raise
+        finally:
+            writer.close()
+        summary = log.close(**extra)
+        source = f"Replay of {feed.bag.path.resolve().name}"
+        if latency:
+            source += f" with {latency:g} s of inference latency"
+        html = run_page(trace, run, source, summary["warnings"])
+        (folder / "report.html").write_text(html, encoding="utf-8", errors="replace")
+    return summary
+
+
+def _changes(feed: Feed, bundle: Bundle, latency: float | None, ignore_limits: bool) -> list[str]:
+    if feed.recording is None:
+        return []
+    changes = {
+        "the bundle is not the recorded one": bundle.digest != feed.recording.run.bundle_digest,
+        "--latency was given": latency is not None,
+        "--ignore-limits was given": ignore_limits,
+    }
+    given = [text for text, applies in changes.items() if applies]
+    return given + [f"{name} differs" for name in feed.changed]
+
+
+def _verdict(reenactment: Reenactment | None) -> list[str]:
+    found = []
+    if reenactment and reenactment.differing_ticks:
+        found.append(
+            f"{reenactment.differing_ticks} ticks differ from the live run, by up to "
+            f"{reenactment.largest_difference:.3g} in a value. Replay on the same kind of "
+            "processor, with the same version of praxis_ros."
+        )
+    if reenactment and reenactment.copied_chunks:
+        found.append(
+            f"The recorder lost frames, so {reenactment.copied_chunks} chunks were copied from "
+            "the recording and not computed again."
+        )
+    return found

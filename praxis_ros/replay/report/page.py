@@ -1,0 +1,158 @@
+"""Builds one HTML file that needs no network. Every text that is passed in stays text."""
+
+import base64
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from html import escape
+from importlib import resources
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from praxis_ros.replay.report.samples import Envelope
+
+
+@dataclass(frozen=True)
+class Line:
+    name: str
+    column: str  # of the chart's envelope
+    colour: int  # 0 to 5; see page.css
+    dots: bool = False
+
+
+@dataclass(frozen=True)
+class Path3d:
+    name: str
+    colour: int
+    points: list[list[float] | None]  # time, x, y, z; None breaks the line
+
+
+class Page:
+    """`chart`, `table`, `pictures` and `space` give HTML to pass to `section`, in that order."""
+
+    def __init__(self, title: str, subtitle: str, seconds: float, stops: Iterable[float]) -> None:
+        self._title, self._subtitle = title, subtitle
+        self._head: list[str] = []
+        self._sections: list[str] = []
+        self._envelopes: list[Envelope] = []
+        self._data: dict[str, Any] = {
+            "seconds": seconds,
+            "stops": [round(time, 3) for time in stops],
+            "clocks": [],
+            "charts": [],
+            "pictures": [],
+            "space": None,
+        }
+
+    def figures(self, figures: Iterable[tuple[str, str, str]]) -> None:
+        """Headline numbers: value, label, and "good", "bad" or ""."""
+        tiles = "".join(
+            f'<div class="figure {mood}"><b>{escape(value)}</b>{escape(name)}</div>'
+            for value, name, mood in figures
+        )
+        self._head.append(f'<div class="figures">{tiles}</div>')
+
+    def notes(self, notes: Sequence[str]) -> None:
+        if notes:
+            self._head.append(f'<ul class="notes">{_each("li", notes)}</ul>')
+
+    def section(
+        self,
+        title: str,
+        lead: str,
+        *,
+        charts: Iterable[str] = (),
+        body: str = "",
+        side: bool = False,
+    ) -> None:
+        self._sections.append(
+            f'<section class="{"side" if side else ""}"><h2>{escape(title)}</h2>'
+            f'<p>{escape(lead)}</p><div class="charts">{"".join(charts)}</div>{body}</section>'
+        )
+
+    def chart(
+        self,
+        title: str,
+        envelope: Envelope,
+        lines: Iterable[Line],
+        *,
+        from_zero: bool = False,
+        limit: float | None = None,
+    ) -> str:
+        if envelope not in self._envelopes:
+            self._envelopes.append(envelope)
+            times = np.round(envelope.times(), 3).tolist()
+            self._data["clocks"].append({"times": times, "gap": envelope.gap})
+        drawn = []
+        for line in lines:
+            low, high = map(_numbers, envelope.column(line.column))
+            looks = {"name": line.name, "colour": line.colour % 6, "dots": line.dots}
+            drawn.append({**looks, "low": low, "high": None if high == low else high})
+        clock = self._envelopes.index(envelope)
+        limit = limit if limit is not None and np.isfinite(limit) else None
+        self._data["charts"].append(
+            {"clock": clock, "lines": drawn, "from_zero": from_zero, "limit": limit}
+        )
+        return (
+            f'<figure class="chart"><figcaption><b>{escape(title)}</b></figcaption>'
+            f'<canvas role="img" aria-label="{escape(title)} over time"></canvas></figure>'
+        )
+
+    def table(self, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+        body = "".join(f"<tr>{_each('td', row)}</tr>" for row in rows)
+        head = f"<tr>{_each('th', columns)}</tr>" if columns else ""
+        return f'<div class="rows"><table>{head}{body}</table></div>' if body else ""
+
+    def pictures(self, jpegs: Sequence[tuple[float, bytes]], views: Sequence[str]) -> str:
+        if not jpegs:
+            return "<p>No tick had a frame from every camera.</p>"
+        self._data["pictures"] = [
+            (round(time, 3), "data:image/jpeg;base64," + base64.b64encode(jpeg).decode())
+            for time, jpeg in jpegs
+        ]
+        return (
+            f'<img id="picture" alt="The camera canvas" src="{self._data["pictures"][0][1]}">'
+            f'<div class="views">{_each("span", views)}</div><div class="scrub">'
+            '<input id="time" type="range" min="0" aria-label="Time"><output></output></div>'
+        )
+
+    def space(self, axes: Sequence[str], unit: str, paths: Sequence[Path3d]) -> str:
+        paths = [path for path in paths if any(path.points)]
+        if not paths:
+            return "<p>No tick had a pose.</p>"
+        self._data["space"] = {"axes": axes, "unit": unit, "paths": paths}
+        return (
+            '<figure><figcaption></figcaption><canvas id="space" role="img" '
+            'aria-label="The path in 3D"></canvas></figure>'
+        )
+
+    def html(self) -> str:
+        assets = resources.files(__package__)
+        script = assets.joinpath("page.js").read_text("utf-8")
+        digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+        rules = (
+            "default-src 'none'; img-src data:; style-src 'unsafe-inline'; "
+            f"script-src 'sha256-{digest}'"
+        )
+        data = msgspec.json.encode(self._data).decode().replace("<", "\\u003c")
+        return (
+            '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+            f'<meta http-equiv="Content-Security-Policy" content="{rules}">'
+            '<meta name="viewport" content="width=device-width, initial-scale=1">'
+            f'<link rel="icon" href="data:,"><title>{escape(self._title)}</title>'
+            f"<style>{assets.joinpath('page.css').read_text('utf-8')}</style></head><body>"
+            f"<h1>{escape(self._title)}</h1><p>{escape(self._subtitle)}</p>{''.join(self._head)}"
+            f"<main>{''.join(self._sections)}</main>"
+            f'<script id="data" type="application/json">{data}</script>'
+            f"<script>{script}</script></body></html>\n"
+        )
+
+
+def _each(tag: str, texts: Iterable[str]) -> str:
+    return "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts)
+
+
+def _numbers(values: np.ndarray) -> list[float | None]:
+    return [float(f"{value:.5g}") if np.isfinite(value) else None for value in values]

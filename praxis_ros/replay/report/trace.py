@@ -1,0 +1,210 @@
+"""What the report keeps of a run, tick by tick, in constant memory."""
+
+import heapq
+from collections import defaultdict
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from praxis_ros.bundle.manifest import PolicySettings
+from praxis_ros.control import PERIOD, Action, Cause, Phase, Statistics, Tick
+from praxis_ros.control.input_guard import InputGuard
+from praxis_ros.errors import PraxisError
+from praxis_ros.inputs import SECOND, Frame, Values
+from praxis_ros.policy.canvas import Canvas
+from praxis_ros.replay.differences import display_units, positions, separation
+from praxis_ros.replay.journal import SteadyClock
+from praxis_ros.replay.report.samples import Envelope, Spread, Thinned
+from praxis_ros.replay.writer import Chains
+from praxis_ros.settings import Settings
+
+MAX_PICTURES = 64
+MAX_PATH_POINTS = 2048
+MAX_EVENTS = 300
+MAX_STREAMS = 12
+LARGEST_SEAMS = 5
+
+
+class Event(NamedTuple):
+    time: float
+    episode: int
+    kind: str
+    message: str
+    is_stop: bool
+
+
+class Seam(NamedTuple):
+    """The step from the last row played of one chunk to the first of the next."""
+
+    size: tuple[float, ...]  # millimetres, degrees: orders the seams
+    time: float
+    chunk: int
+    step: dict[str, float]
+
+
+class Rows(NamedTuple):
+    time: float
+    episode: int
+    recorded: Values | None
+    predicted: Values | None
+
+
+class Ages:
+    def __init__(self, is_camera: bool) -> None:
+        self.is_camera = is_camera
+        self.age = Spread()  # ms
+        self.silence = Spread()  # ms since a message arrived
+        self.gaps = 0  # times that the age went over its limit
+        self.too_old = False
+
+
+class Trace:
+    """Times are seconds since the first tick."""
+
+    def __init__(self, settings: Settings, policy: PolicySettings) -> None:
+        self.settings, self.views = settings, policy.views
+        self.statistics = Statistics()
+        self.start_ns = 0
+        self.seconds = 0.0
+        self.ticks = Envelope(PERIOD / SECOND)
+        self.chunks = Envelope(period=1e9, size=512)
+        self.pictures: Thinned[tuple[float, bytes]] = Thinned(MAX_PICTURES, stride=4)
+        self.rows: Thinned[Rows] = Thinned(MAX_PATH_POINTS)
+        self.events: list[Event] = []
+        self.event_count = 0
+        self.seams: list[Seam] = []  # the largest, as a heap
+        self.streams: dict[str, Ages] = {}
+        self.spreads: dict[str, Spread] = defaultdict(Spread)
+        self.chains: Chains = [None] * len(settings.arms)
+        self._canvas = Canvas(policy)
+        self._guard = InputGuard(settings.guard)
+        self._clock = SteadyClock()
+        self._scale = np.array([factor for _, factor in display_units(settings.rig)])
+        self._unwrapped: Values | None = None  # the last state, with angles that never jump
+        self._last_action: tuple[int, Action] | None = None  # with its episode
+        self._upcoming = np.empty((0, 0))  # the newest plan's rows from this tick on
+        self._last_cause: Cause | None = None
+
+    def add(self, tick: Tick, chains: Chains) -> None:
+        now = self._clock(tick.time)
+        if not self.statistics.ticks:
+            self.start_ns = now
+        self.statistics.add(tick)
+        self.seconds, self.chains = (now - self.start_ns) / SECOND, chains
+        values = {"lateness": tick.lateness / 1e6 + tick.missed * PERIOD / 1e6}
+        values |= self._motion(tick) | self._steps(tick) | self._ages(tick)
+        self.ticks.add(self.seconds, values)
+        self._timing(tick)
+        self._events(tick)
+        frames = [tick.reading.frames[view] for view in self.views if view in tick.reading.frames]
+        if len(frames) == len(self.views):
+            try:
+                self.pictures.offer(lambda: (self.seconds, _jpeg(self._canvas.compose(frames))))
+            except PraxisError:
+                return  # the policy refuses these frames too, and its stop says why
+
+    def place(self, row: Values) -> list[Values]:
+        """Each arm's point in the 3D view: its tool, or failing that its first three joints."""
+        rig = self.settings.rig
+        return [
+            np.degrees(row[arm.joints][:3]) if position is None else position
+            for arm, position in zip(rig.arms, positions(rig, row, self.chains), strict=True)
+        ]
+
+    def _motion(self, tick: Tick) -> dict[str, float]:
+        rig, state = self.settings.rig, tick.reading.state
+        if state is not None and not np.isfinite(state).all():
+            state = None
+        if state is not None:
+            before = state if self._unwrapped is None else self._unwrapped
+            self._unwrapped = before + rig.difference(state, before)
+        if tick.plan is not None:
+            self._upcoming = tick.plan
+        elif tick.result is not None and tick.stop is not None:
+            self._upcoming = tick.result.rows
+        planned = self._upcoming[0] if len(self._upcoming) else None
+        self._upcoming = self._upcoming[1:]
+        action = tick.action.values if tick.action else None
+        self.rows.offer(lambda: Rows(self.seconds, tick.episode, state, action))
+
+        values: dict[str, float] = {}
+        withheld = planned if action is None else None
+        for name, row in (("recorded", state), ("predicted", action), ("withheld", withheld)):
+            if row is not None and self._unwrapped is not None:
+                shown = (self._unwrapped + rig.difference(row, self._unwrapped)) * self._scale
+                values |= {f"{name} {index}": value for index, value in enumerate(shown.tolist())}
+        if action is not None and state is not None:
+            for measure, value in separation(rig, action, state, self.chains).items():
+                self.spreads[f"lead {measure}"].add(self.seconds, value)
+        return values
+
+    def _steps(self, tick: Tick) -> dict[str, float]:
+        if tick.action is None:
+            return {}
+        last, self._last_action = self._last_action, (tick.episode, tick.action)
+        if last is None or last[0] != tick.episode:
+            return {}
+        step = separation(self.settings.rig, tick.action.values, last[1].values, self.chains)
+        kind = "step" if tick.action.chunk == last[1].chunk else "seam"
+        if kind == "seam":
+            heapq.heappush(
+                self.seams, Seam(tuple(step.values()), self.seconds, tick.action.chunk, step)
+            )
+            if len(self.seams) > LARGEST_SEAMS:
+                heapq.heappop(self.seams)
+        for measure, value in step.items():
+            self.spreads[f"{kind} {measure}"].add(self.seconds, value)
+        return {f"{kind} {measure}": value for measure, value in step.items()}
+
+    def _ages(self, tick: Tick) -> dict[str, float]:
+        values = {}
+        for stream in tick.reading.streams:
+            known = stream.name in self.streams
+            if stream.stamp is None or (not known and len(self.streams) >= MAX_STREAMS):
+                continue
+            if not known:
+                self.streams[stream.name] = Ages(stream.is_camera)
+            ages = self.streams[stream.name]
+            age = values[f"age {stream.name}"] = 1000 * self._guard.age(tick.time, stream)
+            ages.age.add(self.seconds, age)
+            ages.silence.add(self.seconds, (tick.time - stream.arrival) / 1e6)
+            was_too_old, ages.too_old = ages.too_old, bool(self._guard.stale(tick.time, stream))
+            ages.gaps += ages.too_old and not was_too_old
+        return values
+
+    def _timing(self, tick: Tick) -> None:
+        if tick.result is not None:
+            times = {
+                "compute": 1000 * tick.result.seconds,
+                "wait": (tick.time - tick.result.request.time) / 1e6,
+            }
+            self.chunks.add(self.seconds, times)
+            for name, value in times.items():
+                self.spreads[name].add(self.seconds, value)
+
+    def _events(self, tick: Tick) -> None:
+        if tick.note is not None:
+            self._event(tick, "overlap_fallback", tick.note)
+        if tick.stop is not None:
+            self._last_cause = tick.stop.cause
+            is_guard = tick.stop.cause is not Cause.REQUESTED
+            self._event(tick, tick.stop.cause, tick.stop.message, is_stop=is_guard)
+        elif tick.phase is Phase.STARTING:
+            # A second fault can begin while the first still keeps the next episode from starting.
+            obstacle = self._guard.check(tick.time, tick.reading)
+            if obstacle is not None and obstacle.cause is not self._last_cause:
+                self._last_cause = obstacle.cause
+                self._event(tick, obstacle.cause, f"waiting to start: {obstacle.message}")
+        elif tick.phase is not Phase.STOPPED:
+            self._last_cause = None
+
+    def _event(self, tick: Tick, kind: str, message: str, *, is_stop: bool = False) -> None:
+        self.event_count += 1
+        if len(self.events) < MAX_EVENTS:
+            self.events.append(Event(self.seconds, tick.episode, kind, message[:500], is_stop))
+
+
+def _jpeg(canvas: Frame) -> bytes:
+    pixels = cv2.cvtColor(canvas, cv2.COLOR_RGB2BGR)
+    return cv2.imencode(".jpg", pixels, (cv2.IMWRITE_JPEG_QUALITY, 80))[1].tobytes()

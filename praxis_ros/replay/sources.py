@@ -1,0 +1,148 @@
+"""The ticks that a bag or a recording gives to a controller that runs freely."""
+
+import difflib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from praxis_ros.control import PERIOD
+from praxis_ros.errors import PraxisError
+from praxis_ros.inputs import SECOND, Inputs, Kind, Reading, resolve_at_root
+from praxis_ros.replay.bags import Bag, Message, Topic
+from praxis_ros.replay.journal import Call
+from praxis_ros.replay.recording import Recording
+from praxis_ros.settings import Settings
+
+# After this much silence every input is stale whatever the config says, and ticks skip ahead.
+LONGEST_SILENCE = 6 * SECOND
+MAX_LISTED_TOPICS = 12
+CLOCK_TOPIC, CLOCK_TYPE = "/clock", "rosgraph_msgs/msg/Clock"
+SETTING_FOR = {
+    Kind.IMAGE: "cameras.<view>.topic",
+    Kind.JOINTS: "the arm's joint_topics",
+    Kind.POSE: "the arm's pose.topic",
+    Kind.TF: "another pose.source for the arm",
+    Kind.STATIC_TF: "another pose.source for the arm",
+    Kind.DESCRIPTION: "the arm's pose.description_topic or pose.urdf",
+    Kind.STOP: "guard.stop_topic",
+}
+
+
+class Moment(NamedTuple):
+    time: int  # ns
+    reading: Reading
+    calls: tuple[Call, ...] = ()  # to make first
+
+
+def resolver(namespace: str) -> Callable[[str], str]:
+    """How a node in that namespace resolves a topic's name."""
+    prefix = f"/{namespace.strip('/')}".rstrip("/")
+    return lambda name: name if name.startswith("/") else prefix + resolve_at_root(name)
+
+
+def topic_problem(
+    name: str, kind: Kind, topics: Mapping[str, Topic], place: str
+) -> tuple[str, str] | None:
+    """What is wrong with a configured topic in a bag or a graph, and the fix."""
+    found = topics.get(name)
+    if found is None or not found.count:
+        if kind.optional:
+            return None
+        problem = f"{place} has {'nothing published on' if found else 'no topic'} {name}"
+    elif found.type not in kind.types:
+        problem = f"{name} is {found.type or 'of no known type'}, not {' or '.join(kind.types)}"
+    elif found.encoding not in ("cdr", "ros1"):
+        return f"{name} is stored as {found.encoding}", "Record it with `ros2 bag record`"
+    else:
+        return None
+    others = [key for key, topic in topics.items() if topic.type in kind.types and topic.count]
+    if not others:
+        types = " or ".join(kind.types)
+        return (
+            f"{problem}, and no topic of type {types}",
+            f"Provide one and set {SETTING_FOR[kind]}",
+        )
+    nearest = difflib.get_close_matches(name, others, MAX_LISTED_TOPICS, cutoff=0)
+    more = f" and {len(others) - len(nearest)} more" if len(others) > len(nearest) else ""
+    return problem, f"Set {SETTING_FOR[kind]}; of the right type are {', '.join(nearest)}{more}"
+
+
+class BagSource:
+    """A bag's messages through the node's own `Inputs`, on the bag's clock."""
+
+    def __init__(
+        self, bag: Bag, settings: Settings, views: Sequence[str], resolve: Callable[[str], str]
+    ) -> None:
+        self._bag, self._use_sim_time = bag, settings.use_sim_time
+        self.inputs = Inputs(settings, views, resolve)
+        if not any(topic.count for topic in bag.topics.values()):
+            raise PraxisError(f"{bag.path} holds no messages. {_warnings(bag)}Give another bag.")
+        problems = [
+            f"\n  {found[0]}. {found[1]}."
+            for name, kind in self.inputs.topics.items()
+            if (found := topic_problem(name, kind, bag.topics, "the bag"))
+        ]
+        if problems:
+            raise PraxisError(
+                f"{bag.path} does not fit the config. {_warnings(bag)}"
+                f"`praxis doctor --bag BAG --draft YAML` drafts one that does.{''.join(problems)}"
+            )
+
+    def moments(self) -> Iterator[Moment]:
+        messages = timed_messages(self._bag, self.inputs.topics, self._use_sim_time)
+        required = [name for name, kind in self.inputs.topics.items() if not kind.optional]
+        return tick_through(messages, self.inputs, required)
+
+
+def timed_messages(bag: Bag, topics: Collection[str], use_sim_time: bool) -> Iterator[Message]:
+    """With `use_sim_time` and a recorded `/clock`, a message's time is that clock's."""
+    clock = bag.topics.get(CLOCK_TOPIC)
+    if not (use_sim_time and clock and clock.count and clock.type == CLOCK_TYPE):
+        yield from bag.messages(topics)
+        return
+    now = 0
+    for message in bag.messages([*topics, CLOCK_TOPIC]):
+        if message.topic == CLOCK_TOPIC:
+            now = message.value.clock.sec * SECOND + message.value.clock.nanosec
+        else:
+            yield message._replace(time_ns=now)
+
+
+def tick_through(
+    messages: Iterable[Message], inputs: Inputs, required: Collection[str]
+) -> Iterator[Moment]:
+    """Ticks begin when every required topic has spoken. Each sees what came up to its time."""
+    unheard = set(required)
+    due: int | None = None
+    last = 0
+    for time, topic, message in messages:
+        if due is not None and time < last:
+            due = time
+        while due is not None and due < time:
+            yield Moment(due, inputs.read(due))
+            due = due + PERIOD if due - last < LONGEST_SILENCE else time
+        last = time
+        inputs.receive(topic, message, time)
+        unheard.discard(topic)
+        if due is None and not unheard:
+            due = time
+    if due is not None and due - last < PERIOD // 2:
+        yield Moment(due, inputs.read(due))
+
+
+def recorded_moments(recording: Recording, *, follow_tasks: bool) -> Iterator[Moment]:
+    """The ticks at which the node was running, with its resets and changes of task."""
+    followed = ("reset", "set_task") if follow_tasks else ("reset",)
+    calls: list[Call] = []
+    running = False
+    for entry in recording.entries():
+        calls += [call for call in entry.calls if call.name in followed]
+        was_running, running = running, bool(entry.tick.reading.frames)
+        if running:
+            yield Moment(entry.tick.time, entry.tick.reading, tuple(calls))
+            calls.clear()
+        elif was_running:
+            calls.append(Call("stop", "the recording has no frames for the time before this"))
+
+
+def _warnings(bag: Bag) -> str:
+    return "".join(f"Note that {warning}. " for warning in bag.warnings[:3])
