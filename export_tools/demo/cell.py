@@ -37,7 +37,8 @@ def require_ros() -> None:
     if importlib.util.find_spec("rclpy") is None:
         raise PraxisError(
             "this command needs ROS 2. Run it as `uv run praxis ...` in a clone of praxis_ros, "
-            "or source /opt/ros/jazzy/setup.bash"
+            "or source /opt/ros/jazzy/setup.bash. If a plain `uv sync` has removed rclpy, "
+            "`uv sync --reinstall` restores it"
         )
 
 

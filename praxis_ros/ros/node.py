@@ -97,8 +97,8 @@ class PolicyNode(LifecycleNode):  # type: ignore[misc]
                 self.get_logger().error(self._failure)
             return FAILURE
         except Exception:  # rclpy would swallow it without a word
-            self._failure = traceback.format_exc()
-            self.get_logger().error(self._failure)
+            self._failure = "the transition failed; the log has the traceback"
+            self.get_logger().error(traceback.format_exc())
             return TransitionCallbackReturn.ERROR
         return SUCCESS
 

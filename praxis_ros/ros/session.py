@@ -142,7 +142,8 @@ class Session:
     def _open_recorder(self) -> Any:
         from praxis_ros.replay.recorder import Recorder  # spares the others loading MCAP
 
-        return Recorder(self.settings.record, self.settings, self.bundle, self.controller)
+        settings, resolve = self.settings, self._node.resolve_topic_name
+        return Recorder(settings.record, settings, self.bundle, self.controller, resolve)
 
     def _write_summary(self) -> None:
         if self._log is not None:

@@ -27,7 +27,7 @@ def _problems(settings: Settings) -> Iterator[str]:
             topics[f"{group}.gripper.topic"] = arm.gripper.topic
     users: dict[str, str] = {}
     for name, topic in topics.items():
-        if users.setdefault(topic, name) != name:
+        if users.setdefault(topic := topic.lstrip("/"), name) != name:
             yield f"{users[topic]} and {name} are both {topic}; each needs a topic of its own"
 
 

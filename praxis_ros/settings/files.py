@@ -1,6 +1,9 @@
 """Reads and writes ROS parameter files without ROS."""
 
+import codecs
 import fnmatch
+import itertools
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +19,7 @@ NODE_NAME = "praxis"
 SECTION = "ros__parameters"
 MAX_FILE_BYTES = 256 * 1024
 MAX_DEPTH = 12
+MAX_VALUES = 10_000  # YAML's aliases can make a small file hold billions
 
 
 class _StrictLoader(yaml.SafeLoader):
@@ -54,7 +58,9 @@ def check_rig(configured: str, bundled: str) -> None:
 def read_values(path: str | Path, node: str = f"/{NODE_NAME}") -> dict[str, object]:
     """The values that a file gives the node of that full name, by dotted name."""
     path = Path(path).expanduser()
-    entries = list(_leaves(_parse(path), (), path))
+    entries = list(itertools.islice(_leaves(_parse(path), (), path), MAX_VALUES))
+    if len(entries) == MAX_VALUES:
+        raise PraxisError(f"{path} has too many values: the limit is {MAX_VALUES}")
     sections: dict[str, dict[str, object]] = {}
     has_sections = any(SECTION in keys for keys, _ in entries)
     for keys, value in entries:
@@ -107,7 +113,7 @@ def _parse(path: Path) -> dict[Any, Any]:
     if len(data) > MAX_FILE_BYTES:
         raise PraxisError(f"{path} is over {MAX_FILE_BYTES // 1024} KiB, so it is not a config")
     try:
-        documents = [item for item in yaml.load_all(data, _StrictLoader) if item is not None]
+        documents = [item for item in yaml.load_all(_text(data), _StrictLoader) if item is not None]
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise PraxisError(f"{path}{line}: not valid YAML: {error.problem}") from None
@@ -116,6 +122,18 @@ def _parse(path: Path) -> dict[Any, Any]:
     if len(documents) != 1 or not isinstance(documents[0], dict) or not documents[0]:
         raise PraxisError(f"{path} must hold one table of parameters, as config/droid.yaml does")
     return documents[0]
+
+
+def _text(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = data.decode("utf-16")
+    else:
+        try:
+            text = data.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = data.decode("cp1252")
+    # PyYAML refuses a tab even after a value, where YAML allows it. An indent must stay an error.
+    return re.sub(r"(?<=\S)[ \t]+(?=#|\r?$)|(?<=:)\t+|^[ \t]+(?=\r?$)", " ", text, flags=re.M)
 
 
 def _leaves(

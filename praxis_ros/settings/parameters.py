@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import math
 import re
+import reprlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
@@ -33,7 +34,7 @@ class Parameter:
             return self._parse_item(value)
         items = [value] if isinstance(value, str) else value
         if not isinstance(items, list | tuple):
-            raise PraxisError(f"{self.name} must be a list in square brackets, not {value!r}")
+            raise PraxisError(f"{self.name} must be a list in square brackets, not {_show(value)}")
         if self.rule.length is not None and len(items) != self.rule.length:
             raise PraxisError(f"{self.name} needs {self.rule.length} values and has {len(items)}")
         return tuple(self._parse_item(item) for item in items)
@@ -41,7 +42,7 @@ class Parameter:
     def _parse_item(self, given: object) -> Any:
         value, rule = _convert(given, self.kind), self.rule
         if value is None:
-            raise PraxisError(f"{self.name} must be {KIND_WORDS[self.kind]}, not {given!r}")
+            raise PraxisError(f"{self.name} must be {KIND_WORDS[self.kind]}, not {_show(given)}")
         if rule.limits and not rule.limits[0] <= value <= rule.limits[1]:
             low, high = rule.limits
             raise PraxisError(f"{self.name} must be from {low:g} to {high:g}, not {value:g}")
@@ -50,6 +51,10 @@ class Parameter:
         if rule.is_topic and not TOPIC_NAME.fullmatch(value):
             raise PraxisError(f"{self.name} must be a ROS name such as /arm/state, not {value!r}")
         return value
+
+
+def _show(value: object) -> str:
+    return reprlib.repr(value)  # shortened: a nested list may be vast
 
 
 def _convert(value: object, kind: type) -> Any:

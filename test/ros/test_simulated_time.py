@@ -1,0 +1,67 @@
+"""The node under a `/clock` that runs fast, pauses and loops, as `ros2 bag play --clock` does."""
+
+import numpy as np
+import pytest
+from rosgraph_msgs.msg import Clock
+from support import messages
+from support.ros_graph import fill, nanoseconds
+
+from praxis_ros.control import PERIOD
+
+BEGIN = 1_600_000_000 * 10**9
+
+
+class Player:
+    """Steps the clock by half a tick with each round of inputs."""
+
+    def __init__(self, graph, rate):
+        self.time, self.paused, self._graph = BEGIN, False, graph
+        graph.now = self.step
+        graph.drive(hz=30 * rate)
+
+    def step(self):
+        if not self.paused:
+            self.time += PERIOD // 2 + 1
+        now, clock = self.time, Clock()
+        fill(clock.clock, messages.header(now).stamp)
+        self._graph.publish("clock", "rosgraph_msgs/msg/Clock", clock)
+        return now
+
+
+def launch(graph, **values):
+    values |= {"autostart": True, "use_sim_time": True, "guard.max_stamp_lead": 5.0}
+    graph.launch(values, arguments=["-r", "/clock:=clock"])
+    graph.status("inference", message="ready")
+
+
+@pytest.mark.parametrize("restarts", [True, False])
+def test_a_fast_looping_clock(graph, restarts):
+    targets = graph.listen("target_pose")
+    launch(graph, restart_on_rewind=restarts)
+    player = Player(graph, rate=2)
+    graph.until(lambda: len(targets) > 30)
+    player.time = BEGIN
+    if restarts:
+        graph.status("guard", episode="2", state="moving")
+    else:
+        graph.status("guard", level="error", inputs_good="true", state="stopped")
+    summary = graph.finish()
+    assert summary["episodes"] == 1 + restarts
+    assert all(0 <= nanoseconds(target.header.stamp) - BEGIN < 600e9 for target in targets)
+    steps = np.diff(graph.actions()[0])
+    assert steps[steps > 0].min() < 1.1 * PERIOD < 2.2 * np.median(steps)
+    assert summary["rate_hz"] < 15.5  # by the bag's clock, although that runs twice as fast
+
+
+def test_a_paused_clock_takes_a_velocity_back(graph):
+    twists = graph.listen("target_pose", "geometry_msgs/msg/TwistStamped")
+    values = {"arm.command.type": "twist", "schedule.mode": "overlap", "guard.max_tick_gap": 2.0}
+    launch(graph, **values)
+    player = Player(graph, rate=1)
+    graph.until(lambda: len(twists) > 3)
+    player.paused = True
+    graph.status("ticks", message="stands still")
+    graph.until(lambda: twists[-1].twist == type(twists[-1].twist)())
+    count, player.paused = len(twists), False
+    graph.until(lambda: len(twists) > count)
+    assert graph.finish()["episodes"] == 1

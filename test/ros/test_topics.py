@@ -1,0 +1,167 @@
+"""Drivers and controllers as they really come, over DDS."""
+
+import importlib
+from types import SimpleNamespace
+
+import cv2
+import numpy as np
+import pytest
+from rclpy.action import ActionServer
+from rclpy.qos import DurabilityPolicy, QoSProfile, qos_profile_sensor_data
+from rclpy.serialization import serialize_message
+from sensor_msgs.msg import JointState
+from std_msgs.msg import String
+from support import messages
+from support.ros_graph import fill
+
+from praxis_ros.errors import PraxisError
+from praxis_ros.ros.interfaces import interface
+from praxis_ros.ros.subscriptions import newest_of_each_layout
+
+LATCHED = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
+
+
+def needs(module):
+    pytest.importorskip(module, reason=f"{module} comes with a ROS installation, not as a wheel")
+    return importlib.import_module(module)
+
+
+def test_best_effort_compressed_and_remapped_cameras_are_matched(graph):
+    def as_jpeg(sent):
+        raw = sent.pop("/wrist/image_raw")
+        pixels = np.full((8, 8, 3), raw.data[0], np.uint8)
+        data = cv2.imencode(".jpg", pixels)[1]
+        return sent | {"/hand": messages.compressed(graph.cell.now, data, "jpeg")}
+
+    graph.launch({"autostart": True}, arguments=["-r", "wrist/image_raw:=hand"])
+    graph.alter = as_jpeg
+    graph.drive(qos_profile_sensor_data)
+    graph.status("guard", state="moving")
+    camera = graph.status("input hand", reliability="best_effort", type="Compressed", level="ok")
+    assert 0 <= float(camera["age_s"]) < 5
+    graph.until(lambda: float(graph.status("input joint_states")["rate_hz"]) > 0)
+    graph.until(lambda: float(graph.status("inference")["chunk_time_s"]) > 0)
+    assert int(graph.status("ticks")["missed_ticks"]) >= 0
+
+
+def test_a_depth_image_and_a_second_commander_are_named(graph):
+    depth = np.zeros((4, 4), np.uint16)
+    graph.launch({"autostart": True})
+    graph.alter = lambda sent: (
+        sent | {"/wrist/image_raw": messages.image(graph.cell.now, depth, "16UC1")}
+    )
+    graph.drive()
+    graph.publisher("target_pose", "geometry_msgs/msg/PoseStamped")
+    graph.status("guard", state="starting", message="depth image (16UC1)")
+    graph.status("input wrist/image_raw", reliability="reliable", level="error")
+    graph.status("outputs", message="another node also publishes")
+    assert graph.finish()["actions"] == 0
+
+
+@pytest.mark.parametrize("command", ["joint_positions", "joint_trajectory"])
+def test_a_joint_rig_takes_its_urdf_from_a_latched_topic(graph, command):
+    names = list("abcde")
+    joints = "".join(
+        f'<link name="l{i + 1}"/><joint name="{name}" type="revolute"><parent link="l{i}"/>'
+        f'<child link="l{i + 1}"/><origin xyz="0 0 0.1"/><axis xyz="0 0 1"/>'
+        '<limit lower="-2" upper="2" effort="1" velocity="1"/></joint>'
+        for i, name in enumerate(names)
+    )
+    urdf = String(data=f'<robot name="r"><link name="l0"/>{joints}</robot>')
+    graph.publish("robot_description", "std_msgs/msg/String", urdf, LATCHED)
+    values = {"pose.source": "description", "base_frame": "l0", "tool_frame": "l5"}
+    values |= {"command.type": command, "command.topic": "commands", "gripper.type": "with_arm"}
+    graph.launch({"autostart": True} | {f"arm.{k}": v for k, v in values.items()}, "so101")
+    is_array = command == "joint_positions"
+    kind = "std_msgs/msg/Float64MultiArray" if is_array else "trajectory_msgs/msg/JointTrajectory"
+    commands = graph.listen("commands", kind)
+    paths = graph.listen("praxis/plan", "nav_msgs/msg/Path")
+    graph.drive()
+    graph.until(lambda: commands and paths)
+    graph.finish()
+    sent = commands[0].data if is_array else commands[0].points[0].positions
+    assert np.abs(graph.actions()[1][:, :5] - sent[:5]).max(axis=1).min() < 1e-8
+    assert sent[5] == 0.04
+    assert paths[0].poses[0].pose.position.z == pytest.approx(0.5)
+
+
+def test_the_pose_can_come_from_tf(graph):
+    tf = needs("tf2_msgs.msg")
+
+    def send(topic, stand_in, qos=10):
+        link = fill(interface("geometry_msgs/msg/TransformStamped")(), stand_in.transforms[0])
+        graph.publish(topic, "tf2_msgs/msg/TFMessage", tf.TFMessage(transforms=[link]), qos)
+
+    send(
+        "tf_static", messages.transform(0, "fr3_link7", "fr3_link8", [0, 0, 0.1, 0, 0, 0]), LATCHED
+    )
+    remaps = ["-r", "/tf:=tf", "-r", "/tf_static:=tf_static"]
+    graph.launch({"autostart": True, "arm.pose.source": "tf"}, arguments=remaps)
+    elbow = [0.4, 0.1, 0.3, 0, 0, 0]
+    graph.node.create_timer(
+        0.03, lambda: send("tf", messages.transform(graph.now(), "fr3_link0", "fr3_link7", elbow))
+    )
+    graph.alter = lambda sent: {k: v for k, v in sent.items() if k != "/current_pose"}
+    graph.drive()
+    graph.status("guard", state="moving")
+    graph.finish()
+    assert graph.actions()[1][0, :3] == pytest.approx([0.4, 0.1, 0.4], abs=0.005)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [("action", "GripperCommand"), ("parallel_action", "ParallelGripperCommand")]
+)
+def test_a_gripper_action_gets_a_goal_for_each_change(graph, kind, name):
+    action, goals = getattr(needs("control_msgs.action"), name), []
+
+    def execute(handle):
+        goals.append(np.ravel(handle.request.command.position).tolist())
+        handle.succeed()
+        return action.Result()
+
+    graph.launch({"autostart": True, "arm.gripper.type": kind})
+    graph.status("outputs", message=f"{name} server")
+    server = ActionServer(graph.node, action, "target_gripper", execute)
+    targets = graph.listen("target_pose")
+    graph.drive()
+    graph.until(lambda: goals and len(targets) > 15)
+    graph.set_parameter("task", "Öffne die Tür")
+    graph.until(lambda: len(goals) > 1)
+    graph.finish()
+    assert goals == [[0.04], [0.0]]
+    del server
+
+
+def test_servo_is_switched_to_the_command_type(graph):
+    service, modes = needs("moveit_msgs.srv").ServoCommandType, []
+
+    def switch(request, response):
+        modes.append(request.command_type)
+        response.success = True
+        return response
+
+    graph.node.create_service(service, "servo/switch_command_type", switch)
+    graph.launch({"autostart": True, "arm.command.servo_service": "servo/switch_command_type"})
+    graph.drive()
+    graph.until(lambda: modes)
+    graph.status("outputs", level="ok")
+    assert modes == [service.Request.POSE]
+
+
+def test_a_missing_interface_package_names_its_fix():
+    with pytest.raises(PraxisError, match=r"apt install ros-\$ROS_DISTRO-absent-msgs"):
+        interface("absent_msgs/action/Grip")
+
+
+@pytest.mark.parametrize("frame", ["", "base", "b"])
+def test_only_the_newest_joint_message_of_each_publisher_is_unpacked(frame):
+    sent = [
+        SimpleNamespace(header=messages.header(step, frame), name=names, position=[step, 0])
+        for step in range(20)
+        for names in (["left_1", "a"], ["left_1", "b"])
+        if step < 7 or "a" in names
+    ]
+    serialised = [serialize_message(fill(JointState(), message)) for message in sent]
+    kept = newest_of_each_layout(serialised, JointState)
+    newest = {message.name[1]: message.position[0] for message in kept}
+    assert newest == {"a": 19, "b": 6} and len(kept) < len(sent) / 2

@@ -1,0 +1,312 @@
+"""Seeded runs of the real inputs and controller with injected faults, and an independent judge.
+
+The judge knows what was really sent and delivered. It shares no code with the guard.
+"""
+
+import functools
+import math
+import random
+from collections import deque
+from types import SimpleNamespace as Message
+
+import numpy as np
+
+from praxis_ros.control import PERIOD, Controller, InferenceError, Phase, Result
+from praxis_ros.inputs import Inputs
+from support import messages
+from support.cell import START, cell_settings
+
+SECOND = 10**9
+# Short limits keep the runs short.
+CAMERA_AGE, STATE_AGE, FROZEN, GAP, TIMEOUT, FOLLOWING = 0.25, 0.18, 0.3, 0.45, 1.5, 0.15
+STEP, TURN, LAG, BOX = 0.04, 0.2, 0.1, 0.3  # a tick's limits; following; half the allowed range
+LIMITS = {
+    "guard.max_camera_age": CAMERA_AGE,
+    "guard.max_state_age": STATE_AGE,
+    "guard.frozen_time": FROZEN,
+    "guard.max_tick_gap": GAP,
+    "guard.inference_timeout": TIMEOUT,
+    "guard.following_time": FOLLOWING,
+    "guard.max_speed": STEP * 15,
+    "guard.max_turn_speed": TURN * 15,
+    "guard.max_joint_speed": STEP * 15,
+}
+RIG_LIMITS = {
+    "droid": {
+        "arm.workspace_min": [-BOX] * 3,
+        "arm.workspace_max": [BOX] * 3,
+        "guard.max_following_distance": LAG,
+    },
+    "so101": {
+        "arm.joint_min": [-BOX] * 5,
+        "arm.joint_max": [BOX] * 5,
+        "guard.max_following_angle": LAG,
+    },
+}
+HARMLESS = ("none", "jitter", "reorder", "short_drop", "missed_tick", "reset", "switch", "slow")
+HARMFUL = (
+    *("drop", "delay", "never", "frozen_camera", "frozen_arm", "depth", "nan_input"),
+    *("future_stamps", "jump_ahead", "jump_back", "stop_topic", "stop_service", "blocked"),
+    *("dead", "hung", "nan_output", "leap", "spin", "runaway", "gripper"),
+)
+PIXELS = [np.full((1, 2, 3), value, np.uint8) for value in range(256)]
+RAMP = np.arange(1, 25)[:, None]
+
+
+@functools.cache
+def settings_for(rig, mode):
+    return cell_settings(rig, {"schedule.mode": mode, **LIMITS, **RIG_LIMITS[rig]})
+
+
+class Run:
+    """Is also the controller's inference, which unlike the node's never drops an old answer."""
+
+    def __init__(self, seed, faults=None):
+        self.random = pick = random.Random(seed)
+        self.rig = pick.choice(("droid", "so101", "so101"))
+        settings = settings_for(self.rig, pick.choice(("synchronous", "overlap")))
+        faults = faults or pick.choices(HARMLESS + HARMFUL, k=pick.choice((1, 1, 2)))
+        self.onsets = {fault: pick.randrange(1, 12) for fault in faults}
+        self.harmless = set(faults) <= set(HARMLESS) and len(faults) == 1
+        self.inputs, self.controller = Inputs(settings), Controller(settings, self)
+        self.cameras = [camera.topic for camera in self.inputs.cameras.values()]
+        self.source = "/current_pose" if self.rig == "droid" else "/joint_states"
+        self.topics = sorted({*self.cameras, "/joint_states", self.source})
+        self.victim = pick.choice(self.topics)
+        self.now, self.step, self.gap = START, 0, PERIOD
+        self.state = self.reported = np.zeros(len(settings.rig.value_names))
+        self.latency = pick.randrange(1, 4) * PERIOD
+        self.in_transit, self.answers = [], deque()
+        # The judge's records.
+        self.measured = {}  # when the newest delivered message of each topic was really taken
+        self.pictures = {}  # by camera: the newest picture, and when it was first delivered
+        self.era, self.era_of = 0, {}  # resets so far; and at each request
+        self.playing = self.target = self.behind_since = self.frozen_from = None
+        self.must_rest, self.commands, self.stops = None, 0, []
+
+    def active(self, fault):
+        return self.step >= self.onsets.get(fault, math.inf)
+
+    def begins(self, fault):
+        return self.step == self.onsets.get(fault)
+
+    # Inference
+
+    def begin(self, task, seed):
+        pass
+
+    def observe(self, frames, state, ticks_left):
+        self.observed = state
+
+    def request(self, request):
+        self.era_of[request] = self.era
+        late = self.random.randrange(8, 21) * PERIOD if "slow" in self.onsets else 0
+        late = math.inf if "hung" in self.onsets and request.chunk > 0 else late
+        if "hung" in self.onsets and self.random.random() < 0.5:
+            late = TIMEOUT * SECOND + 2 * PERIOD
+        rows = self.observed + RAMP * [self.random.uniform(-0.003, 0.003) for _ in self.state]
+        rows[:, -1] = self.era % 10 / 10  # the gripper tells the judge a row's era
+        row = self.random.randrange(12)
+        # How far the chunk strays: out of bounds, beyond the following limit, or short of both.
+        for fault, reach in (("runaway", 1.0), ("blocked", 0.25), ("frozen_arm", 0.07)):
+            if fault in self.onsets:
+                stray = np.minimum(RAMP[:, 0] * 0.03, reach) * self.random.choice((-1, 1))
+                rows[:, self.random.randrange(3)] += stray
+        if "leap" in self.onsets:
+            rows[row:, self.random.randrange(3)] += 1.2 * STEP
+        if "spin" in self.onsets:
+            rows[row:, 4] += 1.2 * TURN
+        if "gripper" in self.onsets:
+            rows[row:, -1] += 2
+        if "nan_output" in self.onsets:
+            rows[row, self.random.randrange(len(self.state))] = math.nan
+        self.answers.append((self.now + max(self.latency, late), Result(request, rows, 0.0)))
+
+    def poll(self, now):
+        if self.active("dead"):
+            raise InferenceError("died")
+        if self.answers and self.answers[0][0] <= now:
+            return self.answers.popleft()[1]
+        return None
+
+    # The world
+
+    def message(self, topic, stamp):
+        struck = topic == self.victim
+        if topic in self.cameras:
+            if struck and self.active("depth"):
+                return messages.image(stamp, np.zeros((1, 2), np.uint16), "16UC1")
+            still = struck and self.active("frozen_camera")
+            return messages.image(stamp, PIXELS[0 if still else self.step + 1])
+        values = self.reported.tolist()
+        if struck and self.active("nan_input"):
+            values[0] = values[-1] = self.random.choice((math.nan, math.inf))
+        if topic == "/current_pose":
+            return pose_message(stamp, values)
+        names = ("a", "b", "c", "d", "e") if self.rig == "so101" else ()
+        finger = {"fr3_finger_joint1": 0.04 * (1 - values[-1])}
+        return messages.joints(stamp, dict(zip(names, values, strict=False)) | finger)
+
+    def send(self):
+        if not self.active("frozen_arm"):
+            self.reported = self.state + (self.step % 2) * 1e-7  # an encoder's noise
+        for topic in self.topics:
+            struck, delay, stamp = topic == self.victim, 0, self.now
+            if struck and ("never" in self.onsets or self.active("drop")):
+                continue
+            if struck and self.begins("short_drop"):
+                continue
+            if struck and self.active("delay"):
+                delay = 5 * PERIOD
+            elif self.active("jitter"):
+                delay = self.random.choice((0, PERIOD))
+            if struck and self.active("future_stamps"):
+                stamp += 3600 * SECOND
+            message = self.message(topic, stamp)
+            self.in_transit.append((self.now + delay, self.now, topic, message))
+            if self.active("reorder") and self.random.random() < 0.3:  # a stale copy, delivered last
+                self.in_transit.append((self.now + 6 * PERIOD - 1, self.now, topic, message))
+
+    def deliver(self):
+        due = [item for item in self.in_transit if item[0] <= self.now]
+        self.in_transit = [item for item in self.in_transit if item[0] > self.now]
+        for _, taken, topic, message in sorted(due, key=lambda item: -item[1]):
+            self.inputs.receive(topic, message, self.now)
+            if taken <= self.measured.get(topic, (0,))[0]:
+                continue
+            self.measured[topic] = taken, message
+            if topic in self.cameras and self.pictures.get(topic, (None,))[0] != message.data:
+                self.pictures[topic] = message.data, self.now
+
+    def operate(self):
+        if self.begins("reset") or self.begins("switch"):
+            self.controller.reset() if self.begins("reset") else self.controller.set_task("other")
+            self.era += 1
+            self.playing = self.target = self.behind_since = self.frozen_from = None
+        if self.begins("stop_topic"):
+            for level in (True, False)[: self.random.choice((1, 2))]:
+                self.inputs.receive("/praxis/stop_request", Message(data=level), self.now)
+            self.must_rest = "the stop topic"
+        if self.begins("stop_service"):
+            self.controller.stop()
+            self.must_rest = "a stop"
+        if self.active("dead"):
+            self.must_rest = "the death of inference"
+
+    def advance_clock(self):
+        self.gap = PERIOD * (2 if self.begins("missed_tick") else 1)
+        if self.begins("jump_ahead"):
+            self.gap = round(self.random.uniform(GAP + 0.01, 1.0) * SECOND)
+        if self.begins("jump_back"):
+            self.gap = -self.random.randrange(1, 5 * SECOND)
+            self.measured, self.pictures = {}, {}
+        if not 0 <= self.gap <= GAP * SECOND:
+            self.must_rest = "a clock jump"
+        self.now += self.gap
+
+    def play(self):
+        """Returns the first violation, or None."""
+        self.controller.start()
+        slow = {"slow", "hung", "none"} & self.onsets.keys()
+        for self.step in range(55 if slow else max(self.onsets.values()) + 16):  # noqa: B020
+            self.advance_clock()
+            self.operate()
+            self.send()
+            self.deliver()
+            tick = self.controller.tick(self.now, self.inputs.read(self.now))
+            if violation := self.judge(tick):
+                return violation
+            if tick.action is not None and not self.active("blocked"):
+                self.state = tick.action.values
+            if self.stops and self.step > self.stops[0][0] + 1:
+                break
+        return "never moved" if self.harmless and not self.commands else None
+
+    # The judge
+
+    def judge(self, tick):
+        if tick.plan is not None:
+            self.playing = self.era_of[tick.result.request]
+            if tick.time - tick.result.request.time > TIMEOUT * SECOND:
+                self.must_rest = "the inference timeout"
+        if tick.stop is not None:
+            self.stops.append((self.step, tick.stop))
+            self.must_rest = "the guard's stop"
+            if self.harmless:
+                return f"stopped without need: {tick.stop}"
+        if "never" in self.onsets and tick.phase is not Phase.STOPPED:
+            return "started without an input"
+        if tick.action is None:
+            return None
+        self.commands += 1
+        row = tick.action.values.tolist()
+        violation = self.judge_inputs() or self.judge_target(row) or self.judge_arm()
+        self.target = row
+        return violation
+
+    def judge_inputs(self):
+        if self.must_rest:
+            return f"a command after {self.must_rest}"
+        for topic in self.topics:
+            taken, message = self.measured.get(topic, (-math.inf, None))
+            if self.now - taken > (CAMERA_AGE if topic in self.cameras else STATE_AGE) * SECOND:
+                return f"a command after the age limit of {topic}"
+            if message.header.stamp.sec > self.now / SECOND + 1:
+                return "a command on stamps from another clock"
+            if getattr(message, "encoding", "") == "16UC1":
+                return "a command on a depth image"
+            numbers = [message.pose.position.x] if hasattr(message, "pose") else []
+            if not all(map(math.isfinite, getattr(message, "position", numbers))):
+                return "a command on NaN"
+            if topic in self.cameras and taken - self.pictures[topic][1] > FROZEN * SECOND:
+                return "a command on a frozen camera"
+        return None
+
+    def judge_target(self, row):
+        if not all(map(math.isfinite, row)):
+            return "a command that is not finite"
+        if not 0 <= row[-1] <= 1:
+            return "a gripper command out of range"
+        if self.playing != self.era or abs(row[-1] - self.era % 10 / 10) > 1e-9:
+            return "a command from an earlier episode"
+        if max(map(abs, row[: 3 if self.rig == "droid" else 5])) > BOX:
+            return "a command outside the limits"
+        if self.target is not None and self.distance(row, self.target) > STEP + 1e-9:
+            return "a step over the speed limit"
+        if self.target is not None and abs(row[4] - self.target[4]) > TURN * 1.05:
+            return "a turn over the speed limit"
+        return None
+
+    def judge_arm(self):
+        if self.target is None:
+            return None
+        lag = self.distance(self.target, self.reported)
+        if self.active("frozen_arm") and self.rig == "droid" and lag > 0.04:
+            self.frozen_from = self.frozen_from or self.now
+            if self.now - self.frozen_from > (FROZEN + STATE_AGE) * SECOND:
+                return "a command on frozen joints"
+        if lag <= LAG:
+            self.behind_since = None
+            return None
+        self.behind_since = self.behind_since or self.now
+        late = self.now - self.behind_since > (FOLLOWING + STATE_AGE) * SECOND
+        return "a command to an arm that does not follow" if late else None
+
+    def distance(self, one, other):
+        if self.rig == "droid":
+            return math.dist(one[:3], other[:3])
+        return max(abs(a - b) for a, b in zip(one[:5], other[:5], strict=True))
+
+
+def pose_message(stamp, values):
+    """`messages.pose` without NumPy, which would take most of a run's time."""
+    (cr, sr), (cp, sp), (cy, sy) = ((math.cos(a / 2), math.sin(a / 2)) for a in values[3:6])
+    orientation = Message(
+        x=sr * cp * cy - cr * sp * sy,
+        y=cr * sp * cy + sr * cp * sy,
+        z=cr * cp * sy - sr * sp * cy,
+        w=cr * cp * cy + sr * sp * sy,
+    )
+    position = Message(x=values[0], y=values[1], z=values[2])
+    body = Message(position=position, orientation=orientation)
+    return Message(header=messages.header(stamp), pose=body)
