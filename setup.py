@@ -3,12 +3,22 @@
 from pathlib import Path
 from xml.etree import ElementTree
 
-from setuptools import find_packages, setup
+from setuptools import Distribution, find_packages, setup
 
 SHARE = Path("share/praxis_ros")
 shared = [Path("package.xml"), *Path("launch").glob("*.py"), *Path("config").rglob("*.yaml")]
 
+
+class ColconReadable(Distribution):
+    """colcon reads the fields back from their `repr`, which fails on a parsed `requires-python`."""
+
+    def parse_config_files(self, *args, **kwargs):
+        super().parse_config_files(*args, **kwargs)
+        self.python_requires = self.metadata.python_requires = str(self.python_requires or "")
+
+
 setup(
+    distclass=ColconReadable,
     name="praxis_ros",
     version=ElementTree.parse("package.xml").findtext("version"),
     packages=find_packages(include=["praxis_ros*", "export_tools*"]),

@@ -71,6 +71,7 @@ def test_a_wheel_built_from_the_source_archive_holds_everything_and_needs_no_tor
     assert {file for file in packed if ".dist-info/" not in file} == (
         files_under(*CODE) | shared_files()
     )
+    assert metadata["Requires-Python"] == ">=3.12"
     requirements = map(Requirement, metadata.get_all("Requires-Dist"))
     always = {requirement.name for requirement in requirements if requirement.marker is None}
     assert "numpy" in always
