@@ -1,6 +1,7 @@
 """A bundle on disk, verified before anything reads it."""
 
 import os
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,9 +39,9 @@ class Bundle:
         return bundle
 
     def task(self, text: str | None = None) -> Task:
-        """The task with this text, white space around it aside. None: the first task."""
+        """The task with this text. None: the first task."""
         for task in self.manifest.tasks:
-            if text is None or task.text.strip() == text.strip():
+            if text is None or same_task(task.text, text):
                 return task
         known = ", ".join(repr(task.text) for task in self.manifest.tasks)
         raise PraxisError(
@@ -97,6 +98,11 @@ class Bundle:
                     f"{self.path / name} was edited or damaged: its digest does not match. "
                     + RESTORE
                 )
+
+
+def same_task(text: str, other: str) -> bool:
+    """Equal but for white space around them, and for how a keyboard composes accents."""
+    return len({unicodedata.normalize("NFC", each.strip()) for each in (text, other)}) == 1
 
 
 def _find_folder(path: str | Path) -> Path:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from praxis_ros.bundle.files import UNFINISHED_MARKER, hash_files
-from praxis_ros.bundle.folder import Bundle
+from praxis_ros.bundle.folder import Bundle, same_task
 from praxis_ros.bundle.manifest import File, Manifest, Task
 from praxis_ros.bundle.manifest_file import MANIFEST_NAME, read_manifest, write_manifest
 from praxis_ros.bundle.weights import write_tensors
@@ -158,7 +158,7 @@ def add_tasks(path: str | Path, tasks: Sequence[EncodedTask]) -> Bundle:
         manifest, _ = read_manifest(folder)  # again: another writer may have come first
         entries, files = list(manifest.tasks), dict(manifest.files)
         for task in tasks:
-            if any(entry.text.strip() == task.text.strip() for entry in entries):
+            if any(same_task(entry.text, task.text) for entry in entries):
                 continue
             if not 0 < task.tokens <= manifest.max_task_tokens:
                 raise PraxisError(

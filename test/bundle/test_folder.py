@@ -173,6 +173,7 @@ def test_programs_and_tasks_are_hashed_whatever_their_size(bundle, monkeypatch):
 def test_tasks_are_found_by_their_text(bundle):
     assert bundle.task().text == TASKS[0]
     assert bundle.task(f" {TASKS[1]}\n").text == TASKS[1]
+    assert bundle.task("O\u0308ffne die Tu\u0308r").text == TASKS[1]
     with pytest.raises(PraxisError, match=f"no task 'wave'.*'{TASKS[0]}', '{TASKS[1]}'.*add-task"):
         bundle.task("wave")
 
