@@ -163,11 +163,13 @@ def _read_config(folder: Path, name: str) -> PraxisConfig:
     return config
 
 
-def _config_error(name: str, error: Exception) -> PraxisError:
+def _config_error(name: str, error: BaseException) -> PraxisError:
+    while isinstance(error, draccus.utils.DraccusException) and error.__cause__:
+        error = error.__cause__
     reason = f"the field {error} is missing" if isinstance(error, KeyError) else str(error)
     return PraxisError(
         f"{CONFIG_FILE} of {name} is not one that LeRobot 0.7.1 can run: "
-        f"{' '.join(reason.split())[:400]}. Restore the file, or save the policy again."
+        f"{' '.join(reason.split())[:400].rstrip('.')}. Restore the file, or save the policy again."
     )
 
 

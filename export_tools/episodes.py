@@ -18,7 +18,6 @@ Frame = NDArray[np.uint8]
 Rows = NDArray[np.float32]
 
 RATE_HZ = 15
-FIT_WIDTH = 416  # LeRobot fits the views of YAM and SO-101 into a box this wide
 MAX_TICKS = 1000  # read from recordings; 32 chunks need 742
 MADE_UP_TICKS = 100  # not a multiple of 24, so that chunks differ for long
 
@@ -77,22 +76,29 @@ def open_episode(settings: PolicySettings, data: Path | None = None) -> Episode:
     size = camera_size(settings)
     if data is None:
         return Episode(_made_up(settings), size, "synthetic moving frames and states")
-    folders = sorted({video.parent for video in data.rglob("*.mp4")})
-    if not folders:
-        raise PraxisError(f"there is no .mp4 video under {data}. Give a folder of episodes.")
     ticks: list[Tick] = []
-    for folder in folders:
+    for folder in find_recordings(data):
         if len(ticks) < MAX_TICKS:
             ticks += read_recording(folder, settings.rig, settings.views)
     return Episode(ticks, size, f"{len(ticks)} ticks of recorded frames")
 
 
+def find_recordings(data: Path) -> list[Path]:
+    folders = sorted({video.parent for video in data.rglob("*") if _is_video(video)})
+    if not folders:
+        raise PraxisError(f"there is no .mp4 video under {data}. Give a folder of episodes.")
+    return folders
+
+
 def camera_size(settings: PolicySettings) -> tuple[int, int]:
     """The rig's native frame size, unless the checkpoint was made for other cameras."""
-    height, width = get_rig(settings.rig).native_view
+    rig = get_rig(settings.rig)
+    height, width = rig.native_view
+    if rig.fit_box is None:
+        return height, width
     tile = (settings.tile_height, settings.tile_width)
-    fits = tile == (height * FIT_WIDTH // width // 32 * 32, FIT_WIDTH)
-    return (height, width) if fits or settings.rig == "droid" else tile
+    fitted = (height * rig.fit_box // width // 32 * 32, rig.fit_box)
+    return (height, width) if tile == fitted else tile
 
 
 def read_recording(folder: Path, rig: str, views: Sequence[str]) -> list[Tick]:
@@ -101,7 +107,7 @@ def read_recording(folder: Path, rig: str, views: Sequence[str]) -> list[Tick]:
     A view takes the video that has its name in its own. Failing that, the first view takes the
     first video and the others the last ones, which is DROID's order.
     """
-    videos = sorted(folder.glob("*.mp4"))
+    videos = sorted(filter(_is_video, folder.iterdir()))
     clips = {}
     for index, view in enumerate(views):
         by_place = videos[max(index - len(views), -len(videos)) if index else 0]
@@ -114,6 +120,10 @@ def read_recording(folder: Path, rig: str, views: Sequence[str]) -> list[Tick]:
         Tick({view: clip[index] for view, clip in clips.items()}, state)
         for index, state in enumerate(states[:count])
     ]
+
+
+def _is_video(path: Path) -> bool:
+    return path.suffix.lower() == ".mp4" and not path.name.startswith(".")  # macOS leaves ._x.mp4
 
 
 def _read_video(path: Path) -> list[Frame]:
@@ -133,7 +143,7 @@ def _read_video(path: Path) -> list[Frame]:
 
 
 def _read_droid_states(folder: Path) -> Rows | None:
-    for path in sorted(folder.glob("*.json")):
+    for path in sorted(folder.glob("[!.]*.json")):
         try:
             record = json.loads(path.read_bytes())
             if "observation.state.cartesian_position" in record:

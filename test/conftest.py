@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 
+# Read when Triton is imported: without a GPU, the kernels run in its interpreter.
+os.environ.setdefault("TRITON_INTERPRET", "0" if Path("/dev/nvidiactl").exists() else "1")
+
 
 @pytest.fixture(scope="session")
 def data_dir():

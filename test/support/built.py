@@ -39,6 +39,10 @@ def checkpoint(rig):
 
 @functools.cache
 def bundle(rig):
+    """`PRAXIS_TEST_BUNDLES` may name a folder of ready ones, by rig, to skip the export."""
+    ready = os.environ.get("PRAXIS_TEST_BUNDLES")
+    if ready and Path(ready, rig).is_dir():
+        return Path(ready, rig)
     source = checkpoint(rig)
 
     def build(folder):

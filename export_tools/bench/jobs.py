@@ -1,0 +1,117 @@
+"""What the benchmark's fresh processes do. Each yields `(kind, value)` as soon as it has one.
+
+A process does everything that needs its side's model, since loading it is the slow part.
+"""
+
+import logging
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from export_tools.bench.timing import time_chunks, time_reactions
+from export_tools.comparison import compare
+from export_tools.episodes import Episode, Player, iterate_chunks, open_episode, play
+from praxis_ros.bundle.manifest import Backend, PolicySettings
+
+Results = Iterator[tuple[str, Any]]
+WARM_UP_CHUNKS = 3
+
+
+def export_synthetic(
+    folder: str, size: str, rig: str, backend: Backend | None, task: str
+) -> Results:
+    started = time.monotonic()
+    from export_tools.backends.compiler import cache_folder
+    from export_tools.export import export_bundle
+    from export_tools.synthetic.writer import synthesize
+
+    imported = time.monotonic()
+    yield "cold", not any(cache_folder().glob("programs/*"))
+    checkpoint = synthesize(Path(folder, "checkpoint"), rig, size)
+    synthesis = time.monotonic() - imported
+    export_bundle(checkpoint, Path(folder, "bundle"), [task], backend, checked=False)
+    yield "seconds", time.monotonic() - started - synthesis
+
+
+def run_bundle(
+    bundle: str, task: str, data: str | None, timed: int, reactions: int, compared: int
+) -> Results:
+    from praxis_ros import Policy
+
+    logging.getLogger("praxis_ros").setLevel(logging.ERROR)  # the report names the weights
+    started = time.monotonic()
+    policy = Policy.load(bundle, task)
+    load_seconds = time.monotonic() - started
+    settings = policy.bundle.manifest.policy
+    episode = open_episode(settings, Path(data) if data else None)
+    if timed:
+        yield "pass", _timed_pass(policy, episode, settings, timed, load_seconds)
+    for actions in iterate_chunks(policy, episode, compared):
+        yield "actions", ("bundle", actions.tolist())
+    if reactions:
+        warm_up = _warm_up(settings)
+        expected = play(policy, episode, warm_up + reactions)
+        times, paced = time_reactions(policy, episode, warm_up + reactions, settings.rate_hz)
+        yield (
+            "reaction",
+            {
+                "median_ms": float(np.median(times[warm_up:])),
+                "p90_ms": float(np.percentile(times[warm_up:], 90)),
+                "same_actions": all(map(np.array_equal, paced, expected)),
+                "max_difference": compare(settings.rig, paced, expected).max,
+                "reaction_ms": times[warm_up:],
+            },
+        )
+
+
+def run_lerobot(
+    checkpoint: str, backend: Backend, task: str, data: str | None, timed: int, compared: int
+) -> Results:
+    """LeRobot in the precision of the backend's bundles, then in float32 on the same weights."""
+    import torch
+
+    from export_tools.checkpoint import Checkpoint
+    from export_tools.reference import Precision, Reference, load_weights
+    from export_tools.routing import count_routing, spread
+
+    started = time.monotonic()
+    source = Checkpoint.open(checkpoint)
+    weights = load_weights(source, backend)
+    precision: Precision = "bfloat16" if backend == "cuda" else "float32"
+    policy = Reference(
+        source, task, precision, backend, weights=weights, streamed=False, compiled=True
+    )
+    if backend == "cuda":
+        torch.cuda.synchronize()
+    load_seconds = time.monotonic() - started
+    episode = open_episode(source.settings, Path(data) if data else None)
+    if timed:
+        result = _timed_pass(policy, episode, source.settings, timed, load_seconds)
+        yield "pass", result | {"attention": policy.policy.attention_backend}
+
+    with count_routing(policy.policy.model) as counts:
+        play(policy, episode, 2)
+    if counts:
+        yield "routing", spread(counts)
+
+    if compared and precision != "float32":
+        for actions in iterate_chunks(policy, episode, compared):
+            yield "actions", (precision, actions.tolist())
+        torch.cuda.empty_cache()
+        policy = Reference(source, task, "float32", backend, weights=weights)
+    for actions in iterate_chunks(policy, episode, compared):
+        yield "actions", ("float32", actions.tolist())
+
+
+def _warm_up(settings: PolicySettings) -> int:
+    return max(WARM_UP_CHUNKS, settings.max_context_chunks + 2)  # until the history is full
+
+
+def _timed_pass(
+    player: Player, episode: Episode, settings: PolicySettings, chunks: int, load_seconds: float
+) -> dict[str, Any]:
+    times = time_chunks(player, episode, _warm_up(settings), chunks)
+    return {"load_seconds": load_seconds, "median_ms": float(np.median(times["chunk_ms"])), **times}

@@ -1,0 +1,81 @@
+"""The machine that a benchmark runs on, and the memory that its processes take."""
+
+import os
+import platform
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any
+
+import psutil
+import pynvml
+
+GIB = 2**30
+
+
+def describe(with_gpu: bool) -> dict[str, Any]:
+    facts: dict[str, Any] = {
+        "processor": platform.machine(),
+        "cores": len(os.sched_getaffinity(0)),
+        "gpu": None,
+        "driver": None,
+    }
+    if with_gpu:
+        with suppress(pynvml.NVMLError):
+            facts["gpu"] = pynvml.nvmlDeviceGetName(_gpu())
+            facts["driver"] = pynvml.nvmlSystemGetDriverVersion()
+    for package in ("executorch", "lerobot", "torch", "triton"):
+        with suppress(metadata.PackageNotFoundError):
+            facts[package] = metadata.version(package)
+    return facts
+
+
+def gpu_bytes() -> int | None:
+    """In use on the whole card. None where the driver does not tell, as on a Jetson."""
+    try:
+        return int(pynvml.nvmlDeviceGetMemoryInfo(_gpu()).used)
+    except pynvml.NVMLError:
+        return None
+
+
+def children_bytes() -> int:
+    """Of every process below this one. A page that several share counts once."""
+    total = 0
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error, OSError):
+            memory = process.memory_full_info()
+            total += memory.pss or memory.rss
+    return total
+
+
+@dataclass
+class Peak:
+    gib: float | None = None  # above the first reading
+
+
+@contextmanager
+def watch(read: Callable[[], int | None], seconds: float) -> Iterator[Peak]:
+    """Samples `read` on a thread, this many seconds apart."""
+    peak, before, done = Peak(), read(), threading.Event()
+
+    def sample() -> None:
+        while before is not None and not done.wait(seconds):
+            peak.gib = max(peak.gib or 0.0, ((read() or 0) - before) / GIB)
+
+    thread = threading.Thread(target=sample)
+    thread.start()
+    try:
+        yield peak
+    finally:
+        done.set()
+        thread.join()
+
+
+def _gpu() -> Any:
+    pynvml.nvmlInit()
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[0].strip() or "0"
+    if first.isdecimal():
+        return pynvml.nvmlDeviceGetHandleByIndex(int(first))
+    return pynvml.nvmlDeviceGetHandleByUUID(first)

@@ -1,0 +1,103 @@
+"""Compares a bundle with float32 LeRobot on the same inputs and noise, one after the other."""
+
+import gc
+import math
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from tqdm import tqdm
+
+from export_tools.checkpoint import Checkpoint
+from export_tools.comparison import compare
+from export_tools.episodes import Rows, iterate_chunks, open_episode
+from export_tools.isolated import run_isolated
+from export_tools.reference import Precision, Reference, load_weights
+from praxis_ros.bundle.manifest import Check, Manifest
+from praxis_ros.errors import PraxisError
+
+# A float32 bundle is held to its largest error. Rounding gives about 1e-5; the rest is room for a
+# router's near tie that falls the other way.
+FLOAT32_TOLERANCE = 1e-3
+# In bfloat16 many such ties fall the other way and the largest error says little, for LeRobot too.
+# That bundle is held to its mean error, at this multiple of bfloat16 LeRobot's own.
+BFLOAT16_FACTOR = 2.0
+ACTIVATION_SHARE = 0.1  # of the weights' size
+
+
+def obstacle(checkpoint: Checkpoint, device: str) -> str | None:
+    """Why this machine cannot run the check, if it cannot."""
+    blocks: Counter[str] = Counter()
+    for name in checkpoint.names:
+        stack, _, rest = name.partition(".blocks.")
+        blocks[stack + rest.partition(".")[0]] += math.prod(checkpoint.shape(name))
+    needed = 2 * blocks.total() * (1 + ACTIVATION_SHARE) + 4 * max(blocks.values())
+    _release_memory()
+    free = torch.cuda.mem_get_info()[0] if device == "cuda" else psutil.virtual_memory().available
+    if needed <= free:
+        return None
+    return (
+        f"LeRobot needs {needed / 2**30:.0f} GiB of {'GPU' if device == 'cuda' else 'main'} "
+        f"memory for it, and {free / 2**30:.0f} GiB are free"
+    )
+
+
+def check_bundle(
+    folder: Path, manifest: Manifest, checkpoint: Checkpoint, tolerance: float | None
+) -> Check:
+    """The record for the manifest. Raises if the bundle is off by more than the tolerance."""
+    rig, device = manifest.policy.rig, manifest.backend
+    chunks = manifest.policy.max_context_chunks + 2  # each depth of history, then a moved window
+    episode = open_episode(manifest.policy)
+
+    def collect(who: str, results: Iterable[Rows]) -> list[Any]:
+        return list(tqdm(results, f"Checking: {who}", chunks, unit="chunk"))
+
+    _release_memory()
+    job = "export_tools.comparison:play_bundle"
+    actions = collect(
+        "the bundle", run_isolated(job, with_torch=False, bundle=folder, chunks=chunks)
+    )
+
+    weights = load_weights(checkpoint, device)
+
+    def lerobot(precision: Precision) -> list[Rows]:
+        _release_memory()
+        policy = Reference(checkpoint, manifest.tasks[0].text, precision, device, weights=weights)
+        return collect(f"{precision} LeRobot", iterate_chunks(policy, episode, chunks))
+
+    expected = lerobot("float32")
+    errors = compare(rig, actions, expected)
+    is_float32 = manifest.precision == "float32"
+    if tolerance is None and is_float32:
+        tolerance = FLOAT32_TOLERANCE
+    elif tolerance is None:
+        tolerance = BFLOAT16_FACTOR * compare(rig, lerobot("bfloat16"), expected).mean
+
+    kind, error = ("largest", errors.max) if is_float32 else ("mean", errors.mean)
+    if math.isnan(error) or math.isnan(tolerance):
+        raise PraxisError(
+            "the bundle or LeRobot gave actions that are not finite, so no bundle was written. "
+            "Check that the checkpoint runs in LeRobot."
+        )
+    if error > tolerance:
+        raise PraxisError(
+            f"the bundle's actions differ from float32 LeRobot's: the {kind} error is {error:.3g} "
+            f"of the action range, over the tolerance of {tolerance:.3g}. No bundle was written. "
+            "If that error is acceptable on your robot, allow it with --tolerance."
+        )
+    return Check(
+        reference=f"float32 LeRobot on synthetic frames; the tolerance limits the {kind} error",
+        chunks=chunks,
+        max_error=errors.max,
+        mean_error=errors.mean,
+        tolerance=tolerance,
+    )
+
+
+def _release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()  # does nothing without a GPU

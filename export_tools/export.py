@@ -1,0 +1,99 @@
+"""From a checkpoint to a bundle: validate, encode the tasks, compile, check, then name it."""
+
+import math
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from msgspec.structs import replace
+
+from export_tools import check
+from export_tools.checkpoint import Checkpoint
+from export_tools.compile import build_network, project_task, require_backend
+from export_tools.options import DEFAULT_TASK_TOKENS, MOST_TASK_TOKENS, clean_tasks
+from praxis_ros.bundle.folder import Bundle
+from praxis_ros.bundle.manifest import Backend, Manifest
+from praxis_ros.bundle.writer import BundleWriter
+from praxis_ros.errors import PraxisError
+
+BYTES_PER_WEIGHT = {"cpu": 4, "cuda": 2}
+WEIGHTS_KEPT = 0.9  # a bundle holds at least this share of a checkpoint's values
+
+
+def export_bundle(
+    source: str | Path,
+    output: str | Path,
+    tasks: Sequence[str],
+    backend: Backend | None = None,
+    *,
+    tolerance: float | None = None,
+    checked: bool = True,
+    max_task_tokens: int = DEFAULT_TASK_TOKENS,
+) -> Bundle:
+    """Write a bundle at `output`, or nothing. The default backend is `cuda` if there is a GPU."""
+    tasks = clean_tasks(tasks)
+    backend = backend or ("cuda" if torch.cuda.is_available() else "cpu")
+    require_backend(backend)
+    with BundleWriter(output) as writer:
+        checkpoint = Checkpoint.open(source)
+        _require_disk_space(checkpoint, backend, writer.folder.parent)
+        states = checkpoint.encode_text(tasks)
+        max_task_tokens = _task_capacity(max_task_tokens, max(len(s) for s in states))
+
+        _say(f"Exporting {source} ({checkpoint.settings.rig}) for {backend}.")
+        if checked and (reason := check.obstacle(checkpoint, backend)):
+            _say(f"The bundle cannot be checked here: {reason}. Its manifest will say so.")
+            checked = False
+
+        network = build_network(checkpoint, writer, backend, max_task_tokens)
+        projection = writer.folder / network.text_projection_file
+        manifest = Manifest(
+            backend=backend,
+            precision=network.precision,
+            gpu=network.gpu,
+            origin=checkpoint.origin,
+            policy=checkpoint.settings,
+            check=None,
+            max_task_tokens=max_task_tokens,
+            tasks=tuple(
+                writer.write_task(project_task(projection, t, s, max_task_tokens))
+                for t, s in zip(tasks, states, strict=True)
+            ),
+            programs=network.programs,
+            schedules=network.schedules,
+            weight_files=network.weight_files,
+            text_projection_file=network.text_projection_file,
+            files={},  # the writer lists them
+        )
+        if checked:
+            with writer.preview(manifest) as folder:
+                try:
+                    result = check.check_bundle(folder, manifest, checkpoint, tolerance)
+                    manifest = replace(manifest, check=result)
+                except torch.OutOfMemoryError:
+                    _say("The bundle cannot be checked here: LeRobot ran out of GPU memory.")
+        return writer.commit(manifest)
+
+
+def _task_capacity(wanted: int, longest: int) -> int:
+    if longest > MOST_TASK_TOKENS:
+        raise PraxisError(
+            f"a task has {longest} tokens, and the limit is {MOST_TASK_TOKENS}. Shorten it."
+        )
+    return wanted if longest <= wanted else math.ceil(longest / 16) * 16
+
+
+def _require_disk_space(checkpoint: Checkpoint, backend: Backend, folder: Path) -> None:
+    values = sum(math.prod(checkpoint.shape(name)) for name in checkpoint.names)
+    size, free = values * BYTES_PER_WEIGHT[backend], shutil.disk_usage(folder).free
+    if free < WEIGHTS_KEPT * size:
+        raise PraxisError(
+            f"the {backend} bundle takes about {size / 1e9:.1f} GB, and {folder} has "
+            f"{free / 1e9:.1f} GB free. Make room, or choose another output."
+        )
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr)

@@ -1,0 +1,45 @@
+"""Validation of what users type. It needs no torch, so a mistake is reported at once."""
+
+import argparse
+import math
+from collections.abc import Callable, Sequence
+
+from praxis_ros.errors import PraxisError
+
+DEFAULT_TASK_TOKENS = 64
+MOST_TASK_TOKENS = 512
+
+
+def clean_tasks(texts: Sequence[str]) -> list[str]:
+    """The distinct texts in order, without the white space or byte-order mark around them."""
+    tasks = list(dict.fromkeys(text.removeprefix("\ufeff").strip() for text in texts))
+    if not tasks or "" in tasks:
+        raise PraxisError('a task is empty. Say what to do, as in --task "Open the drawer".')
+    for task in tasks:
+        try:
+            task.encode()
+        except UnicodeEncodeError:
+            raise PraxisError(f"the task {task!r} is not UTF-8 text. Type it again.") from None
+    return tasks
+
+
+def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
+    """An argparse type."""
+
+    def parse(word: str) -> int:
+        if not (word.strip().isdecimal() and lowest <= int(word) <= highest):
+            raise argparse.ArgumentTypeError(f"give a whole number from {lowest} to {highest}")
+        return int(word)
+
+    return parse
+
+
+def tolerance(word: str) -> float:
+    """An argparse type."""
+    try:
+        value = float(word)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise argparse.ArgumentTypeError("give a fraction of the action range, such as 0.001")
+    return value

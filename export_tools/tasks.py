@@ -1,0 +1,51 @@
+"""Adds tasks to a finished bundle."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from export_tools import hub, text
+from export_tools.compile import project_task
+from praxis_ros.bundle import writer
+from praxis_ros.bundle.folder import Bundle
+from praxis_ros.bundle.weights import read_tensors
+from praxis_ros.bundle.writer import EncodedTask
+from praxis_ros.errors import PraxisError
+
+# Two runs of one text encoder differ by bfloat16 rounding; two encoders differ by about 1.
+SAME_ENCODER_DIFFERENCE = 0.1
+
+
+def add_tasks(bundle: Bundle, tasks: Sequence[str], text_encoder: str | None = None) -> Bundle:
+    """Add all of the tasks or none. `text_encoder` replaces the place that the manifest names."""
+    manifest = bundle.manifest
+    try:
+        source = hub.fetch_folder(text_encoder or manifest.origin.text_encoder, "the text encoder")
+    except PraxisError as error:
+        raise PraxisError(f"{error} Name its new place with --text-encoder.") from error
+    encoder = text.load_text_encoder(source, manifest.origin.text_padding)
+
+    def project(task: str) -> EncodedTask:
+        states = text.encode(encoder, task)
+        if len(states) > manifest.max_task_tokens:
+            raise PraxisError(
+                f"the task {task!r} has {len(states)} tokens, and this bundle takes "
+                f"{manifest.max_task_tokens}. Shorten it, or export again with --max-task-tokens."
+            )
+        projection = bundle.path / manifest.text_projection_file
+        return project_task(projection, task, states, manifest.max_task_tokens)
+
+    # The wrong encoder would give the robot a task that means nothing, and no error.
+    known = bundle.task()
+    try:
+        fresh = project(known.text).tensors["text"].astype(np.float32)
+        stored = read_tensors(bundle.path / known.file)["text"].astype(np.float32)
+        is_same = np.linalg.norm(fresh - stored) <= SAME_ENCODER_DIFFERENCE * np.linalg.norm(stored)
+    except (PraxisError, RuntimeError):  # more tokens, or another width
+        is_same = np.False_
+    if not is_same:
+        raise PraxisError(
+            f"the text encoder in {source} does not reproduce the bundle's task {known.text!r}. "
+            "Give the one that the bundle was exported with, in --text-encoder."
+        )
+    return writer.add_tasks(bundle.path, [project(task) for task in tasks])

@@ -1,0 +1,182 @@
+import json
+import shutil
+
+import huggingface_hub
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from export_tools.checkpoint import Checkpoint
+from praxis_ros.errors import PraxisError
+
+EXPERTS = "backbone.encoder.core.blocks.1.ffn.routed.down_weight"
+
+
+@pytest.fixture
+def folder(tiny_checkpoint, tmp_path):
+    return shutil.copytree(tiny_checkpoint, tmp_path / "moved here")
+
+
+def edit_config(folder, change):
+    config = json.loads((folder / "config.json").read_text())
+    change(config)
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def edit_weights(folder, change):
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    change(tensors)
+    save_file(tensors, path)
+
+
+def shard(folder, prefix="model."):
+    """Split the weights with the function that LeRobot saves with."""
+    stored = load_file(folder / "model.safetensors")
+    tensors = {prefix + k[6:]: v.clone() for k, v in stored.items() if k.startswith("model.")}
+    (folder / "model.safetensors").unlink()
+    huggingface_hub.save_torch_state_dict(tensors, folder, max_shard_size="1MB")
+    shards = sorted(folder.glob("model-*.safetensors"))
+    assert len(shards) > 2
+    return shards
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[:-100])
+
+
+def assert_same(checkpoint, original):
+    expected = Checkpoint.open(original)
+    assert (checkpoint.names, checkpoint.settings) == (expected.names, expected.settings)
+    for name in expected.names:
+        assert torch.equal(checkpoint.tensor(name), expected.tensor(name)), name
+
+
+def test_tensors_are_the_stored_ones(tiny_checkpoint):
+    checkpoint = Checkpoint.open(tiny_checkpoint)
+    stored = load_file(tiny_checkpoint / "model.safetensors")
+    assert torch.equal(checkpoint.tensor(EXPERTS), stored[f"model.{EXPERTS}"])
+    assert checkpoint.shape(EXPERTS) == (8, 32, 64)
+
+
+def test_vae_is_rounded_through_float16_as_in_lerobot(folder):
+    tensors = torch.load(folder / "vae.pth", weights_only=True)
+    tensors["conv1.bias"][0] = 1 + 2**-8 + 2**-13  # bfloat16 alone would round this up
+    torch.save(tensors, folder / "vae.pth")
+    assert Checkpoint.open(folder).tensor("vae.conv1.bias")[0] == 1
+
+
+def test_settings_are_the_checkpoints_own(folder):
+    changes = {"num_steps": 5, "t_shift": 8.0, "cfg_scale": 3.0, "n_action_steps": 12, "seed": 7}
+    edit_config(folder, lambda config: config.update(changes, max_context_chunks=3, device="cuda"))
+    settings = Checkpoint.open(folder).settings
+    sampler = settings.sampler
+    assert (sampler.steps, sampler.time_shift, sampler.action_guidance) == (5, 8.0, 3.0)
+    assert (settings.played_rows, settings.seed, settings.max_context_chunks) == (12, 7, 3)
+    assert (settings.rig, settings.views) == ("droid", ("exterior", "wrist"))
+
+
+def test_a_moved_checkpoint_uses_its_own_text_encoder(folder):
+    checkpoint = Checkpoint.open(folder)
+    assert checkpoint.origin.text_encoder == str(folder / "text_encoder")
+    task, padded, blank = checkpoint.encode_text(["Wave", " Wave\n", checkpoint.blank_caption])
+    assert (task.shape, blank.shape) == ((4, 64), (1, 64))
+    assert torch.equal(task, padded)
+
+
+@pytest.mark.parametrize("prefix", ["model.", ""])
+def test_shards_give_the_same_tensors(folder, tiny_checkpoint, prefix):
+    shard(folder, prefix)
+    assert_same(Checkpoint.open(folder), tiny_checkpoint)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows_reads_the_same(folder, tiny_checkpoint, encoding):
+    path = folder / "config.json"
+    path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+    assert_same(Checkpoint.open(folder), tiny_checkpoint)
+
+
+@pytest.fixture
+def hub(folder, monkeypatch):
+    """A stand-in for the Hub's client. Returns the downloads that were asked for."""
+    repositories = {"lab/policy": folder, "lab/text": folder / "text_encoder", "lab/vae": folder}
+    asked = []
+
+    def snapshot_download(name, revision=None, allow_patterns=None):
+        asked.append((name, revision, allow_patterns))
+        if name not in repositories:
+            raise OSError("404 Client Error.\nRepository Not Found")
+        return str(repositories[name])
+
+    def hf_hub_download(name, file, revision=None):
+        return f"{snapshot_download(name, revision, [file])}/{file}"
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hf_hub_download)
+    return asked
+
+
+def test_a_repository_id_is_downloaded(folder, tiny_checkpoint, hub):
+    shard(folder)
+    edit_config(folder, lambda c: c.update(vae_id="lab/vae:vae.pth", text_encoder_id="lab/text"))
+    checkpoint = Checkpoint.open("lab/policy@v2")
+    assert_same(checkpoint, tiny_checkpoint)
+    assert (checkpoint.origin.checkpoint, checkpoint.origin.text_encoder) == (
+        "lab/policy@v2",
+        "lab/text",
+    )
+    assert ("lab/policy", "v2", None) in hub
+
+
+def test_another_policys_weights_are_not_downloaded(folder, hub):
+    edit_config(folder, lambda config: config.update(type="act"))
+    with pytest.raises(PraxisError, match='policy "act"'):
+        Checkpoint.open("lab/policy")
+    assert hub == [("lab/policy", None, ["config.json"])]
+
+
+def test_an_unknown_repository_is_named(hub):
+    with pytest.raises(PraxisError, match=r"lab/typo is not on this machine.*404"):
+        Checkpoint.open("lab/typo")
+
+
+def unwrap(config):
+    inner = config["model_config"]
+    config.clear()
+    config.update(inner)
+
+
+def model_config(change):
+    return lambda folder: edit_config(folder, lambda config: change(config["model_config"]))
+
+
+FAULTS = {
+    "does not exist": shutil.rmtree,
+    "has no config.json": lambda f: (f / "config.json").unlink(),
+    "is not valid JSON": lambda f: cut(f / "config.json"),
+    "Runway's own format": lambda f: edit_config(f, unwrap),
+    "base checkpoint": model_config(lambda c: c.update(embodiment="base")),
+    "format_version 3": model_config(lambda c: c.update(format_version=3)),
+    "'dim' is missing": model_config(lambda c: c["backbone"].pop("dim")),
+    "num_steps must be": lambda f: edit_config(f, lambda c: c.update(num_steps=0)),
+    "novelty": lambda f: edit_config(f, lambda c: c.update(novelty=1)),
+    "neither model.safetensors": lambda f: (f / "model.safetensors").unlink(),
+    r"model-00002.* is missing": lambda f: shard(f)[1].unlink(),
+    r"model-00002.* is truncated": lambda f: cut(shard(f)[1]),
+    "git lfs pull": lambda f: shard(f)[0].write_text("version https://git-lfs.github.com/spec/v1"),
+    f"lacks 1 .*{EXPERTS}": lambda f: edit_weights(f, lambda t: t.pop(f"model.{EXPERTS}")),
+    "has the shape": model_config(lambda c: c["backbone"]["moe"].update(expert_hidden=48)),
+    "not a whole Wan2.2 VAE": lambda f: cut(f / "vae.pth"),
+    "more than tensors": lambda f: torch.save(
+        {"encoder.conv1.weight": shutil.Error()}, f / "vae.pth"
+    ),
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_faulty_checkpoint_is_refused_in_one_line(folder, message):
+    FAULTS[message](folder)
+    with pytest.raises(PraxisError, match=message) as raised:
+        Checkpoint.open(folder)
+    assert "\n" not in str(raised.value)
