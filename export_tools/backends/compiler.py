@@ -17,6 +17,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from types import ModuleType
 
+from export_tools.cache import cache_folder
 from export_tools.kernels.launch import Chip
 from export_tools.model.graph import Stage
 from praxis_ros.errors import PraxisError
@@ -26,10 +27,6 @@ type Job = tuple[str, Stage, Chip | None, Path]
 SOURCES = ("model", "kernels", "backends")  # all that a program's code comes from
 DONE = "compiled: "
 LOG_TAIL_LINES = 25
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("PRAXIS_CACHE") or Path.home() / ".cache" / "praxis_ros")
 
 
 def compile_stages(stages: Mapping[str, Stage], chip: Chip | None) -> Iterator[tuple[str, Path]]:
