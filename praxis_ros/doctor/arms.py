@@ -37,7 +37,7 @@ def check_arms(settings: Settings, watch: Watch) -> Iterator[Finding]:
             frames = f"from {arm.base_frame} to {arm.tool_frame} by {arm.pose.source}"
             yield ok("frames", f"{group}: the flange is at {place} m, turned {turn}°; {frames}")
     for stream in watch.last.streams if watch.last else ():
-        if stream.stamp is None and stream.name.startswith("TF from"):
+        if stream.stamp is None and stream.name.startswith("TF from") and "/tf" in watch.traffic:
             fix = "Set the arm's base_frame and tool_frame to frames of one tree"
             yield error("frames", f"there is no {stream.name}", fix)
 

@@ -26,7 +26,7 @@ def examine(
     inputs = Inputs(settings, views, resolve)
     findings, present = [], {}
     for name, kind in inputs.topics.items():
-        if problem := topic_problem(name, kind, scene.topics, scene.place):
+        if problem := topic_problem(inputs, name, scene.topics, scene.place):
             findings.append(error("topics", *problem))
         elif name in scene.topics and scene.topics[name].count:
             present[name] = kind
@@ -40,7 +40,7 @@ def examine(
         text = f"use_sim_time is set, and nothing publishes {CLOCK_TOPIC}"
         findings.append(error("stamps", text, "Play the bag with --clock, or start the simulator"))
     camera_topics = {view: camera.topic for view, camera in inputs.cameras.items()}
-    findings += check_faults(watch)
+    findings += check_faults(scene, watch)
     findings += check_arms(settings, watch)
     findings += check_cameras(settings.rig, watch.frames, camera_topics)
     if scene.is_live:

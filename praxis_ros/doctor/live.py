@@ -18,9 +18,10 @@ from praxis_ros.inputs import Kind
 from praxis_ros.replay.bags import Message, Topic
 from praxis_ros.ros.subscriptions import Subscription
 
-# Discovery has no end. It counts as done when the graph has not changed for a while.
-QUIET_SECONDS, MAX_DISCOVERY_SECONDS = 1.5, 8.0
-MAX_MATCHING_SECONDS = 3.0
+# Discovery has no end. It counts as done when the graph has not changed for a while. A
+# participant that missed our greeting is heard only at its next announcement, up to 3 s later.
+QUIET_SECONDS, MIN_DISCOVERY_SECONDS, MAX_DISCOVERY_SECONDS = 1.5, 3.5, 10.0
+MAX_MATCHING_SECONDS = 6.0
 POLL_SECONDS = 0.005
 
 
@@ -45,10 +46,9 @@ class LiveScene:
         self._node, self._executor, self._seconds = node, executor, seconds
         self._rates: dict[str, float] = {}
         self.topics: Mapping[str, Topic] = {}
-        began = changed = time.monotonic()
-        while (now := time.monotonic()) < min(
-            changed + QUIET_SECONDS, began + MAX_DISCOVERY_SECONDS
-        ):
+        began = time.monotonic()
+        end = began + MIN_DISCOVERY_SECONDS
+        while (now := time.monotonic()) < min(end, began + MAX_DISCOVERY_SECONDS):
             time.sleep(0.1)
             topics = {}
             for name, types in node.get_topic_names_and_types():
@@ -56,7 +56,8 @@ class LiveScene:
                 topics[name] = Topic(
                     name, offers[0].type if offers else types[0], "cdr", len(offers)
                 )
-            changed = changed if topics == self.topics else now
+            if topics != self.topics or len(node.get_node_names()) < 2:
+                end = max(end, now + QUIET_SECONDS)
             self.topics = topics
 
     def publishers(self, topic: str) -> list[Endpoint]:

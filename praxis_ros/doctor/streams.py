@@ -8,6 +8,7 @@ from praxis_ros.doctor.scene import Scene
 from praxis_ros.doctor.watch import Watch
 from praxis_ros.inputs import OTHER_CLOCK, SECOND, Kind
 from praxis_ros.outputs import MessageBuilder
+from praxis_ros.replay.sources import OTHER_CLOCK_FIX
 from praxis_ros.replay.writer import make_message
 from praxis_ros.settings import NODE_NAME, Settings
 
@@ -36,6 +37,10 @@ def check_topic(scene: Scene, watch: Watch, name: str, kind: Kind) -> Iterator[F
         return
     if kind.latched or kind is Kind.STOP:
         yield ok("topics", f"{name}: {scene.topics[name].type}")
+        return
+
+    if traffic.count == 1:
+        yield error("rates", f"only one message came on {name}", "Check that its driver streams")
         return
 
     rate = scene.rate_hz(name) or traffic.rate_hz
@@ -74,12 +79,14 @@ def check_topic(scene: Scene, watch: Watch, name: str, kind: Kind) -> Iterator[F
         )
 
 
-def check_faults(watch: Watch) -> Iterator[Finding]:
+def check_faults(scene: Scene, watch: Watch) -> Iterator[Finding]:
     """What would have stopped the arm."""
     for fault in watch.faults.values():
         cause = fault.stop.cause
         fix = FIXES.get(cause, "Check the driver that publishes it")
         found = from_message(SUBJECTS.get(cause, "inputs"), fault.stop.message, fix)
+        if cause is Cause.OTHER_CLOCK and not scene.is_live:
+            found = found._replace(fix=OTHER_CLOCK_FIX)
         share = f"{fault.ticks} of {watch.ticks} ticks, first at {fault.seconds:.1f} s"
         yield found._replace(text=f"{found.text} ({share})")
 

@@ -9,6 +9,7 @@ import numpy as np
 from praxis_ros.control import Cause, Stop
 from praxis_ros.control.input_guard import InputGuard
 from praxis_ros.doctor.scene import Scene
+from praxis_ros.errors import PraxisError
 from praxis_ros.inputs import SECOND, Frame, Inputs, Kind, Reading, Values
 from praxis_ros.replay.bags import Message
 from praxis_ros.replay.sources import tick_through
@@ -80,16 +81,16 @@ class Watch:
         self.ticks = 0
         self._settings, self._inputs = settings, inputs
         self._guard = InputGuard(settings.guard)
-        self._start = 0
+        self._start = self._now = 0
 
     def run(self, scene: Scene, topics: Mapping[str, Kind]) -> None:
         messages = self._counted(scene.listen(topics, self._settings.use_sim_time), topics)
         # Ticks begin with the first message, so that one silent topic does not hide the others.
         for now, reading, _ in tick_through(messages, self._inputs, required=()):
             self._add(now, reading)
-        if self.traffic:
-            now = max(traffic.last for traffic in self.traffic.values())
-            self._add(now, self._inputs.read(now))
+        end = max((traffic.last for traffic in self.traffic.values()), default=0)
+        if end > self._now:
+            self._add(end, self._inputs.read(end))
 
     def _counted(
         self, messages: Iterator[Message], topics: Mapping[str, Kind]
@@ -104,7 +105,7 @@ class Watch:
     def _add(self, now: int, reading: Reading) -> None:
         if not self.ticks:
             self._start = now
-        self.ticks, self.last = self.ticks + 1, reading
+        self.ticks, self.last, self._now = self.ticks + 1, reading, now
         for view, frame in reading.frames.items():
             if self.ticks <= SETTLING_TICKS or view not in self.frames:
                 self.frames[view] = frame
@@ -115,6 +116,13 @@ class Watch:
             ("", check(reading))
             for check in (guard.stop_topic, guard.unusable, guard.state_not_finite)
         ]
+        for view, camera in self._inputs.cameras.items():
+            if reading.problem and view not in reading.frames and camera.topic in self.traffic:
+                try:  # a reading names only its first problem
+                    camera.read([])
+                except PraxisError as error:
+                    if str(error) != reading.problem:
+                        stops.append(("", Stop(Cause.BAD_INPUT, str(error))))
         for stream in reading.streams:
             if stream.stamp is not None:
                 stop = guard.other_clock(stream) or guard.stale(now, stream)

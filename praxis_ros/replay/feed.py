@@ -8,14 +8,14 @@ from typing import Any
 from tqdm import tqdm
 
 from praxis_ros.bundle.folder import Bundle
-from praxis_ros.control import PERIOD, RATE_HZ, Controller, Stop, Tick
+from praxis_ros.control import PERIOD, RATE_HZ, Cause, Controller, Stop, Tick
 from praxis_ros.errors import PraxisError
 from praxis_ros.inputs import SECOND
 from praxis_ros.policy.canvas import Canvas
 from praxis_ros.replay.bags import Bag
 from praxis_ros.replay.driver import with_tiles
 from praxis_ros.replay.recording import Recording, is_recording
-from praxis_ros.replay.sources import BagSource, Moment, recorded_moments, resolver
+from praxis_ros.replay.sources import OTHER_CLOCK_FIX, BagSource, Moment, recorded_moments, resolver
 from praxis_ros.replay.writer import Chains, configured_chains
 from praxis_ros.settings import Settings, flatten, load_settings
 from praxis_ros.settings.files import NODE_NAME, read_values
@@ -116,6 +116,8 @@ class Feed:
         why = stop.message if stop else "it has no tick with a message from every input"
         if self.recording is not None:
             why = "the node never began an episode" + (f" ({stop.message})" if stop else "")
+        elif stop and stop.cause is Cause.OTHER_CLOCK:
+            why = f"{stop.message.partition('. ')[0]}. {OTHER_CLOCK_FIX}"
         notes = "".join(f" Note that {warning}." for warning in self.bag.warnings[:3])
         return (
             f"the policy could not run on {self.bag.path}: {why.rstrip('.')}.{notes} "

@@ -7,7 +7,7 @@ from typing import Any
 
 import praxis_ros
 from praxis_ros.bundle.folder import Bundle
-from praxis_ros.control import Controller, LocalInference, RunLog
+from praxis_ros.control import Cause, Controller, LocalInference, RunLog
 from praxis_ros.replay import journal
 from praxis_ros.replay.driver import Reenactment, run_freely, without_limits
 from praxis_ros.replay.feed import Feed
@@ -60,6 +60,11 @@ def replay(
                 log.add(tick)
                 trace.add(tick, feed.chains)
                 writer.write(run.entry(number, tick, controller.task), feed.chains)
+            if not reenactment and log.statistics.stop_counts[Cause.NOT_FOLLOWING]:
+                notes.append(
+                    "A recorded arm cannot follow, so not_following only says that the policy "
+                    "went another way. --ignore-limits plays on without those stops."
+                )
             extra = {
                 "torch_loaded": "torch" in sys.modules,
                 "bag": str(feed.bag.path),

@@ -15,9 +15,13 @@ from praxis_ros.settings import Settings
 # After this much silence every input is stale whatever the config says, and ticks skip ahead.
 LONGEST_SILENCE = 6 * SECOND
 MAX_LISTED_TOPICS = 12
+OTHER_CLOCK_FIX = (
+    "If the bag has /clock, set use_sim_time; if it was converted or recorded a second time, "
+    "set guard.use_stamps to false"
+)
 CLOCK_TOPIC, CLOCK_TYPE = "/clock", "rosgraph_msgs/msg/Clock"
 SETTING_FOR = {
-    Kind.IMAGE: "cameras.<view>.topic",
+    Kind.IMAGE: "cameras.{view}.topic",
     Kind.JOINTS: "the arm's joint_topics",
     Kind.POSE: "the arm's pose.topic",
     Kind.TF: "another pose.source for the arm",
@@ -40,10 +44,12 @@ def resolver(namespace: str) -> Callable[[str], str]:
 
 
 def topic_problem(
-    name: str, kind: Kind, topics: Mapping[str, Topic], place: str
+    inputs: Inputs, name: str, topics: Mapping[str, Topic], place: str
 ) -> tuple[str, str] | None:
     """What is wrong with a configured topic in a bag or a graph, and the fix."""
-    found = topics.get(name)
+    kind, found = inputs.topics[name], topics.get(name)
+    view = next((view for view, camera in inputs.cameras.items() if camera.topic == name), "")
+    setting = SETTING_FOR[kind].format(view=view)
     if found is None or not found.count:
         if kind.optional:
             return None
@@ -59,11 +65,11 @@ def topic_problem(
         types = " or ".join(kind.types)
         return (
             f"{problem}, and no topic of type {types}",
-            f"Provide one and set {SETTING_FOR[kind]}",
+            f"Provide one and set {setting}",
         )
     nearest = difflib.get_close_matches(name, others, MAX_LISTED_TOPICS, cutoff=0)
     more = f" and {len(others) - len(nearest)} more" if len(others) > len(nearest) else ""
-    return problem, f"Set {SETTING_FOR[kind]}; of the right type are {', '.join(nearest)}{more}"
+    return problem, f"Set {setting}; of the right type are {', '.join(nearest)}{more}"
 
 
 class BagSource:
@@ -78,8 +84,8 @@ class BagSource:
             raise PraxisError(f"{bag.path} holds no messages. {_warnings(bag)}Give another bag.")
         problems = [
             f"\n  {found[0]}. {found[1]}."
-            for name, kind in self.inputs.topics.items()
-            if (found := topic_problem(name, kind, bag.topics, "the bag"))
+            for name in self.inputs.topics
+            if (found := topic_problem(self.inputs, name, bag.topics, "the bag"))
         ]
         if problems:
             raise PraxisError(

@@ -205,7 +205,7 @@ def test_a_missing_topic_lists_those_of_the_right_type(tmp_path, replay, capsys)
     bag = write_bag(tmp_path / "bag", ((t, f"/cell{topic}", m) for t, topic, m in messages))
     replay(bag, status=2)
     message = capsys.readouterr().err
-    assert "no topic /wrist/image_raw. Set cameras.<view>.topic" in message
+    assert "no topic /wrist/image_raw. Set cameras.wrist.topic" in message
     assert "are /cell/wrist/image_raw, /cell/exterior/image_raw." in message
     assert "are /cell/joint_states." in message
     output = replay(bag, "--namespace", "cell")

@@ -64,7 +64,7 @@ function roundSteps(low, high, count) {
   return Array.from({ length: Math.floor(high / step) - first + 1 }, (_, i) => (first + i) * step);
 }
 
-const short = (value, digits = 4) => String(Number(value.toPrecision(digits)));
+const short = (value) => String(Number(value.toPrecision(6)));
 
 function nearest(times, time) {
   let best = 0;
@@ -111,10 +111,10 @@ function timeChart(figure, chart) {
     const level = (v, ...look) => stroke(pen, [[MARGIN.left, y(v)], [right, y(v)]], ...look);
     for (const value of roundSteps(low, high, 4)) {
       level(value, "grid");
-      label(pen, short(value, 6), MARGIN.left - 6, y(value) + 4, "right");
+      label(pen, short(value), MARGIN.left - 6, y(value) + 4, "right");
     }
     for (const t of roundSteps(...span, width / 60)) {
-      if (x(t) < width - 16) label(pen, `${short(t, 6)} s`, x(t), height - 3, "center");
+      if (x(t) < width - 16) label(pen, `${short(t)} s`, x(t), height - 3, "center");
     }
     pen.beginPath();
     pen.rect(MARGIN.left - 3, 0, right - MARGIN.left + 6, bottom + 3);
@@ -135,7 +135,8 @@ function timeChart(figure, chart) {
       if (line.dots) points.forEach((point) => point && dot(pen, point, `c${line.colour}`, 2.5));
       else stroke(pen, points, `c${line.colour}`, 1.5);
       const value = (line.high ?? line.low)[at] ?? null;
-      entries[number].textContent = value === null ? line.name : `${line.name} ${short(value)}`;
+      const text = value?.toFixed(Math.min(Math.max(2 - Math.floor(Math.log10(high - low)), 0), 9));
+      entries[number].textContent = `${line.name} ${text ?? ""}`;
     });
     upright(cursor, "ink", 1, 0.35);
     if (selecting !== null) upright(selecting, "ink", 1, 0.35);

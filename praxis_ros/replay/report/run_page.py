@@ -60,17 +60,17 @@ def run_page(trace: Trace, run: Run, source: str, warnings: Sequence[str]) -> st
 
 def _figures(trace: Trace) -> Iterator[tuple[str, str, str]]:
     statistics = trace.statistics
-    yield f"{trace.seconds:.1f} s", "long", ""
+    yield f"{trace.seconds:.1f} s", "duration", ""
     yield f"{statistics.actions:,}", f"actions in {statistics.chunks:,} chunks", ""
     stops = statistics.stop_counts.total() - statistics.stop_counts[Cause.REQUESTED]
     yield f"{stops:,}", "guard stops", "bad" if stops else "good"
     measure, unit = _main_measure(trace)
     if (lead := trace.spreads[f"lead {measure}"]).count:
-        yield f"{lead.mean:.1f} {unit}", "from the recorded arm, mean", ""
+        yield f"{lead.mean:.1f} {unit}", "mean gap to the arm", ""
     if (seam := trace.spreads[f"seam {measure}"]).count:
         yield f"{seam.largest:.1f} {unit}", "largest seam", ""
     if (compute := trace.spreads["compute"]).count:
-        yield f"{compute.mean:.0f} ms", "to compute a chunk, mean", ""
+        yield f"{compute.mean:.0f} ms", "mean chunk compute", ""
 
 
 def _main_measure(trace: Trace) -> tuple[str, str]:

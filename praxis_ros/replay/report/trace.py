@@ -121,7 +121,7 @@ class Trace:
             self._unwrapped = before + rig.difference(state, before)
         if tick.plan is not None:
             self._upcoming = tick.plan
-        elif tick.result is not None and tick.stop is not None:
+        elif tick.stop and tick.result and tick.result.request.episode == tick.episode:
             self._upcoming = tick.result.rows
         planned = self._upcoming[0] if len(self._upcoming) else None
         self._upcoming = self._upcoming[1:]
@@ -175,10 +175,9 @@ class Trace:
 
     def _timing(self, tick: Tick) -> None:
         if tick.result is not None:
-            times = {
-                "compute": 1000 * tick.result.seconds,
-                "wait": (tick.time - tick.result.request.time) / 1e6,
-            }
+            times = {"compute": 1000 * tick.result.seconds}
+            if tick.plan is not None:
+                times["wait"] = (tick.time - tick.result.request.time) / 1e6
             self.chunks.add(self.seconds, times)
             for name, value in times.items():
                 self.spreads[name].add(self.seconds, value)

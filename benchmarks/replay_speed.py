@@ -1,0 +1,97 @@
+"""Replay's speed and memory on a bag and on one ten times as long.
+
+    python benchmarks/replay_speed.py BUNDLE --data DIR [--seconds 6] [--form mcap|sqlite3|jpeg]
+
+The bag has two 1280x720 cameras at 30 Hz, filled from the DROID episode under DIR, and joints at
+1 kHz. A raw bag takes 220 MB a second of the temporary folder.
+"""
+
+import argparse
+import heapq
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "test"))
+
+from support import bags
+from support.browser import open_page
+
+CAMERA_HZ, JOINT_HZ, DISTINCT_FRAMES = 30, 1000, 16
+# `praxis`, then its peak memory in KiB. getrusage would include this script's own.
+MEASURED = """
+import re, sys
+from praxis_ros.cli import main
+status = main()
+print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+sys.exit(status)
+"""
+
+
+def messages(rows, seconds, encoding, size):
+    def camera(view):
+        stills = [cv2.resize(row[0][view], size) for row in rows[:: len(rows) // DISTINCT_FRAMES]]
+        images = [bags.image(still, 0, encoding) for still in stills]
+        for number in range(round(seconds * CAMERA_HZ)):
+            now = bags.START_NS + number * 10**9 // CAMERA_HZ
+            image = images[number % len(images)]
+            image.header = bags.header(now)
+            yield now, f"/{view}/image_raw", image
+
+    def joints():
+        for number in range(round(seconds * JOINT_HZ)):
+            now = bags.START_NS + number * 10**9 // JOINT_HZ
+            _, angles, closure = rows[number * 15 // JOINT_HZ % len(rows)]
+            positions = np.append(angles, 0.04 * (1 - closure))
+            yield now, "/joint_states", bags.joint_state(bags.FR3_JOINTS, positions, now)
+
+    return heapq.merge(camera("exterior"), camera("wrist"), joints(), key=lambda item: item[0])
+
+
+def measure(bundle, bag, output):
+    command = [sys.executable, "-c", MEASURED, "replay", bag, "--bundle", bundle]
+    command += ["--output", output, "--ignore-limits"]
+    printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    summary = json.loads((output / "summary.json").read_text())
+    report = output / "report.html"
+    started = time.perf_counter()
+    open_page(report, output / "report.png")
+    own_seconds = summary["wall_s"] - summary["inference_s"]
+    return {
+        **{name: summary[name] for name in ("duration_s", "actions", "wall_s", "inference_s")},
+        "times_real_time_without_inference": round(summary["duration_s"] / own_seconds, 1),
+        "peak_memory_mib": int(printed.split()[-1]) // 1024,
+        "report_mb": round(report.stat().st_size / 1e6, 2),
+        "browser_start_to_screenshot_s": round(time.perf_counter() - started, 1),
+        "load_average": round(os.getloadavg()[0], 1),
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("bundle", type=Path)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--seconds", type=float, default=6.0, help="of the shorter bag")
+    parser.add_argument("--form", choices=("mcap", "sqlite3", "jpeg"), default="mcap")
+    parser.add_argument("--width", type=int, default=1280)
+    arguments = parser.parse_args()
+    rows = bags.droid_rows(arguments.data)
+    encoding, storage = ("jpeg", "mcap") if arguments.form == "jpeg" else ("bgra8", arguments.form)
+    size = (arguments.width, arguments.width * 9 // 16)
+    for seconds in (arguments.seconds, 10 * arguments.seconds):
+        with tempfile.TemporaryDirectory() as folder:
+            stream = messages(rows, seconds, encoding, size)
+            bag = bags.write_bag(Path(folder, "bag"), stream, storage)
+            os.sync()
+            print(json.dumps(measure(arguments.bundle, bag, Path(folder, "output"))), flush=True)
+
+
+if __name__ == "__main__":
+    main()

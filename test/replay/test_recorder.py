@@ -1,0 +1,241 @@
+import dataclasses
+import random
+import threading
+
+import numpy as np
+import pytest
+from mcap.reader import make_reader
+from support.bags import made_up_rows
+from support.cell import Cell, cell_settings
+from support.manifests import TASKS
+from support.replay import ChecksumPolicy, praxis, small_bundle, summary_of
+
+from praxis_ros.control import PERIOD, InferenceError, LocalInference, RunLog
+from praxis_ros.errors import PraxisError
+from praxis_ros.replay import journal, recorder
+from praxis_ros.replay.bags import Bag
+from praxis_ros.replay.recorder import Recorder
+from praxis_ros.replay.recording import Recording
+from praxis_ros.replay.report import report_recording
+from praxis_ros.replay.writer import RunWriter
+
+
+class Erratic(LocalInference):
+    """Takes another time for each chunk, and fails when told to."""
+
+    def __init__(self, policy, seed):
+        super().__init__(policy)
+        self._random, self.fails = random.Random(seed), False
+
+    def request(self, request):
+        self.latency = self._random.choice([0.1, 0.2, 0.35, 0.6, 0.6, 1.3])
+        super().request(request)
+
+    def poll(self, now):
+        if self.fails:
+            self.fails = False
+            raise InferenceError("the inference process died")
+        return super().poll(now)
+
+
+class Live:
+    """A cell whose controller is recorded, as the node's is."""
+
+    def __init__(self, folder, bundle, dice=0, **values):
+        settings = cell_settings(bundle.manifest.policy.rig, values)
+        self.cell = Cell(settings, inference=Erratic(ChecksumPolicy(bundle), dice))
+        self.path, self.folder = folder / "run.mcap", folder / "live"
+        self.recorder = Recorder(self.path, settings, bundle, self.cell.controller)
+        self.cell.controller = self.recorder
+        self._log = RunLog(self.folder, settings.rig)
+        self.recorder.start(float("inf"))
+
+    def run(self, count, deliveries=None):
+        for _ in range(count):
+            self._log.add(self.cell.tick(deliveries))
+
+    def close(self):
+        self.recorder.close()
+        return self._log.close()
+
+
+def same_actions(live, output):
+    return (live.folder / "actions.csv").read_bytes() == (output / "actions.csv").read_bytes()
+
+
+@pytest.mark.parametrize("mode", ["synchronous", "overlap"])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_run_with_everything_in_it_replays_exactly(tmp_path, bundle, replay, mode, seed):
+    live = Live(tmp_path, bundle, seed, **{"schedule.mode": mode, "seed": 40 + seed})
+    cell, door, dice = live.cell, live.recorder, random.Random(seed)
+
+    def jump(ticks):
+        cell.now += ticks * PERIOD
+
+    def poison():
+        state, cell.state = cell.state, np.full(7, np.nan)
+        live.run(1)
+        cell.state = state
+
+    events = [
+        door.reset,
+        lambda: door.set_task(TASKS[1]),
+        lambda: (door.stop("lunch"), live.run(5)),
+        lambda: live.run(8, deliveries=[]),
+        lambda: setattr(cell.inference, "fails", True),
+        lambda: jump(2),
+        lambda: jump(-100),
+        poison,
+    ]
+    dice.shuffle(events)
+    for event in events:
+        live.run(dice.randrange(25, 50))
+        event()
+        live.run(2)
+        door.start(1.0)
+    expected = live.close()
+
+    output = replay(live.path)
+    summary = summary_of(output)
+    assert expected["actions"] > 100
+    assert len(expected["stop_counts"]) >= 3
+    assert same_actions(live, output)
+    assert summary["stops"] == expected["stops"]
+    assert (summary["matches_recording"], summary["warnings"]) == (True, [])
+
+
+@pytest.mark.parametrize("rig", ["yam", "so101"])
+def test_other_rigs_replay_exactly(tmp_path, bundle, rig):
+    other = small_bundle(tmp_path / rig, rig)
+    live = Live(tmp_path, other)
+    live.run(60)
+    assert live.close()["actions"] > 20
+    assert praxis("replay", live.path, "--bundle", other.path, "--output", tmp_path / "again") == 0
+    assert same_actions(live, tmp_path / "again")
+
+
+def test_the_recording_is_a_bag_with_the_digest_the_seeds_and_the_commands(tmp_path, bundle):
+    live = Live(tmp_path, bundle, dice=1)
+    live.run(70)
+    actions = live.close()["actions"]
+    recording = Recording(Bag(live.path))
+    assert recording.run.bundle_digest == bundle.digest
+    requests = [(e.seed, e.task) for e in recording.entries() if e.tick.request]
+    assert requests[:2] == [(0, TASKS[0]), (1, TASKS[0])]
+    with live.path.open("rb") as file:
+        topics = [channel.topic for _, channel, _ in make_reader(file).iter_messages()]
+    assert (topics.count("/target_pose"), topics.count(journal.CANVAS_TOPIC)) == (actions, 70)
+    report_recording(live.path, tmp_path / "report.html")
+    assert f"<b>{actions}</b>actions" in (tmp_path / "report.html").read_text()
+    with pytest.raises(PraxisError, match="cannot record to"):
+        Live(tmp_path, bundle)
+
+
+def test_a_replay_that_differs_says_so(tmp_path, bundle, replay, monkeypatch, capsys):
+    live = Live(tmp_path, bundle)
+    live.run(40)
+    live.close()
+    predict = ChecksumPolicy.predict
+    monkeypatch.setattr(ChecksumPolicy, "predict", lambda self: np.nextafter(predict(self), 0))
+    assert summary_of(replay(live.path, status=1))["matches_recording"] is False
+    assert "ticks differ from the live run" in capsys.readouterr().err
+
+
+def test_a_recording_serves_as_a_bag_once_something_is_changed(tmp_path, bundle, replay):
+    live = Live(tmp_path, bundle)
+    live.run(30)
+    live.recorder.stop()
+    live.run(30)
+    live.recorder.set_task(TASKS[1])
+    live.recorder.start()
+    live.run(30)
+    live.close()
+    unchanged = tmp_path / "config.yaml"
+    unchanged.write_text("arm: {pose: {source: topic}}\ntask: ''\n")
+    assert summary_of(replay(live.path, "--config", unchanged))["matches_recording"]
+
+    other = small_bundle(tmp_path / "other", seed=9).path
+    for options, reason in (
+        (("--latency", 0), "--latency was given"),
+        (("--seed", 3), "seed differs"),
+        (("--bundle", other), "the bundle is not the recorded one"),
+    ):
+        output = replay(live.path, *options)
+        summary = summary_of(output)
+        assert (summary["actions"], summary["episodes"]) == (60, 2)
+        assert summary["matches_recording"] is None
+        assert reason in summary["warnings"][0]
+        ticks = Bag(output / "outputs.mcap").messages([journal.TICK_TOPIC])
+        tasks = [journal.decode(tick.value.data, journal.Entry).task for tick in ticks]
+        assert list(filter(None, tasks)) == [TASKS[0]] * 2 + [TASKS[1]] * 2
+
+
+def test_the_file_never_passes_its_limit_and_what_fits_replays(tmp_path, bundle, replay):
+    live = Live(tmp_path, bundle, record_limit_mb=1)
+    read, rows = live.cell.inputs.read, made_up_rows(200, size=(32, 64))
+    live.cell.inputs.read = lambda now: dataclasses.replace(read(now), frames=next(rows)[0])
+    live.run(200)
+    assert live.close()["ticks"] == 200
+    assert 0.8e6 < live.path.stat().st_size <= 1e6
+    assert "ended at its limit of 1 MB" in live.recorder.status
+    assert not live.recorder.healthy
+    summary = summary_of(replay(live.path))
+    assert summary["matches_recording"]
+    assert 50 < summary["ticks"] < 100
+
+
+@pytest.fixture
+def disk(monkeypatch):
+    """Writing waits until this event is set."""
+    ready, write = threading.Event(), RunWriter.write
+    monkeypatch.setattr(RunWriter, "write", lambda *given: ready.wait(60) and write(*given))
+    yield ready
+    ready.set()
+
+
+def test_a_stuck_disk_costs_frames_and_never_a_tick(tmp_path, bundle, replay, disk, monkeypatch):
+    monkeypatch.setattr(recorder, "MAX_WAITING_FRAME_BYTES", 30 * 24)
+    live = Live(tmp_path, bundle)
+    live.run(100)
+    assert live.path.stat().st_size < 100
+    assert "69 ticks lost their frames" in live.recorder.status
+    disk.set()
+    live.close()
+    output = replay(live.path)
+    assert same_actions(live, output)
+    assert summary_of(output)["matches_recording"] is None
+    assert "copied from the recording" in summary_of(output)["warnings"][0]
+
+
+def test_a_disk_that_stays_stuck_ends_the_recording(tmp_path, bundle, replay, disk, monkeypatch):
+    monkeypatch.setattr(recorder, "MAX_WAITING_TICKS", 30)
+    live = Live(tmp_path, bundle)
+    live.run(60)
+    assert "the disk did not keep up" in live.recorder.status
+    disk.set()
+    live.close()
+    assert summary_of(replay(live.path))["ticks"] in (30, 31)
+
+
+def test_a_full_disk_ends_the_recording_and_not_the_run(tmp_path, bundle, monkeypatch):
+    def fail(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(RunWriter, "write", fail)
+    live = Live(tmp_path, bundle)
+    live.run(60)
+    assert live.close()["actions"] > 20
+    assert "No space left on device" in live.recorder.status
+
+
+def test_a_recording_cut_anywhere_replays_up_to_the_cut(tmp_path, bundle, replay):
+    live = Live(tmp_path, bundle)
+    live.run(80)
+    live.close()
+    data = live.path.read_bytes()
+    for share in (0.35, 0.6, 0.85):
+        live.path.write_bytes(data[: int(share * len(data))])
+        summary = summary_of(replay(live.path))
+        assert summary["matches_recording"]
+        assert abs(summary["ticks"] - 80 * share) < 16
+        assert "cut short" in summary["warnings"][0]
