@@ -7,7 +7,7 @@ import logging
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from export_tools.bench.timing import time_chunks, time_reactions
 from export_tools.comparison import compare
 from export_tools.episodes import Episode, Player, iterate_chunks, open_episode, play
 from praxis_ros.bundle.manifest import Backend, PolicySettings
+
+if TYPE_CHECKING:  # the bundle's process cannot import torch
+    from export_tools.reference import Precision
 
 Results = Iterator[tuple[str, Any]]
 WARM_UP_CHUNKS = 3
@@ -68,19 +71,24 @@ def run_bundle(
 
 
 def run_lerobot(
-    checkpoint: str, backend: Backend, task: str, data: str | None, timed: int, compared: int
+    checkpoint: str,
+    backend: Backend,
+    precision: "Precision",
+    task: str,
+    data: str | None,
+    timed: int,
+    compared: int,
 ) -> Results:
-    """LeRobot in the precision of the backend's bundles, then in float32 on the same weights."""
+    """LeRobot in the bundle's precision, then in float32 on the same weights."""
     import torch
 
     from export_tools.checkpoint import Checkpoint
-    from export_tools.reference import Precision, Reference, load_weights
+    from export_tools.reference import Reference, load_weights
     from export_tools.routing import count_routing, spread
 
     started = time.monotonic()
     source = Checkpoint.open(checkpoint)
     weights = load_weights(source, backend)
-    precision: Precision = "bfloat16" if backend == "cuda" else "float32"
     policy = Reference(
         source, task, precision, backend, weights=weights, streamed=False, compiled=True
     )
@@ -90,7 +98,8 @@ def run_lerobot(
     episode = open_episode(source.settings, Path(data) if data else None)
     if timed:
         result = _timed_pass(policy, episode, source.settings, timed, load_seconds)
-        yield "pass", result | {"attention": policy.policy.attention_backend}
+        attention = policy.policy.attention_backend if backend == "cuda" else "dense"
+        yield "pass", result | {"attention": attention}
 
     with count_routing(policy.policy.model) as counts:
         play(policy, episode, 2)

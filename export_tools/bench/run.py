@@ -88,8 +88,8 @@ class Benchmark:
     def _run_lerobot(self, compared: int = 0) -> None:
         counts = {"timed": self._plan.timed["lerobot"], "compared": compared}
         if any(counts.values()):
-            backend = self._bundle.manifest.backend
-            self._collect("lerobot", checkpoint=self._checkpoint, backend=backend, **counts)
+            like_ours = {key: self.report.bundle[key] for key in ("backend", "precision")}
+            self._collect("lerobot", checkpoint=self._checkpoint, **like_ours, **counts)
 
     def _collect(self, side: str, **arguments: Any) -> None:
         report = self.report

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from support import built
 from support.episode import TASK, Tick, droid_episode, play
 
+from export_tools.backends.eager import eager_player
 from export_tools.checkpoint import Checkpoint
 from export_tools.episodes import Episode, open_episode
 from export_tools.export import export_bundle
@@ -100,12 +101,13 @@ def test_actions_follow_one_experts_weights(tiny_checkpoint, tmp_path, episode, 
     assert difference(actions, expected) < TOLERANCE
 
 
-@pytest.mark.parametrize("rig", ["yam", "so101"])
-def test_the_other_rigs_on_real_frames(rig, data_dir):
+@pytest.mark.parametrize(("rig", "compiled"), [("yam", False), ("so101", True)])
+def test_the_other_rigs_on_real_frames(rig, compiled, data_dir):
+    """Compiling takes minutes, so YAM's schedules run in PyTorch."""
     checkpoint = Checkpoint.open(built.checkpoint(rig))
+    ours = Policy.load(built.bundle(rig)) if compiled else eager_player(checkpoint, TASK)
     recorded = open_episode(checkpoint.settings, data_dir / "droid" / "dreamzero")
     episode = Episode(recorded.ticks, built.OVERRIDES[rig]["camera"], "")
     chunks = checkpoint.settings.max_context_chunks + 2
-    actions = play(Policy.load(built.bundle(rig)), episode, chunks, seed=11)
     expected = play(Reference(checkpoint, TASK), episode, chunks, seed=11)
-    assert difference(actions, expected, rig) < TOLERANCE
+    assert difference(play(ours, episode, chunks, seed=11), expected, rig) < TOLERANCE

@@ -7,6 +7,7 @@ import time
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from support.built import TASKS
 
 from export_tools import check, export
@@ -43,11 +44,47 @@ def test_the_manifest_records_the_check_and_the_origin(tiny_bundle):
     assert tuple(task.text for task in manifest.tasks) == TASKS
 
 
+@pytest.fixture
+def fake_actions(monkeypatch):
+    """Sets how far the gripper of each side is from float32 LeRobot's, in one value of 7."""
+
+    def use(bundle, bfloat16=0.0):
+        def chunks(offset):
+            return [np.full((24, 7), offset) * np.eye(7)[6]] * 3
+
+        offsets = {"float32": 0.0, "bfloat16": bfloat16}
+        monkeypatch.setattr(check, "run_isolated", lambda *_, **__: chunks(bundle))
+        monkeypatch.setattr(check, "Reference", lambda _, __, precision, *___, **____: precision)
+        monkeypatch.setattr(check, "iterate_chunks", lambda name, *_: chunks(offsets[name]))
+
+    return use
+
+
 @pytest.mark.usefixtures("tiny_bundle")
-def test_a_bundle_off_by_more_than_the_tolerance_is_not_kept(tiny_checkpoint, output, capsys):
-    words = export_words(tiny_checkpoint, output, "--task", "Wave", "--tolerance", "1e-12")
-    assert "over the tolerance of 1e-12" in refusal(capsys, words)
+@pytest.mark.parametrize(
+    ("offset", "options", "message"),
+    [(1e-4, ["--tolerance=1e-5"], "over the tolerance of 1e-05"), (np.nan, [], "not finite")],
+)
+def test_a_bundle_that_is_off_is_not_kept(
+    tiny_checkpoint, output, capsys, fake_actions, offset, options, message
+):
+    fake_actions(offset)
+    assert message in refusal(capsys, export_words(tiny_checkpoint, output, "--task=a", *options))
     assert not list(output.parent.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("precision", "good", "bad"), [("float32", 0.0004, 0.0011), ("bfloat16", 0.019, 0.021)]
+)
+def test_default_tolerances(tiny_bundle, tiny_checkpoint, fake_actions, precision, good, bad):
+    manifest = replace(Bundle.open(tiny_bundle).manifest, precision=precision)
+    arguments = (tiny_bundle, manifest, Checkpoint.open(tiny_checkpoint), None)
+    fake_actions(good, bfloat16=0.01)
+    record = check.check_bundle(*arguments)
+    assert record.max_error == pytest.approx(7 * record.mean_error)
+    fake_actions(bad, bfloat16=0.01)
+    with pytest.raises(PraxisError, match="over the tolerance"):
+        check.check_bundle(*arguments)
 
 
 @pytest.mark.usefixtures("tiny_bundle")
