@@ -2,23 +2,17 @@
 
 import fcntl
 import hashlib
-import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import export_tools
+from export_tools.cache import cache_folder
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.errors import PraxisError
 
 TASK = "Move the banana to the right"
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("PRAXIS_CACHE"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "praxis_ros"
 
 
 def demo_bundle() -> Path:

@@ -29,6 +29,7 @@ SYNTHETIC_LIMITS = {
     "guard.max_following_angle": 3.0,
     "guard.inference_timeout": 30.0,
 }
+LOOPBACK = {"ROS_AUTOMATIC_DISCOVERY_RANGE": "LOCALHOST", "ROS_STATIC_PEERS": ""}
 FIRST_ACTION_TIMEOUT = 300.0  # s
 EXIT_TIMEOUT = 20.0
 
@@ -42,6 +43,11 @@ def require_ros() -> None:
         )
 
 
+def cell_namespace() -> str:
+    """One of its own, so that no real controller can be listening to the cell's commands."""
+    return f"/praxis_demo_{os.getpid()}"
+
+
 @contextmanager
 def running_cell(
     bundle: Path, output: Path, values: Mapping[str, object], drivers: Sequence[Sequence[str]]
@@ -50,9 +56,9 @@ def running_cell(
     output.mkdir(parents=True, exist_ok=True)
     config = output / "config.yaml"
     config.write_text(dump_settings(make_settings({**SYNTHETIC_LIMITS, **values})), "utf-8")
-    # A namespace of its own, so that no real controller can be listening to these commands.
-    namespace = f"/praxis_demo_{os.getpid()}"
+    namespace = cell_namespace()
     node_arguments = ["--ros-args", "-r", f"__ns:={namespace}", "-p", "autostart:=true"]
+    node_arguments += ["-r", "/clock:=clock", "-r", "/diagnostics:=diagnostics"]
     for name, path in (("config", config), ("bundle", bundle), ("output", output)):
         quoted = str(path.absolute()).replace("'", "''")
         node_arguments += ["-p", f"{name}:='{quoted}'"]
@@ -79,11 +85,10 @@ def keep_running(node: "subprocess.Popen[bytes]", seconds: float) -> None:
 
 @contextmanager
 def _child(command: list[str]) -> Iterator["subprocess.Popen[bytes]"]:
-    local = {"ROS_AUTOMATIC_DISCOVERY_RANGE": "LOCALHOST", "ROS_STATIC_PEERS": ""}
     prctl = ctypes.CDLL(None).prctl
     process = subprocess.Popen(
         [sys.executable, "-m", *command],
-        env=os.environ | local,
+        env=os.environ | LOOPBACK,
         process_group=0,  # Ctrl-C comes here first, so that the node stops before its inputs do
         preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGTERM),
     )

@@ -93,7 +93,8 @@ class RunLog:
     @staticmethod
     def check_folder(folder: str | Path) -> tuple[Path, Path]:
         """The two files' paths, if neither exists."""
-        paths = Path(folder) / "summary.json", Path(folder) / "actions.csv"
+        folder = Path(folder).expanduser()
+        paths = folder / "summary.json", folder / "actions.csv"
         for path in paths:
             if path.exists():
                 raise PraxisError(f"{path} exists already. Choose another output folder")

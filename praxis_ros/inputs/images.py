@@ -70,8 +70,9 @@ def decode_raw(message: Any, bridge: Any = None) -> Frame:
             f"a {width}x{height} {encoding} image cannot have a step of {step} and "
             f"{data.size} bytes. Check the camera's driver"
         )
-    # Released versions of cv_bridge misread padded rows and lack some of the YUV names.
-    if bridge and step == width * channels and channels != 2 and encoding == message.encoding:
+    # Versions of cv_bridge misread padded rows, lack YUV names, or fail on the big-endian flag.
+    is_plain = step == width * channels and channels != 2 and not message.is_bigendian
+    if bridge and is_plain and encoding == message.encoding:
         pixels = bridge.imgmsg_to_cv2(message, "passthrough")
     else:
         rows = data[: height * step].reshape(height, step)

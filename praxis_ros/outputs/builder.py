@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from praxis_ros.control import Tick
+from praxis_ros.control import Cause, Tick
 from praxis_ros.inputs import Values
 from praxis_ros.outputs.messages import ArmMessages, Make, Outgoing
 from praxis_ros.rigs.kinematics import Chain
@@ -29,10 +29,16 @@ class MessageBuilder:
     def commands(self, tick: Tick, stamp: int | None = None) -> list[Outgoing]:
         """Stamped with the tick's time, unless the moment of publication is given."""
         now = tick.time if stamp is None else stamp
-        if tick.action is None or tick.reading.state is None or self._dry_run:
+        state = tick.reading.state
+        if state is None or self._dry_run:
             return self.halt(now)
+        if tick.action is None:
+            # Only this cause vouches for the state: the inputs passed the guard at this very tick.
+            blocked = tick.stop is not None and tick.stop.cause is Cause.NOT_FOLLOWING
+            arms = self.arms if blocked else []
+            return self.halt(now) + [found for arm in arms for found in arm.release(now, state)]
         self._moving = True
-        row, state = tick.action.values, tick.reading.state
+        row = tick.action.values
         return [found for arm in self.arms for found in arm.commands(now, row, state)]
 
     def halt(self, now: int) -> list[Outgoing]:

@@ -88,7 +88,7 @@ def _guard(session: Session) -> Status:
         "cause": stop.cause if stop else "",
         "inputs_good": session.last_tick is not None and obstacle is None,
         "episode": controller.episode,
-        "task": session.bundle.task(controller.task or None).text,
+        "task": session.task.text,
         "dry_run": session.settings.dry_run,
     }
     return Status("guard", level, message, values)

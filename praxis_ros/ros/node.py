@@ -10,6 +10,7 @@ from typing import Any
 from rcl_interfaces.msg import SetParametersResult
 from rclpy.clock import Clock, ClockType
 from rclpy.lifecycle import LifecycleNode, TransitionCallbackReturn
+from rclpy.parameter import Parameter
 from std_srvs.srv import Trigger
 
 from praxis_ros.control import PERIOD, Cause, Phase
@@ -48,8 +49,15 @@ class PolicyNode(LifecycleNode):  # type: ignore[misc]
         self._diagnostics = Diagnostics(self)
         self._steady_clock = Clock(clock_type=ClockType.STEADY_TIME)
         self.create_timer(1 / CHORES_HZ, self._do_chores, clock=self._steady_clock)
-        for name, action in (("start", self._start), ("stop", self._stop), ("reset", self._reset)):
+        for name, action in (
+            ("start", self._start),
+            ("stop", self._stop),
+            ("reset", self._reset),
+            ("next_task", self._next_task),
+        ):
             self.create_service(Trigger, f"~/{name}", partial(self._serve, action))
+        change_state = self._service_change_state
+        change_state.callback = partial(self._change_state, change_state.callback)
 
     def bring_up(self) -> None:
         """Configure and activate as far as the parameters ask."""
@@ -87,6 +95,15 @@ class PolicyNode(LifecycleNode):  # type: ignore[misc]
         return self._attempt(self.close)
 
     on_shutdown = on_error = on_cleanup
+
+    def _change_state(self, change: Callable[[Any, Any], Any], request: Any, response: Any) -> Any:
+        """rclpy lets a transition that the state does not offer end the process."""
+        try:
+            return change(request, response)
+        except RuntimeError as error:
+            self.get_logger().warning(f"transition refused: {error}")
+            response.success = False
+            return response
 
     def _attempt(self, transition: Callable[[], None]) -> Any:
         try:
@@ -189,6 +206,13 @@ class PolicyNode(LifecycleNode):  # type: ignore[misc]
         session.reset()
         stopped = session.controller.phase is Phase.STOPPED
         return "reset; still stopped" if stopped else "reset; a new episode begins"
+
+    def _next_task(self) -> str:
+        session = self._configured()
+        tasks = session.bundle.manifest.tasks
+        text = tasks[(tasks.index(session.task) + 1) % len(tasks)].text
+        self.set_parameters([Parameter("task", value=text)])
+        return text
 
     # Parameters
 

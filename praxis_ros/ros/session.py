@@ -9,6 +9,7 @@ from typing import Any
 from rclpy.node import Node
 
 from praxis_ros.bundle.folder import Bundle
+from praxis_ros.bundle.manifest import Task
 from praxis_ros.control import RATE_HZ, Controller, Phase, RunLog, Statistics, Tick
 from praxis_ros.errors import PraxisError
 from praxis_ros.inputs import Inputs
@@ -64,6 +65,10 @@ class Session:
     def _door(self) -> Any:
         """The controller, or the recorder that passes each call on to it."""
         return self.recorder or self.controller
+
+    @property
+    def task(self) -> Task:
+        return self.bundle.task(self.controller.task or None)
 
     def tick(self) -> Tick:
         taken = [(topic, source.take()) for topic, source in self.subscriptions.items()]
@@ -151,6 +156,6 @@ class Session:
                 torch_loaded=self.inference.torch_loaded,
                 synthetic_weights=self.bundle.manifest.origin.synthetic,
                 bundle_digest=self.bundle.digest,
-                task=self.bundle.task(self.controller.task or None).text,
+                task=self.task.text,
                 dry_run=self.settings.dry_run,
             )

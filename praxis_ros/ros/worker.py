@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import logging
 import os
 import signal
 import socket
@@ -19,7 +20,7 @@ from praxis_ros.errors import PraxisError
 from praxis_ros.ros import protocol
 
 PR_SET_PDEATHSIG = 1
-NICENESS = 10  # where cores are short, a tick comes before a chunk
+NICENESS = 5  # where cores are short, a tick comes before a chunk
 
 
 class Worker:
@@ -84,6 +85,7 @@ def _torch_loaded() -> bool:
 def load_policy(bundle: str) -> Any:
     from praxis_ros import Policy  # only once torch is blocked
 
+    logging.getLogger("praxis_ros").setLevel(logging.ERROR)  # the node logs the bundle's notices
     return Policy.load(bundle)
 
 

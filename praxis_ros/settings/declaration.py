@@ -127,6 +127,10 @@ class Command:
         "The frame that the controller moves, as seen from the flange: x, y, z, roll, pitch, yaw.",
         length=6,
     )
+    release_when_blocked: bool = setting(
+        False,
+        "When the arm does not follow, send its measured position once, so that it stops pushing.",
+    )
     twist_gain: float = setting(
         8.0, "Twist: velocity for each unit of distance to the target, 1/s.", limits=(0.1, 15.0)
     )

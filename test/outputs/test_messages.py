@@ -55,6 +55,20 @@ def test_only_a_velocity_gets_a_zero_and_only_one(command, zeros):
     assert all(numbers(m.twist.linear) + numbers(m.twist.angular) == [0] * 6 for m in idle)
 
 
+@pytest.mark.parametrize("releases", [True, False])
+def test_a_blocked_arm_can_be_released_without_loosening_its_grip(releases):
+    values = {"arm.command.release_when_blocked": releases, "guard.max_following_angle": 0.01}
+    cell = Cell(cell_settings("so101", values | {"arm.gripper.type": "with_arm"}))
+    builder = MessageBuilder(cell.settings, messages.make)
+    cell.follows = False
+    cell.controller.set_task("second")  # the fake policy closes the gripper
+    cell.controller.start()
+    sent = [(tick, builder.commands(tick)) for tick in cell.run(24)]
+    assert cell.controller.last_stop.cause == "not_following"
+    idle = [found.message.data.tolist() for tick, out in sent if not tick.action for found in out]
+    assert idle == [[*cell.state[:5], 0.0]] * releases
+
+
 def test_joint_commands_keep_the_configured_order():
     row, values = np.array([1, 2, 3, 4, 5, 1.0]), {"arm.gripper.type": "with_arm"}
     (command,) = builder_for("so101", values).arms[0].commands(SECOND, row, row)

@@ -30,7 +30,7 @@ def test_moves_only_when_asked_and_stops_at_once(graph):
         started = time.time_ns()
         assert start()
         graph.until(lambda at=started: targets and nanoseconds(targets[-1].header.stamp) > at)
-        assert graph.lifecycle_state() == "active"
+        assert not graph.transition("configure") and graph.lifecycle_state() == "active"
         assert stop()
         stopped = time.time_ns()
         assert "still stopped" in graph.call("reset").message
@@ -57,6 +57,9 @@ def test_no_action_from_before_a_switch_or_reset_is_published(graph):
     graph.until(lambda: grips[-1].data == 0.0)  # the fake policy closes for the second task
     assert graph.call("reset").success
     graph.status("guard", episode="3", task=TASKS[1], state="moving")
+    graph.call("stop")
+    assert graph.call("next_task").message == TASKS[0]
+    graph.status("guard", task=TASKS[0], state="stopped")
     graph.finish()
     times, rows = graph.actions()
     assert rows[0, 6] == 0.0

@@ -85,6 +85,15 @@ def test_a_joint_rig_takes_its_urdf_from_a_latched_topic(graph, command):
     assert paths[0].poses[0].pose.position.z == pytest.approx(0.5)
 
 
+def test_two_arms_and_three_cameras(graph):
+    graph.launch({"autostart": True}, "yam")
+    left, right = graph.listen("left/target"), graph.listen("right/target")
+    graph.drive()
+    graph.until(lambda: left and right)
+    assert left[0].pose.position.y > 0 > right[0].pose.position.y
+    assert graph.finish()["rig"] == "yam" and graph.actions()[1].shape[1] == 14
+
+
 def test_the_pose_can_come_from_tf(graph):
     tf = needs("tf2_msgs.msg")
 

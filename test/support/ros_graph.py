@@ -214,7 +214,8 @@ class Graph:
         return answer.results[0]
 
     def transition(self, label):
-        change = interface("lifecycle_msgs/msg/Transition")(label=label)
+        transition = interface("lifecycle_msgs/msg/Transition")
+        change = transition(id=getattr(transition, f"TRANSITION_{label.upper()}"))
         return self.call("change_state", "lifecycle_msgs/srv/ChangeState", transition=change).success
 
     def lifecycle_state(self):
