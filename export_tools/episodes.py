@@ -1,6 +1,7 @@
 """Frames and states to run a policy on, recorded or made up, and synchronous play. No torch."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,8 +48,10 @@ class Episode:
         frames, state = self.ticks[index % len(self.ticks)]
         height, width = self.size
         resized = {
-            view: np.asarray(cv2.resize(frame, (width, height), interpolation=cv2.INTER_CUBIC))
-            for view, frame in frames.items()
+            view: np.asarray(
+                cv2.resize(x, (width, height), interpolation=cv2.INTER_CUBIC), np.uint8
+            )
+            for view, x in frames.items()
         }
         return Tick(resized, state)
 
@@ -135,7 +138,7 @@ def _read_video(path: Path) -> list[Frame]:
     while len(frames) < MAX_TICKS and (frame := video.read()[1]) is not None:
         seen += 1
         rgb = np.ascontiguousarray(frame[..., ::-1], dtype=np.uint8)
-        frames += [rgb] * (round(seen * ticks_per_frame) - len(frames))
+        frames += [rgb] * (math.ceil(seen * ticks_per_frame - 1e-6) - len(frames))
     video.release()
     if not frames:
         raise PraxisError(f"OpenCV cannot read a frame of {path}. Convert it to H.264.")

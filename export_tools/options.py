@@ -4,6 +4,7 @@ import argparse
 import math
 from collections.abc import Callable, Sequence
 
+from praxis_ros.bundle.folder import same_task
 from praxis_ros.errors import PraxisError
 
 DEFAULT_TASK_TOKENS = 64
@@ -12,7 +13,10 @@ MOST_TASK_TOKENS = 512
 
 def clean_tasks(texts: Sequence[str]) -> list[str]:
     """The distinct texts in order, without the white space or byte-order mark around them."""
-    tasks = list(dict.fromkeys(text.removeprefix("\ufeff").strip() for text in texts))
+    tasks: list[str] = []
+    for text in (text.removeprefix("\ufeff").strip() for text in texts):
+        if not any(same_task(text, task) for task in tasks):
+            tasks.append(text)
     if not tasks or "" in tasks:
         raise PraxisError('a task is empty. Say what to do, as in --task "Open the drawer".')
     for task in tasks:

@@ -14,7 +14,7 @@ def load_text_encoder(folder: Path, padding: int) -> TextEncoder:
     # With flash-linear-attention installed, transformers calls kernels that run only on a GPU.
     # Otherwise the CPU serves: a few sentences take seconds and leave the GPU to the policy.
     needs_gpu = importlib.util.find_spec("fla") is not None and torch.cuda.is_available()
-    disable_progress_bar()
+    disable_progress_bar()  # type: ignore[no-untyped-call]
     try:
         return TextEncoder(folder, "cuda" if needs_gpu else "cpu", pad_to_multiple_of=padding)
     except Exception as error:  # transformers has no one type for a folder it cannot read

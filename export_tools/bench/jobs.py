@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from export_tools.bench.timing import time_chunks, time_reactions
+from export_tools.cache import cache_folder
 from export_tools.comparison import compare
 from export_tools.episodes import Episode, Player, iterate_chunks, open_episode, play
 from praxis_ros.bundle.manifest import Backend, PolicySettings
@@ -27,7 +28,6 @@ def export_synthetic(
     folder: str, size: str, rig: str, backend: Backend | None, task: str
 ) -> Results:
     started = time.monotonic()
-    from export_tools.backends.compiler import cache_folder
     from export_tools.export import export_bundle
     from export_tools.synthetic.writer import synthesize
 

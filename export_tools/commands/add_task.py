@@ -3,7 +3,7 @@
 import argparse
 
 from export_tools.options import clean_tasks
-from praxis_ros.bundle.folder import Bundle
+from praxis_ros.bundle.folder import Bundle, same_task
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,11 +21,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     tasks = clean_tasks(arguments.task)
     bundle = Bundle.open(arguments.bundle)
-    known = {task.text for task in bundle.manifest.tasks}
-    if new := [task for task in tasks if task not in known]:
+    known = [task.text for task in bundle.manifest.tasks]
+    if new := [task for task in tasks if not any(same_task(task, text) for text in known)]:
         from export_tools.tasks import add_tasks  # seconds of imports
 
         add_tasks(bundle, new, arguments.text_encoder)
     for task in tasks:
-        print(f"{'Already there' if task in known else 'Added'}: {task}")
+        print(f"{'Added' if task in new else 'Already there'}: {task}")
     return 0

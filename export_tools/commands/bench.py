@@ -89,7 +89,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _plan(arguments: argparse.Namespace) -> Plan:
     def count(name: str, part: str | None = None) -> int:
-        default = COUNTS[name][2 if arguments.short else 1]
+        _, full, short = COUNTS[name]
+        default = short if arguments.short else full
         return (getattr(arguments, name) or default) if part in (None, *arguments.only) else 0
 
     return Plan(

@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, Qwen3_5TextConfig, Qwen3_5TextModel
+from transformers.utils.logging import disable_progress_bar
 
 from export_tools.synthetic.random import normal
 
@@ -17,7 +18,10 @@ def write_text_encoder(folder: Path, width: int, seed: int) -> None:
     tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token=PAD_TOKEN).save_pretrained(folder)
+    wrapped = PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
+        tokenizer_object=tokenizer, pad_token=PAD_TOKEN
+    )
+    wrapped.save_pretrained(folder)
 
     config = Qwen3_5TextConfig(
         vocab_size=len(tokens),
@@ -36,4 +40,5 @@ def write_text_encoder(folder: Path, width: int, seed: int) -> None:
             deviation = 0.1 if parameter.ndim == 1 else parameter.shape[1] ** -0.5
             deviation = 1.0 if name.startswith("embed_tokens") else deviation
             parameter.copy_(normal(f"{seed}/text.{name}", tuple(parameter.shape), deviation))
+    disable_progress_bar()  # type: ignore[no-untyped-call]
     model.save_pretrained(folder)

@@ -1,5 +1,6 @@
 """Writes a synthetic checkpoint folder."""
 
+import shutil
 import tempfile
 from dataclasses import fields, replace
 from pathlib import Path
@@ -11,7 +12,6 @@ from lerobot.policies.praxis.configuration_praxis import PraxisConfig
 from lerobot.policies.praxis.modeling_praxis import PraxisPolicy
 from lerobot.policies.praxis.praxis_core import vae
 from lerobot.policies.praxis.processor_praxis import make_praxis_pre_post_processors
-from transformers.utils.logging import disable_progress_bar
 
 from export_tools.synthetic.recipe import SAMPLERS, Recipe, make_recipe, model_config
 from export_tools.synthetic.text_encoder import write_text_encoder
@@ -38,7 +38,6 @@ def synthesize(
     recipe = replace(make_recipe(rig, size, seed), **shapes)
     config = _policy_config(recipe, folder, overrides)
 
-    disable_progress_bar()
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}.") as scratch:
         staging = Path(scratch) / "checkpoint"
@@ -48,7 +47,11 @@ def synthesize(
         config.save_pretrained(staging)
         if recipe.stored:
             _write_weights(staging, config, recipe.vae_width)
-        staging.rename(folder)
+        # File by file, since the folder may be a mount or a shell's working directory. Without
+        # its config, which comes last, a folder is no checkpoint.
+        folder.mkdir(exist_ok=True)
+        for path in sorted(staging.iterdir(), key=lambda path: path.name == "config.json"):
+            shutil.move(path, folder)
     return folder
 
 

@@ -101,11 +101,12 @@ def test_actions_follow_one_experts_weights(tiny_checkpoint, tmp_path, episode, 
     assert difference(actions, expected) < TOLERANCE
 
 
-@pytest.mark.parametrize(("rig", "compiled"), [("yam", False), ("so101", True)])
-def test_the_other_rigs_on_real_frames(rig, compiled, data_dir):
-    """Compiling takes minutes, so YAM's schedules run in PyTorch."""
+@pytest.mark.parametrize("rig", ["yam", "so101"])
+def test_the_other_rigs_on_real_frames(rig, data_dir):
+    """Compiling takes minutes a rig, so the schedules run in PyTorch unless a bundle is ready."""
     checkpoint = Checkpoint.open(built.checkpoint(rig))
-    ours = Policy.load(built.bundle(rig)) if compiled else eager_player(checkpoint, TASK)
+    ready = built.ready_bundle(rig)
+    ours = Policy.load(ready) if ready else eager_player(checkpoint, TASK)
     recorded = open_episode(checkpoint.settings, data_dir / "droid" / "dreamzero")
     episode = Episode(recorded.ticks, built.OVERRIDES[rig]["camera"], "")
     chunks = checkpoint.settings.max_context_chunks + 2

@@ -93,14 +93,14 @@ def test_a_machine_too_small_for_lerobot_gives_an_unchecked_bundle(
 ):
     memory = check.psutil.virtual_memory()._replace(available=1000)
     monkeypatch.setattr(check.psutil, "virtual_memory", lambda: memory)
-    words = export_words(tiny_checkpoint, output, "--task", " Wave\r", "--task", "Wave")
+    words = export_words(tiny_checkpoint, output, "--task", " Öffne\r", "--task", "O\u0308ffne")
     assert main(words) == 0
     messages = capsys.readouterr().err
     assert "cannot be checked here" in messages
     assert "unchecked" in messages
     manifest = Bundle.open(output).manifest
     assert manifest.check is None
-    assert [task.text for task in manifest.tasks] == ["Wave"]
+    assert [task.text for task in manifest.tasks] == ["Öffne"]
 
 
 @pytest.mark.usefixtures("tiny_bundle")

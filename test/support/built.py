@@ -37,12 +37,16 @@ def checkpoint(rig):
     return _cached(f"checkpoint-{rig}", CHECKPOINT_SOURCES, build)
 
 
+def ready_bundle(rig):
+    """`PRAXIS_TEST_BUNDLES` may name a folder of bundles, one a rig, exported from `checkpoint`."""
+    folder = os.environ.get("PRAXIS_TEST_BUNDLES")
+    return Path(folder, rig) if folder and Path(folder, rig).is_dir() else None
+
+
 @functools.cache
 def bundle(rig):
-    """`PRAXIS_TEST_BUNDLES` may name a folder of ready ones, by rig, to skip the export."""
-    ready = os.environ.get("PRAXIS_TEST_BUNDLES")
-    if ready and Path(ready, rig).is_dir():
-        return Path(ready, rig)
+    if ready := ready_bundle(rig):
+        return ready
     source = checkpoint(rig)
 
     def build(folder):
