@@ -62,7 +62,7 @@ def _digest(toolchain: bytes, stage: Stage) -> str:
 
 
 def _run_compilers(jobs: list[Job]) -> Iterator[str]:
-    """A fresh interpreter imports the compilers once and forks: this one may have started CUDA."""
+    """A fresh interpreter forks the compilers, because this one may have started CUDA."""
     root = str(Path(__file__).parents[2])
     paths = os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")]))
     environment = os.environ | {
@@ -117,7 +117,8 @@ def _backend(chip: Chip | None) -> ModuleType:
 
 def _main() -> None:
     waiting: list[Job] = pickle.load(sys.stdin.buffer)
-    _backend(waiting[0][2])
+    if waiting[0][2] is None:  # importing the CUDA backend may start CUDA, which no fork survives
+        _backend(None)
     running: list[BaseProcess] = []
     while waiting or running:
         while waiting and len(running) < len(os.sched_getaffinity(0)):

@@ -2,6 +2,7 @@
 
 import contextlib
 from pathlib import Path
+from typing import Any
 
 import torch
 from executorch.backends.cuda import cuda_backend
@@ -11,6 +12,9 @@ from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.passes import MemoryPlanningPass
 from executorch.exir.passes.propagate_device_config import PropagateDeviceConfig
 from torch import Tensor
+from torch._higher_order_ops import triton_kernel_wrap
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from export_tools.kernels.launch import Chip, add_to_graph, kernels_for
@@ -24,8 +28,39 @@ SWITCHED_OFF = (
 )
 
 
+def _compile_without_trial_runs(wrapper: Any) -> None:
+    """Replaces the step in which Inductor launches each kernel on made-up tensors.
+
+    Every kernel has one configuration, so there is nothing to time. The trial would allocate
+    gigabytes in each compiler, and fails on a descriptor of a view.
+    """
+    definitions: dict[str, Any] = {}
+    exec(wrapper.kernel_autotune_defs.getvalue(), definitions)
+    for kernel in definitions.values():
+        if isinstance(kernel, CachingAutotuner):
+            kernel.precompile()  # type: ignore[no-untyped-call]
+            kernel.save_gpu_kernel(0, kernel.launchers[0])  # type: ignore[no-untyped-call]
+
+
+def _adapt_to_older_torch() -> None:
+    """Two of ExecuTorch's helpers reach into PyTorch 2.15. One is a cache that halves the time."""
+    cuda_backend._pass_float_scalars_to_triton_as_floats = contextlib.nullcontext
+    cuda_backend.triton_mutation_cache.enabled = contextlib.nullcontext
+    module: Any = triton_kernel_wrap
+    analyse, written = getattr(module, "identify_mutated_tensors", None), {}
+
+    def remembered(kernel: Any, arguments: dict[str, Any], descriptors: Any) -> list[str]:
+        constants = sorted((name, value) for name, value in arguments.items() if name.isupper())
+        key = (id(kernel), *constants)
+        if key not in written:
+            written[key] = analyse(kernel, arguments, descriptors)
+        return list(written[key])
+
+    module.identify_mutated_tensors = remembered
+
+
 def compile_stage(stage: Stage, folder: Path, chip: Chip) -> None:
-    """Call once in a process: it registers an operator."""
+    """Call once in a process: it registers an operator and patches Inductor."""
 
     # To ExecuTorch's passes the stage is one operator; Inductor opens it up.
     @torch.library.triton_op("praxis::stage", mutates_args=())
@@ -46,11 +81,18 @@ def compile_stage(stage: Stage, folder: Path, chip: Chip) -> None:
         inputs = tuple(empty(spec, "cuda") for spec in stage.inputs)
     specs = [cuda_backend.CudaBackend.generate_method_name_compile_spec("forward")]
     specs += [CompileSpec(switch, b"OFF") for switch in SWITCHED_OFF]
-    if torch.__version__ < "2.15":  # these two reach into newer Inductor
-        cuda_backend.triton_mutation_cache.enabled = contextlib.nullcontext
-        cuda_backend._pass_float_scalars_to_triton_as_floats = contextlib.nullcontext
+    if torch.__version__ < "2.15":
+        _adapt_to_older_torch()
+    PythonWrapperCodegen.generate_and_run_autotune_block = _compile_without_trial_runs  # type: ignore[method-assign, assignment]
     with torch._inductor.config.patch(
-        {"compile_threads": 1, "triton.autotune_pointwise": False, "deterministic": True}
+        {
+            "compile_threads": 1,
+            "reorder_for_peak_memory": False,
+            "reorder_for_locality": False,
+            "triton.autotune_pointwise": False,
+            "deterministic": True,
+            "triton.autotune_at_compile_time": True,
+        }
     ):
         edge = to_edge_transform_and_lower(
             torch.export.export(Module(), inputs),

@@ -25,6 +25,16 @@ class Pattern(NamedTuple):
 
 
 @triton.jit
+def add_softmax_block(peak, mass, total, scores, values, SCALE: tl.constexpr):
+    # One step of a softmax in base 2 that is summed block by block, relative to its running peak.
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+    weights = tl.exp2(scores * SCALE - new_peak[:, None])
+    decay = tl.exp2(peak - new_peak)
+    mass = mass * decay + tl.sum(weights, 1)
+    return new_peak, mass, tl.dot(weights.to(values.dtype), values, total * decay[:, None])
+
+
+@triton.jit
 def attention_kernel(
     queries,
     keys_values,
@@ -61,23 +71,25 @@ def attention_kernel(
     value_column = key_column + KEY_HEADS * WIDTH
     query = queries.load([branch * QUERIES + first, head * WIDTH])
 
-    # The one partial block goes first, so the loop needs no mask.
-    partial = (key_stop - key_start - 1) % TILE_KEYS + 1
-    scores = tl.dot(query, keys_values.load([key_start, key_column]).T) * SCALE
-    scores = tl.where(tl.arange(0, TILE_KEYS)[None, :] < partial, scores, float("-inf"))
-    peak = tl.max(scores, 1)
-    weights = tl.exp2(scores - peak[:, None])
-    mass = tl.sum(weights, 1)
-    total = tl.dot(weights.to(query.dtype), keys_values.load([key_start, value_column]))
-    for start in tl.range(key_start + partial, key_stop, TILE_KEYS, warp_specialize=SPECIALIZE):
+    peak = tl.full((TILE_ROWS,), float("-inf"), tl.float32)
+    mass = tl.zeros((TILE_ROWS,), tl.float32)
+    total = tl.zeros((TILE_ROWS, WIDTH), tl.float32)
+    last = key_stop - 1 - (key_stop - 1 - key_start) % TILE_KEYS  # the only block that needs a mask
+    for start in tl.range(
+        key_start, key_stop if SPECIALIZE else last, TILE_KEYS, warp_specialize=SPECIALIZE
+    ):
         scores = tl.dot(query, keys_values.load([start, key_column]).T)
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-        weights = tl.exp2(scores * SCALE - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)
-        mass = mass * decay + tl.sum(weights, 1)
+        if SPECIALIZE:
+            scores = tl.where(
+                start + tl.arange(0, TILE_KEYS)[None, :] < key_stop, scores, float("-inf")
+            )
         values = keys_values.load([start, value_column])
-        total = tl.dot(weights.to(query.dtype), values, total * decay[:, None])
-        peak = new_peak
+        peak, mass, total = add_softmax_block(peak, mass, total, scores, values, SCALE)
+    if not SPECIALIZE:
+        scores = tl.dot(query, keys_values.load([last, key_column]).T)
+        scores = tl.where(last + tl.arange(0, TILE_KEYS)[None, :] < key_stop, scores, float("-inf"))
+        values = keys_values.load([last, value_column])
+        peak, mass, total = add_softmax_block(peak, mass, total, scores, values, SCALE)
 
     rows = first + tl.arange(0, TILE_ROWS)
     inside = rows < stop

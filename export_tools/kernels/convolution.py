@@ -90,6 +90,10 @@ def convolution_kernel(
         dx = tap % TAPS - BORDER
         if PATCH_WIDTH > 0:
             block = x.load([source, top + dy, left + dx, channel]).reshape(TILE_ROWS, TILE_DEPTH)
+        elif PATCH_WIDTH < 0:
+            block = x.load(
+                [(source * HEIGHT + dy) * WIDTH + dx + tl.program_id(1) * TILE_ROWS, channel]
+            )
         else:
             # As unsigned numbers, places above and left of the frame are beyond it too.
             seen = (ys * STRIDE + dy).to(tl.uint32) < HEIGHT
@@ -145,6 +149,8 @@ def _convolve_with_kernel(
             (ceil_div(height, tile.rows // across) * ceil_div(width, across), across)
             for across in (8, 16, 32, 64)
         )
+    if tile.option == 8:
+        patch_width, patches = -1, ceil_div(height * width, tile.rows)
     matrix = weight.view(outputs, -1)
     out = x.new_empty(frames, height, width, outputs)
     launch(
@@ -152,7 +158,11 @@ def _convolve_with_kernel(
         (ceil_div(outputs, span), patches, frames),
         tile.warps,
         tile.stages if depth == tile.depth else tile.stages + 2,
-        x=Blocks(x, (1, tile.rows // patch_width, patch_width, depth)) if patch_width else x,
+        x=Blocks(x.view(-1, inputs), (tile.rows, depth))
+        if patch_width < 0
+        else Blocks(x, (1, tile.rows // patch_width, patch_width, depth))
+        if patch_width
+        else x,
         weight=Blocks(matrix, (columns, depth)),
         extra_weight=Blocks(matrix, (extra or columns, depth)),
         bias=bias,

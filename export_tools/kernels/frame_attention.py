@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from export_tools.kernels.attention import add_softmax_block
 from export_tools.kernels.launch import ceil_div, launch, power_of_two, with_kernel
 from export_tools.kernels.tiles import tile_for
 
@@ -39,14 +40,9 @@ def frame_attention_kernel(
             used = channel + depth < WIDTH
             query = tl.load(query_rows + channel + depth, used, 0.0)
             scores = tl.dot(query, tl.load(key_rows + channel + depth, used, 0.0).T, scores)
-        scores = tl.where(keys[None, :] < PIXELS, scores * SCALE, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)
-        mass = mass * decay + tl.sum(weights, 1)
+        scores = tl.where(keys[None, :] < PIXELS, scores, float("-inf"))
         values = tl.load(key_rows + WIDTH + channels, channels < WIDTH, 0.0)
-        total = tl.dot(weights.to(values.dtype), values, total * decay[:, None])
-        peak = new_peak
+        peak, mass, total = add_softmax_block(peak, mass, total, scores, values, SCALE)
     cells = (tl.program_id(2) * PIXELS + rows) * WIDTH + channels
     tl.store(out + cells, total / mass[:, None], (rows < PIXELS) & (channels < WIDTH))
 

@@ -41,13 +41,21 @@ class Launch(NamedTuple):
 
 def run_now(call: Launch) -> None:
     """Runs the kernel on the GPU, or under `TRITON_INTERPRET=1` on the CPU."""
-    arguments = {
+    call.kernel[call.grid](**_triton_arguments(call))
+
+
+def compile_only(call: Launch) -> Any:
+    """Triton's compiled kernel for this launch. The tensors need no memory."""
+    return call.kernel.run(grid=call.grid, warmup=True, **_triton_arguments(call))
+
+
+def _triton_arguments(call: Launch) -> dict[str, Any]:
+    return {
         name: TensorDescriptor.from_tensor(value.tensor, list(value.shape))
         if isinstance(value, Blocks)
         else value
         for name, value in call.arguments.items()
-    }
-    call.kernel[call.grid](**arguments, num_warps=call.warps, num_stages=call.stages)
+    } | {"num_warps": call.warps, "num_stages": call.stages}
 
 
 def add_to_graph(call: Launch) -> None:

@@ -28,8 +28,8 @@ HOPPER = {
     "attention.short": Tile(128, 128, 0, 8, 3),
     "attention.few": Tile(16, 128, 0, 4, 3),
     "attention.wide": Tile(64, 64, 128, 4, 3),
-    "convolution": Tile(256, 160, 64, 8, 4),
-    "convolution.short": Tile(128, 160, 64, 8, 4),
+    "convolution": Tile(256, 160, 64, 8, 4, 0, 1),
+    "convolution.short": Tile(128, 160, 64, 8, 4, 0, 1),
 }
 
 TILES = {90: HOPPER}

@@ -1,0 +1,208 @@
+"""Every kernel against its plain definition: on the GPU if there is one, else interpreted."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from export_tools.kernels.attention import Pattern, attention
+from export_tools.kernels.convolution import convolve
+from export_tools.kernels.experts import Experts, gate_add, mix_experts
+from export_tools.kernels.frame_attention import frame_attention
+from export_tools.kernels.launch import Chip, kernels_for
+from export_tools.kernels.linear import linear
+from export_tools.kernels.norm import add_norm, modulate_norm, norm
+from export_tools.kernels.rotary import rotate_norm
+from export_tools.kernels.routing import route, route_into_tiles
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+HALF = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter has no bfloat16 arithmetic
+# With few multiprocessors, small tensors get the large tiles and programs loop over them.
+CHIPS = [Chip(90, 1), Chip(90, 132)]
+both_tiles = pytest.mark.parametrize("chip", CHIPS, ids=["large tiles", "small tiles"])
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def random(*shape, dtype=HALF, scale=1.0):
+    return (torch.randn(shape) * scale).to(DEVICE, dtype)
+
+
+def vector(size):
+    return 1 + random(size, dtype=torch.float32, scale=0.3)
+
+
+def integers(values):
+    return torch.as_tensor(values).to(DEVICE, torch.int32)
+
+
+def both(operation, *args, chip=CHIPS[0], **kwargs):
+    with kernels_for(chip):
+        fast = operation(*args, **kwargs)
+    return fast, operation(*args, **kwargs)
+
+
+def assert_rounding_apart(fast, plain):
+    """Within two roundings of the larger of each value and a typical one."""
+    step = 2 * torch.finfo(HALF).eps
+    typical = plain.float().square().mean().sqrt().item()
+    torch.testing.assert_close(fast, plain, rtol=step, atol=step * typical)
+
+
+@both_tiles
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs", "options"),
+    [
+        (1200, 80, 304, {}),  # more than one band of row tiles; ragged every way
+        (130, 128, 544, {"gate": "silu"}),
+        (15, 512, 96, {"gate": "gelu"}),
+        (200, 48, 48, {"dtype": torch.float32}),
+    ],
+)
+def test_linear(chip, rows, inputs, outputs, options):
+    x, weight = random(rows, inputs), random(outputs, inputs, scale=inputs**-0.5)
+    assert_rounding_apart(*both(linear, x, weight, vector(outputs), chip=chip, **options))
+
+
+@pytest.mark.parametrize(("width", "silu"), [(160, True), (3072, False)])
+def test_norm(width, silu):
+    x = random(37, width, scale=3)
+    x[0] = 0
+    assert_rounding_apart(*both(norm, x, vector(width), 1e-6, silu=silu))
+
+
+@pytest.mark.parametrize("dtype", [HALF, torch.float32])
+def test_add_norm_adds_bit_for_bit(dtype):
+    fast, plain = both(add_norm, random(21, 96, dtype=dtype), random(21, 96), vector(96), 1e-6)
+    assert torch.equal(fast[0], plain[0])
+    assert_rounding_apart(fast[1], plain[1])
+
+
+def test_modulation_is_bit_identical_to_the_unfused_sequence():
+    rows = integers(torch.randint(9, (40,)))
+    fast, plain = both(modulate_norm, random(40, 3072), random(9, 6144), rows, vector(3072), 1e-6)
+    assert torch.equal(fast[0], plain[0])
+    assert_rounding_apart(fast[1], plain[1])
+
+
+@pytest.mark.parametrize("chosen", [2, 8])
+def test_gate_add_is_bit_identical_to_the_unfused_sequence(chosen):
+    rows, gates = integers(torch.randint(90, (30, chosen))), random(30, chosen).abs()
+    assert torch.equal(*both(gate_add, random(30, 1536), random(90, 1536), rows, gates, 2.5))
+
+
+@pytest.mark.parametrize("options", [{"heads": 3}, {"heads": 1, "first": 3, "values": True}])
+def test_rotate_norm(options):
+    turns = random(19, 32, dtype=torch.float32, scale=3)
+    angles = torch.cat([turns.cos(), turns.sin()], dim=1)
+    assert_rounding_apart(
+        *both(rotate_norm, random(38, 6 * 64), angles, vector(64), 1e-6, **options)
+    )
+
+
+ATTENTION_CASES = [
+    (Pattern(2, 70, 140), 350, 350, [50, 63]),  # global tokens, history, chunk
+    (Pattern(1, 0, 130), 130, 384, [0]),  # a later step; whole blocks of keys
+    (Pattern(2, 4, 200), 204, 204, None),  # the decoder
+    (Pattern(2, 0, 15), 15, 300, [10, 63]),  # the action expert
+]
+
+
+@both_tiles
+@pytest.mark.parametrize(("pattern", "queries", "keys", "padding"), ATTENTION_CASES)
+def test_attention(chip, pattern, queries, keys, padding):
+    rows = pattern.branches * queries
+    tensors = (random(rows, 4 * 32), random(pattern.branches * keys, 2 * 2 * 32))
+    options = {"padding": padding and integers(padding), "projected": random(rows, 8 * 32 + 16)}
+    assert_rounding_apart(*both(attention, *tensors, pattern, 32, chip=chip, **options))
+
+
+def test_plain_attention_is_pytorch_attention_under_the_mask():
+    queries, keys_values = torch.randn(10, 4 * 8), torch.randn(10, 2 * 2 * 8)
+    ends = torch.tensor([4] * 4 + [7] * 3 + [10] * 3)
+    mask = (torch.arange(10) < ends[:, None]) & (torch.arange(10) >= 2)
+    keys, values = keys_values.view(1, 10, 4, 8).transpose(1, 2).chunk(2, dim=1)
+    expected = functional.scaled_dot_product_attention(
+        queries.view(1, 10, 4, 8).transpose(1, 2), keys, values, mask, enable_gqa=True
+    )
+    result = attention(queries, keys_values, Pattern(1, 4, 3), 8, padding=torch.tensor([2]))
+    torch.testing.assert_close(result, expected.transpose(1, 2).reshape(10, -1))
+
+
+def test_frame_attention():
+    assert_rounding_apart(*both(frame_attention, random(2, 7, 11, 3 * 160)))
+
+
+CONVOLUTIONS = [
+    ((3, 9, 20, 32), (160, 3, 3, 3), {"missing": 2}),
+    ((4, 5, 6, 16), (48, 3, 3, 3), {}),
+    ((2, 12, 26, 64), (320, 1, 3, 3), {"stride": 2}),
+    ((5, 4, 9, 32), (32, 3, 1, 1), {"time_stride": 2}),
+    ((2, 4, 9, 32), (64, 1, 1, 1), {}),
+]
+
+
+@both_tiles
+@pytest.mark.parametrize(("shape", "kernel", "options"), CONVOLUTIONS)
+def test_convolution(chip, shape, kernel, options):
+    x, weight = random(*shape), random(*kernel, shape[-1], scale=0.05)
+    bias = vector(kernel[0])
+    residual = random(*convolve(x, weight, bias, **options).shape)
+    assert_rounding_apart(*both(convolve, x, weight, bias, residual=residual, chip=chip, **options))
+
+
+@pytest.mark.parametrize(("shape", "kernel", "options"), CONVOLUTIONS)
+def test_plain_convolution_is_pytorch_convolution(shape, kernel, options):
+    x, weight = torch.randn(shape), torch.randn(*kernel, shape[-1]) * 0.05
+    bias, stride = torch.randn(kernel[0]), options.get("stride", 1)
+    border = (0, 1) if stride == 2 else (kernel[2] // 2,) * 2
+    padded = functional.pad(x.movedim(-1, 0), (*border, *border, options.get("missing", 0), 0))
+    strides = (options.get("time_stride", 1), stride, stride)
+    expected = functional.conv3d(padded, weight.movedim(-1, 1), bias, strides).movedim(0, -1)
+    torch.testing.assert_close(convolve(x, weight, bias, **options), expected, atol=1e-4, rtol=0)
+
+
+def experts_of(routed, width=64, hidden=32, bias=None):
+    return Experts(
+        random(routed, width, scale=width**-0.5),
+        random(routed, dtype=torch.float32, scale=0.05) if bias is None else bias.to(DEVICE),
+        random(routed + 1, 2 * hidden, width, scale=width**-0.5),
+        random(routed + 1, width, hidden, scale=hidden**-0.5),
+    )
+
+
+@pytest.mark.parametrize(
+    ("tokens", "bias"),
+    [(40, None), (530, None), (300, torch.tensor([9.0, 0, 0, 9, 0, 0, 0, 0]))],
+    ids=["few", "many", "two experts take all"],
+)
+def test_mixture_of_experts(tokens, bias):
+    residual, x = random(tokens, 64), random(tokens, 64)
+    assert_rounding_apart(*both(mix_experts, residual, x, experts_of(8, bias=bias), 2, 2.5))
+
+
+@pytest.mark.parametrize(("tokens", "routed", "chosen"), [(1, 8, 2), (150, 128, 8), (77, 20, 3)])
+def test_every_choice_gets_a_row_of_its_own_in_its_experts_tile(tokens, routed, chosen):
+    x, (router, bias, _, _) = random(tokens, 64), experts_of(routed)
+    with kernels_for(CHIPS[0]):
+        routes = route_into_tiles(x, router, bias, chosen, tile_rows=16)
+    experts, gates = route(x, router, bias, chosen)
+    rows = routes.rows.long()
+    assert torch.equal(routes.tile_experts[1:][rows // 16].long(), experts)
+    assert len(rows.unique()) == rows.numel()
+    assert rows.min() >= tokens and rows.max() < 16 * routes.tile_experts[0]
+    assert_rounding_apart(routes.gates, gates)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_nan_token_stays_nan_and_harms_no_other():
+    residual, x, experts = random(20, 64), random(20, 64), experts_of(8)
+    x[3] = float("nan")
+    with kernels_for(CHIPS[0]):
+        result = mix_experts(residual, x, experts, 2, 2.5)
+    others = [row for row in range(20) if row != 3]
+    assert result[3].isnan().all()
+    assert_rounding_apart(result[others], mix_experts(residual[others], x[others], experts, 2, 2.5))
