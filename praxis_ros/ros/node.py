@@ -24,6 +24,7 @@ from praxis_ros.settings import NODE_NAME, make_settings
 from praxis_ros.settings.parameters import parse_values
 
 CHORES_HZ = 5
+MOTION_CAUSES = (Cause.SPEED, Cause.WORKSPACE, Cause.NOT_FOLLOWING)
 SUCCESS, FAILURE = TransitionCallbackReturn.SUCCESS, TransitionCallbackReturn.FAILURE
 
 
@@ -48,7 +49,7 @@ class PolicyNode(LifecycleNode):  # type: ignore[misc]
         self.add_post_set_parameters_callback(self._apply_parameters)
         self._diagnostics = Diagnostics(self)
         self._steady_clock = Clock(clock_type=ClockType.STEADY_TIME)
-        self.create_timer(1 / CHORES_HZ, self._do_chores, clock=self._steady_clock)
+        self._chore_timer = self._create_chore_timer()
         for name, action in (
             ("start", self._start),
             ("stop", self._stop),
@@ -133,6 +134,9 @@ class PolicyNode(LifecycleNode):  # type: ignore[misc]
         # A system clock that is set back would stall a timer, so ticks follow the steady one.
         clock = self.get_clock() if settings.use_sim_time else self._steady_clock
         self._tick_timer = self.create_timer((PERIOD + 0.5) / SECOND, self._tick, clock=clock)
+        # Started anew, the chores come just after every third tick and never hold one up.
+        self.destroy_timer(self._chore_timer)
+        self._chore_timer = self._create_chore_timer()
         if not settings.autostart:
             self.get_logger().info(f"ready. To move, call {self.get_fully_qualified_name()}/start")
 
@@ -148,6 +152,9 @@ class PolicyNode(LifecycleNode):  # type: ignore[misc]
 
     # Timers
 
+    def _create_chore_timer(self) -> Any:
+        return self.create_timer(1 / CHORES_HZ, self._do_chores, clock=self._steady_clock)
+
     def _tick(self) -> None:
         if (session := self._session) is None:
             return
@@ -162,6 +169,8 @@ class PolicyNode(LifecycleNode):  # type: ignore[misc]
                 log.info(f"stopped: {tick.stop.message}")
             else:
                 log.error(f"stopped: {tick.stop}")
+            if tick.stop.cause in MOTION_CAUSES and session.bundle.manifest.origin.synthetic:
+                log.info("synthetic weights scatter; for a simulator, use config/synthetic.yaml")
 
     def _do_chores(self) -> None:
         session = self._session
