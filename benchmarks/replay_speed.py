@@ -1,9 +1,10 @@
 """Replay's speed and memory on a bag and on one ten times as long.
 
-    python benchmarks/replay_speed.py BUNDLE --data DIR [--seconds 6] [--form mcap|sqlite3|jpeg]
+    python benchmarks/replay_speed.py --data DIR [--form mcap|sqlite3|jpeg] [--bundle DIR]
 
 The bag has two 1280x720 cameras at 30 Hz, filled from the DROID episode under DIR, and joints at
-1 kHz. A raw bag takes 220 MB a second of the temporary folder.
+1 kHz. A raw bag takes 220 MB a second of the temporary folder. Without a bundle, a stand-in policy
+that takes the published 224x416 tiles leaves everything but the network to be timed.
 """
 
 import argparse
@@ -19,17 +20,23 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "test"))
+TESTS = str(Path(__file__).parents[1] / "test")
+sys.path.insert(0, TESTS)
 
-from support import bags
-from support.browser import open_page
+from support import bags  # noqa: E402
+from support.browser import open_page  # noqa: E402
+from support.manifests import write_bundle  # noqa: E402
 
 CAMERA_HZ, JOINT_HZ, DISTINCT_FRAMES = 30, 1000, 16
 # `praxis`, then its peak memory in KiB. getrusage would include this script's own.
 MEASURED = """
 import re, sys
-from praxis_ros.cli import main
-status = main()
+import praxis_ros.cli
+if tests := sys.argv.pop(1):
+    sys.path.insert(0, tests)
+    from support.replay import ChecksumPolicy
+    praxis_ros.Policy = ChecksumPolicy
+status = praxis_ros.cli.main()
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 sys.exit(status)
 """
@@ -56,7 +63,8 @@ def messages(rows, seconds, encoding, size):
 
 
 def measure(bundle, bag, output):
-    command = [sys.executable, "-c", MEASURED, "replay", bag, "--bundle", bundle]
+    command = [sys.executable, "-c", MEASURED, "" if bundle else TESTS, "replay", bag]
+    command += ["--bundle", bundle or write_bundle(output.with_name("bundle")).path]
     command += ["--output", output, "--ignore-limits"]
     printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     summary = json.loads((output / "summary.json").read_text())
@@ -76,7 +84,7 @@ def measure(bundle, bag, output):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("bundle", type=Path)
+    parser.add_argument("--bundle", type=Path)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--seconds", type=float, default=6.0, help="of the shorter bag")
     parser.add_argument("--form", choices=("mcap", "sqlite3", "jpeg"), default="mcap")

@@ -112,7 +112,7 @@ def _examine(
     policy = bundle.manifest.policy if bundle else None
     views = policy.views if policy else RIGS[rig].views
     if settings is None:
-        draft = Draft(scene, RIGS[rig], views, options.read_choices(arguments).overrides)
+        draft = Draft(scene, RIGS[rig], views, options.read_choices(arguments))
         with arguments.draft.open("x", encoding="utf-8") as file:
             file.write(draft.text())
         settings = draft.settings

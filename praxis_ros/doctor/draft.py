@@ -10,6 +10,7 @@ from praxis_ros.doctor.scene import Scene
 from praxis_ros.doctor.watch import JointRanges
 from praxis_ros.errors import PraxisError
 from praxis_ros.inputs import Kind, decode_image
+from praxis_ros.replay.feed import Choices
 from praxis_ros.rigs import Arm, Rig, kinematics
 from praxis_ros.settings import Settings, dump_settings, make_settings
 from praxis_ros.settings.parameters import arm_groups
@@ -36,11 +37,18 @@ MAX_SAMPLED_TOPICS = 64
 class Samples:
     """The first message of every topic that could be an input, and all joints' ranges."""
 
-    def __init__(self, scene: Scene) -> None:
+    def __init__(self, scene: Scene, namespace: str) -> None:
         kinds = {
             name: _kind(name, topic.type) for name, topic in scene.topics.items() if topic.count
         }
-        self.kinds = {name: kind for name, kind in sorted(kinds.items()) if kind}
+        # Where the node's namespace has topics of a kind, the others are another robot's.
+        inside = {name for name in kinds if name.startswith(f"/{namespace.strip('/')}/")}
+        covered = {kinds[name] for name in inside}
+        self.kinds = {
+            name: kind
+            for name, kind in sorted(kinds.items())
+            if kind and (name in inside or kind not in covered)
+        }
         self.first: dict[str, Any] = {}
         self.joints = JointRanges()
         sampled = dict(list(self.kinds.items())[:MAX_SAMPLED_TOPICS])
@@ -54,18 +62,16 @@ class Samples:
 
 
 class Draft:
-    def __init__(
-        self, scene: Scene, rig: Rig, views: Sequence[str], overrides: Mapping[str, object]
-    ) -> None:
+    def __init__(self, scene: Scene, rig: Rig, views: Sequence[str], choices: Choices) -> None:
         self._scene, self._rig = scene, rig
-        self._samples = Samples(scene)
+        self._samples = Samples(scene, choices.namespace)
         self._values: dict[str, object] = {"rig": rig.name}
         self.guesses: list[str] = []  # for the user to check
         self._cameras(views)
         for group, layout in zip(arm_groups(rig), rig.arms, strict=True):
             self._values |= {f"{group}.{name}": value for name, value in self._arm(group, layout)}
         self.guesses.append("The guard's limits, the workspace and the commands are defaults.")
-        self.settings: Settings = make_settings({**self._values, **overrides})
+        self.settings: Settings = make_settings({**self._values, **choices.overrides})
 
     def text(self) -> str:
         # Names come from the bag, and a line break in one must not end its comment.

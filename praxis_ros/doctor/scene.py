@@ -72,7 +72,8 @@ class BagScene:
                 and message.time_ns - first > self._seconds * SECOND
             ):
                 return
-            yield message
+            if (value := self.bag.decode(message)) is not None:
+                yield Message(message.time_ns, message.topic, value)
 
     def rate_hz(self, topic: str) -> float | None:
         return None

@@ -86,7 +86,7 @@ class Watch:
     def run(self, scene: Scene, topics: Mapping[str, Kind]) -> None:
         messages = self._counted(scene.listen(topics, self._settings.use_sim_time), topics)
         # Ticks begin with the first message, so that one silent topic does not hide the others.
-        for now, reading, _ in tick_through(messages, self._inputs, required=()):
+        for now, reading, _ in tick_through(messages, self._inputs, (), lambda item: item.value):
             self._add(now, reading)
         end = max((traffic.last for traffic in self.traffic.values()), default=0)
         if end > self._now:

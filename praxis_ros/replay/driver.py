@@ -72,31 +72,30 @@ def without_limits(
 def with_tiles(
     moments: Iterable[Moment], canvas: Canvas, views: tuple[str, ...]
 ) -> Iterator[Moment]:
-    """Resize the frames on other threads, a few ticks ahead. The policy takes tiles as they are."""
-    waiting: deque[tuple[Moment, Future[list[Frame]] | None]] = deque()
+    """Read and resize on other threads, a few ticks ahead. The policy takes tiles as they are."""
 
-    def finish() -> Moment:
-        moment, tiles = waiting.popleft()
-        if tiles is None or tiles.exception():  # the policy will refuse these frames itself
-            return moment
-        frames = dict(zip(views, tiles.result(), strict=True))
-        return moment._replace(reading=dataclasses.replace(moment.reading, frames=frames))
-
-    last: list[Frame] = []
-    job = None
-    with ThreadPoolExecutor(2, thread_name_prefix="tiles") as pool:
+    def with_jobs() -> Iterator[tuple[Moment, Future[list[Frame]] | None]]:
+        last: list[Frame] = []
+        job = None
         for moment in moments:
             frames = [
-                moment.reading.frames[view] for view in views if view in moment.reading.frames
+                frame for view in views if (frame := moment.reading.frames.get(view)) is not None
             ]
             if list(map(id, frames)) != list(map(id, last)):
-                job = pool.submit(canvas.tiles, frames) if len(frames) == len(views) else None
+                job = resizers.submit(canvas.tiles, frames) if len(frames) == len(views) else None
             last = frames
-            waiting.append((moment, job))
-            if len(waiting) > TICKS_AHEAD:
-                yield finish()
-        while waiting:
-            yield finish()
+            yield moment, job
+
+    with ThreadPoolExecutor(2) as resizers, ThreadPoolExecutor(1) as reader:
+        jobs = with_jobs()
+        ahead = deque(reader.submit(lambda: next(jobs, None)) for _ in range(TICKS_AHEAD))
+        while (found := ahead.popleft().result()) is not None:
+            ahead.append(reader.submit(lambda: next(jobs, None)))
+            moment, tiles = found
+            if tiles is not None and not tiles.exception():  # or the policy will refuse them itself
+                frames = dict(zip(views, tiles.result(), strict=True))
+                moment = moment._replace(reading=dataclasses.replace(moment.reading, frames=frames))
+            yield moment
 
 
 class Reenactment:

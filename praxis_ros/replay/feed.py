@@ -1,5 +1,6 @@
 """A bag or a recording, with the settings to run a bundle on it."""
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -99,11 +100,14 @@ class Feed:
         return with_tiles(moments, Canvas(policy), policy.views)
 
     def watch(self, ticks: Iterable[Tick], controller: Controller, label: str) -> Iterator[Tick]:
-        """Show progress on a terminal, and fail if no tick had inputs to ask the policy with."""
+        """Show progress, and fail if no tick had inputs to ask the policy with."""
         asked, reason = False, None
         bar = "{desc}: {percentage:3.0f}%|{bar}| {n:.0f} of {total:.0f} s [{elapsed}<{remaining}]"
         total = max(self.bag.seconds, 1.0)
-        with tqdm(desc=label, total=total, bar_format=bar, disable=None, leave=False) as progress:
+        pause = 0.1 if sys.stderr.isatty() else 5.0  # a log gets few updates
+        with tqdm(
+            desc=label, total=total, bar_format=bar, delay=pause, mininterval=pause, leave=False
+        ) as progress:
             for tick in ticks:
                 asked |= tick.request is not None
                 reason = controller.obstacle or reason

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -60,13 +61,11 @@ def replay(
                 log.add(tick)
                 trace.add(tick, feed.chains)
                 writer.write(run.entry(number, tick, controller.task), feed.chains)
-            if not reenactment and log.statistics.stop_counts[Cause.NOT_FOLLOWING]:
-                notes.append(
-                    "A recorded arm cannot follow, so not_following only says that the policy "
-                    "went another way. --ignore-limits plays on without those stops."
-                )
+            if reenactment is None:
+                notes += _hints(log.statistics.stop_counts, bundle)
             extra = {
                 "torch_loaded": "torch" in sys.modules,
+                "synthetic_weights": bundle.manifest.origin.synthetic,
                 "bag": str(feed.bag.path),
                 "bundle_digest": bundle.digest,
                 "task": run.task,
@@ -104,6 +103,18 @@ def _changes(feed: Feed, bundle: Bundle, latency: float | None, ignore_limits: b
     }
     given = [text for text, applies in changes.items() if applies]
     return given + [f"{name} differs" for name in feed.changed]
+
+
+def _hints(stop_counts: Counter[str], bundle: Bundle) -> list[str]:
+    reasons = []
+    if stop_counts[Cause.NOT_FOLLOWING]:
+        reasons.append(
+            "A recorded arm cannot follow, so not_following only says that the policy went "
+            "another way."
+        )
+    if stop_counts[Cause.SPEED] and bundle.manifest.origin.synthetic:
+        reasons.append("Synthetic weights scatter their targets, which breaks the speed limit.")
+    return [f"{reason} --ignore-limits plays on without those stops." for reason in reasons]
 
 
 def _verdict(reenactment: Reenactment | None) -> list[str]:

@@ -2,18 +2,19 @@
 
 import difflib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from praxis_ros.control import PERIOD
 from praxis_ros.errors import PraxisError
 from praxis_ros.inputs import SECOND, Inputs, Kind, Reading, resolve_at_root
-from praxis_ros.replay.bags import Bag, Message, Topic
+from praxis_ros.replay.bags import Bag, Message, RawMessage, Topic
 from praxis_ros.replay.journal import Call
 from praxis_ros.replay.recording import Recording
 from praxis_ros.settings import Settings
 
 # After this much silence every input is stale whatever the config says, and ticks skip ahead.
 LONGEST_SILENCE = 6 * SECOND
+MAX_WAITING = 256  # messages
 MAX_LISTED_TOPICS = 12
 OTHER_CLOCK_FIX = (
     "If the bag has /clock, set use_sim_time; if it was converted or recorded a second time, "
@@ -96,41 +97,62 @@ class BagSource:
     def moments(self) -> Iterator[Moment]:
         messages = timed_messages(self._bag, self.inputs.topics, self._use_sim_time)
         required = [name for name, kind in self.inputs.topics.items() if not kind.optional]
-        return tick_through(messages, self.inputs, required)
+        return tick_through(messages, self.inputs, required, self._bag.decode)
 
 
-def timed_messages(bag: Bag, topics: Collection[str], use_sim_time: bool) -> Iterator[Message]:
+def timed_messages(bag: Bag, topics: Collection[str], use_sim_time: bool) -> Iterator[RawMessage]:
     """With `use_sim_time` and a recorded `/clock`, a message's time is that clock's."""
     clock = bag.topics.get(CLOCK_TOPIC)
     if not (use_sim_time and clock and clock.count and clock.type == CLOCK_TYPE):
-        yield from bag.messages(topics)
+        yield from bag.raw_messages(topics)
         return
     now = 0
-    for message in bag.messages([*topics, CLOCK_TOPIC]):
-        if message.topic == CLOCK_TOPIC:
-            now = message.value.clock.sec * SECOND + message.value.clock.nanosec
-        else:
-            yield message._replace(time_ns=now)
+    for raw in bag.raw_messages([*topics, CLOCK_TOPIC]):
+        if raw.topic != CLOCK_TOPIC:
+            yield raw._replace(time_ns=now)
+        elif (message := bag.decode(raw)) is not None:
+            now = message.clock.sec * SECOND + message.clock.nanosec
 
 
-def tick_through(
-    messages: Iterable[Message], inputs: Inputs, required: Collection[str]
+def tick_through[Item: (Message, RawMessage)](
+    messages: Iterable[Item],
+    inputs: Inputs,
+    required: Collection[str],
+    decode: Callable[[Item], Any],
 ) -> Iterator[Moment]:
-    """Ticks begin when every required topic has spoken. Each sees what came up to its time."""
+    """Ticks begin when every required topic has spoken. Each sees what came up to its time.
+
+    As in the node's queue of one, an image that a later one replaces before a tick is never read.
+    """
+    waiting: dict[str | int, Item] = {}  # in order of arrival; an image by its topic
+
+    def deliver() -> None:
+        for item in waiting.values():
+            if (value := decode(item)) is not None:
+                inputs.receive(item.topic, value, item.time_ns)
+        waiting.clear()
+
     unheard = set(required)
     due: int | None = None
     last = 0
-    for time, topic, message in messages:
+    for number, item in enumerate(messages):
+        time = item.time_ns
         if due is not None and time < last:
             due = time
         while due is not None and due < time:
+            deliver()
             yield Moment(due, inputs.read(due))
             due = due + PERIOD if due - last < LONGEST_SILENCE else time
         last = time
-        inputs.receive(topic, message, time)
-        unheard.discard(topic)
+        key = item.topic if inputs.topics[item.topic] is Kind.IMAGE else number
+        waiting.pop(key, None)
+        waiting[key] = item
+        if len(waiting) > MAX_WAITING:
+            deliver()
+        unheard.discard(item.topic)
         if due is None and not unheard:
             due = time
+    deliver()
     if due is not None and due - last < PERIOD // 2:
         yield Moment(due, inputs.read(due))
 

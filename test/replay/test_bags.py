@@ -77,7 +77,8 @@ def test_ros1_messages_come_as_ros2_ones(data_dir):
     [message] = bag.messages(["/spot/camera/hand_color/image"])
     assert message.value.encoding == "rgb8"
     assert len(message.value.data) == message.value.height * message.value.step
-    assert abs(message.value.header.stamp.sec - message.time_ns / 1e9) < 10
+    header = message.value.header
+    assert (header.stamp.sec, header.frame_id) == (1648052479, "gripper_color_camera_z_forward")
 
 
 @pytest.mark.parametrize("compression", ["none", "file", "message"])
@@ -158,9 +159,9 @@ def test_one_damaged_chunk_does_not_hide_the_rest(tmp_path):
     assert "damaged chunk" in warning
 
 
-@pytest.mark.parametrize("length", [100, 3000, 20000])
+@pytest.mark.parametrize("length", [100, 3000, 80000])
 def test_a_sqlite_file_cut_anywhere_gives_its_whole_messages(tmp_path, length):
-    count = 700 if length < 20000 else 60
+    count = 700 if length < 80000 else 30
     [file] = write_bag(tmp_path / "a", words(count=count, length=length), "sqlite3").glob("*.db3")
     data, everything = file.read_bytes(), expected(count=count, length=length)
     for share in (0.4, 0.65, 0.9):

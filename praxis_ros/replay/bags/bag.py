@@ -92,14 +92,18 @@ class Bag:
 
     def messages(self, topics: Collection[str]) -> Iterator[Message]:
         """The messages of these topics, in order of time. Other topics may have any type."""
-        for time_ns, name, data in self.raw_messages(topics):
-            topic = self.topics[name]
-            try:
-                value = _decode(topic, data)
-            except (SerdeError, zstandard.ZstdError, LookupError, ValueError, AssertionError):
-                self.warn(f"messages on {name} that are not a whole {topic.type} were skipped")
-                continue
-            yield Message(time_ns, name, value)
+        for raw in self.raw_messages(topics):
+            if (value := self.decode(raw)) is not None:
+                yield Message(raw.time_ns, raw.topic, value)
+
+    def decode(self, raw: RawMessage) -> Any:
+        """The message, or None and a warning if it is damaged."""
+        topic = self.topics[raw.topic]
+        try:
+            return _decode(topic, raw.data() if callable(raw.data) else raw.data)
+        except (SerdeError, zstandard.ZstdError, LookupError, ValueError, AssertionError):
+            self.warn(f"messages on {topic.name} that are not a whole {topic.type} were skipped")
+            return None
 
     def _add(self, file: Path) -> None:
         with self._unpacked(file) as plain:

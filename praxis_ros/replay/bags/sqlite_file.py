@@ -3,8 +3,10 @@
 import shutil
 import sqlite3
 import tempfile
+import weakref
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +22,7 @@ from praxis_ros.replay.bags.storage import (
 )
 
 JOURNALS = ("-wal", "-journal")
+LARGE_BYTES = 1 << 16  # a message of this size is read only when it is asked for
 DAMAGED = "is cut short or damaged; the messages that are whole were read"
 
 
@@ -57,19 +60,20 @@ class SqliteFile:
     def messages(self, path: Path, topics: Collection[str]) -> Iterator[RawMessage]:
         wanted = {key: name for key, name in self._names.items() if name in topics}
         query = (
-            "SELECT timestamp, id, topic_id, data FROM messages "
+            f"SELECT timestamp, id, topic_id, CASE WHEN length(data) < {LARGE_BYTES} THEN data END "
+            "FROM messages "
             f"WHERE topic_id IN ({','.join('?' * len(wanted))}) ORDER BY timestamp, id"
         )
         done = (-(2**63), 0)
         with self._settled(path) as settled:
             if not self._damaged:
                 try:
-                    with closing(_connect(settled)) as database:
-                        for time_ns, row, topic, data in database.execute(query, list(wanted)):
-                            if not (type(time_ns) is int and type(data) is bytes):
-                                raise sqlite3.DatabaseError
-                            done = (time_ns, row)
-                            yield RawMessage(time_ns, wanted[topic], data)
+                    rows = _Rows(settled)
+                    for time_ns, row, topic, data in rows.database.execute(query, list(wanted)):
+                        if type(time_ns) is not int or not (data is None or type(data) is bytes):
+                            raise sqlite3.DatabaseError
+                        done = (time_ns, row)
+                        yield RawMessage(time_ns, wanted[topic], data or partial(rows.read, row))
                     return
                 except sqlite3.DatabaseError:
                     self._warn(DAMAGED)
@@ -120,6 +124,21 @@ class SqliteFile:
             except sqlite3.DatabaseError:
                 self._warn(DAMAGED)
             yield copy
+
+
+class _Rows:
+    """A connection that stays open for as long as a message may still be read through it."""
+
+    def __init__(self, path: Path) -> None:
+        self.database = _connect(path)
+        weakref.finalize(self, self.database.close)
+
+    def read(self, row: int) -> bytes:
+        try:
+            with self.database.blobopen("messages", "data", row, readonly=True) as blob:
+                return blob.read()
+        except sqlite3.DatabaseError as error:
+            raise ValueError(error) from error
 
 
 def _connect(path: Path) -> sqlite3.Connection:

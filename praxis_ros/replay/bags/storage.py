@@ -22,7 +22,7 @@ class Topic:
 class RawMessage(NamedTuple):
     time_ns: int  # when the recorder received it
     topic: str
-    data: bytes | memoryview
+    data: bytes | memoryview | Callable[[], bytes]  # or how to read them; may raise ValueError
 
 
 @dataclass(frozen=True)

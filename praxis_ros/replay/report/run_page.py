@@ -63,7 +63,7 @@ def _figures(trace: Trace) -> Iterator[tuple[str, str, str]]:
     yield f"{trace.seconds:.1f} s", "duration", ""
     yield f"{statistics.actions:,}", f"actions in {statistics.chunks:,} chunks", ""
     stops = statistics.stop_counts.total() - statistics.stop_counts[Cause.REQUESTED]
-    yield f"{stops:,}", "guard stops", "bad" if stops else "good"
+    yield f"{stops:,}", "guard stop" + "s" * (stops != 1), "bad" if stops else "good"
     measure, unit = _main_measure(trace)
     if (lead := trace.spreads[f"lead {measure}"]).count:
         yield f"{lead.mean:.1f} {unit}", "mean gap to the arm", ""
