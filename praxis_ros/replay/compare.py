@@ -84,7 +84,7 @@ def compare(
         warnings = list(feed.bag.warnings)
         if stops:
             warnings.append(
-                f"{stops} stops began a new episode; `praxis replay` lists their causes."
+                f"Stops that began a new episode: {stops}. `praxis replay` lists their causes."
             )
         summary = {
             **comparison.summary(),

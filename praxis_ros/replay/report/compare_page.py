@@ -40,10 +40,11 @@ class Comparison:
         """Take both answers to the request at `time`. Returns each row's differences."""
         self.chunks += 1
         found = []
+        time = self._clock(time)
+        self._start = time if self._start is None else self._start
         for index, rows in enumerate(zip(one, other, strict=True)):
-            now = self._clock(time + index * PERIOD)
-            self._start = now if self._start is None else self._start
-            self.seconds = (now - self._start) / SECOND
+            # After a stop the next chunk is asked for before the last one's rows are over.
+            self.seconds = max(self.seconds, (time + index * PERIOD - self._start) / SECOND)
             if not np.isfinite(rows).all():
                 self.rows_not_finite += 1
                 found.append(dict.fromkeys(MEASURES, math.nan))
