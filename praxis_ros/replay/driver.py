@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from praxis_ros.bundle.manifest import PolicySettings
 from praxis_ros.control import (
     Cause,
     Controller,
@@ -69,10 +71,15 @@ def without_limits(
     )
 
 
-def with_tiles(
-    moments: Iterable[Moment], canvas: Canvas, views: tuple[str, ...]
-) -> Iterator[Moment]:
+def with_tiles(moments: Iterable[Moment], policy: PolicySettings) -> Iterator[Moment]:
     """Read and resize on other threads, a few ticks ahead. The policy takes tiles as they are."""
+    views, own = policy.views, threading.local()
+
+    def resize(frames: list[Frame]) -> list[Frame]:
+        if not hasattr(own, "canvas"):
+            own.canvas = Canvas(policy)  # one canvas resizes one frame at a time
+        tiles: list[Frame] = own.canvas.tiles(frames)
+        return tiles
 
     def with_jobs() -> Iterator[tuple[Moment, Future[list[Frame]] | None]]:
         last: list[Frame] = []
@@ -82,7 +89,7 @@ def with_tiles(
                 frame for view in views if (frame := moment.reading.frames.get(view)) is not None
             ]
             if list(map(id, frames)) != list(map(id, last)):
-                job = resizers.submit(canvas.tiles, frames) if len(frames) == len(views) else None
+                job = resizers.submit(resize, frames) if len(frames) == len(views) else None
             last = frames
             yield moment, job
 

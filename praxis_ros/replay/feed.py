@@ -12,7 +12,6 @@ from praxis_ros.bundle.folder import Bundle
 from praxis_ros.control import PERIOD, RATE_HZ, Cause, Controller, Stop, Tick
 from praxis_ros.errors import PraxisError
 from praxis_ros.inputs import SECOND
-from praxis_ros.policy.canvas import Canvas
 from praxis_ros.replay.bags import Bag
 from praxis_ros.replay.driver import with_tiles
 from praxis_ros.replay.recording import Recording, is_recording
@@ -96,8 +95,7 @@ class Feed:
             moments = self._reading.moments()
         else:
             moments = recorded_moments(self.recording, follow_tasks="task" not in self.changed)
-        policy = bundle.manifest.policy
-        return with_tiles(moments, Canvas(policy), policy.views)
+        return with_tiles(moments, bundle.manifest.policy)
 
     def watch(self, ticks: Iterable[Tick], controller: Controller, label: str) -> Iterator[Tick]:
         """Show progress, and fail if no tick had inputs to ask the policy with."""

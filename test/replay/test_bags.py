@@ -148,6 +148,21 @@ def test_an_mcap_cut_anywhere_gives_its_whole_messages(tmp_path, compression, ze
         assert "cut short" in warnings[0]
 
 
+@pytest.mark.parametrize("chunked", [True, False])
+def test_messages_of_any_size_are_read_from_a_plain_mcap(tmp_path, chunked):
+    dice = random.Random(3)
+    lengths = [dice.choice([0, 5000, 60_000, 66_000, 300_000]) for _ in range(80)]
+    messages = [next(words(number, 1, length)) for number, length in enumerate(lengths)]
+    options = {"compression": mcap.writer.CompressionType.NONE, "enable_crcs": False}
+    path = write_plain_mcap(tmp_path / "a.mcap", messages, use_chunking=chunked, **options)
+    everything = [message.data for *_, message in messages]
+    assert read(path) == (everything, [])
+    path.write_bytes(path.read_bytes()[: sum(lengths[:50]) + 10_000])
+    found = read(path)[0]
+    assert len(found) >= 50
+    assert found == everything[: len(found)]
+
+
 def test_one_damaged_chunk_does_not_hide_the_rest(tmp_path):
     path = write_plain_mcap(tmp_path / "a.mcap", words(count=100, length=400), chunk_size=4000)
     data = bytearray(path.read_bytes())

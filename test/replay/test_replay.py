@@ -145,6 +145,14 @@ def test_a_recorded_stop_request_holds_until_it_is_released(tmp_path, replay):
     assert 29 <= summary_of(output)["actions"] <= 30
 
 
+def test_a_tick_takes_the_newest_frame_of_a_fast_camera(tmp_path, replay):
+    rows = list(made_up_rows(88, size=(180, 320)))
+    slow = replay(write_bag(tmp_path / "slow", episode_messages(rows[::2])))
+    for storage in ("mcap", "sqlite3"):
+        fast = write_bag(tmp_path / storage, episode_messages(rows[:-1], hz=30), storage)
+        assert np.array_equal(actions_of(replay(fast)), actions_of(slow))
+
+
 def test_a_year_of_silence_takes_no_time(tmp_path, replay):
     year = 365 * 86400 * 10**9
     later = list(episode_messages(made_up_rows(30)))

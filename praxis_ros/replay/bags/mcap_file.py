@@ -4,11 +4,14 @@ The readers in `rosbags` and `mcap` give up on a file without its footer or on o
 copy each image several times. This one needs no index: it walks the record headers once.
 """
 
+import os
 import struct
+import weakref
 import zlib
 from array import array
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from io import BytesIO
 from pathlib import Path
 from typing import BinaryIO
@@ -22,7 +25,9 @@ from mcap.opcode import Opcode
 from mcap.records import Channel, Schema, Statistics
 
 from praxis_ros.replay.bags.storage import (
+    LARGE_BYTES,
     Contents,
+    Payload,
     RawMessage,
     Topic,
     UnreadableFileError,
@@ -35,9 +40,12 @@ MAGIC = b"\x89MCAP0\r\n"
 RECORD = struct.Struct("<BQ")  # opcode, length of the body
 CHUNK = struct.Struct("<QQQII")  # start, end, unpacked size, CRC, length of the compression's name
 MESSAGE = struct.Struct("<HIQQ")  # channel, sequence, log time, publish time
+PLAIN_CHUNK_HEADER = RECORD.size + CHUNK.size + 8  # up to the records, without compression
 MAX_CHUNK_BYTES = 1 << 30
 LOOSE_BLOCK_BYTES = 1 << 20  # messages outside chunks are read in runs of about this size
 DAMAGE = (struct.error, McapError, ValueError, zstandard.ZstdError, RuntimeError)
+
+Read = Callable[[int, int], bytes]  # offset and count
 
 
 class McapFile:
@@ -62,7 +70,7 @@ class McapFile:
             if summary and counts and described:
                 start_ns, end_ns = summary.message_start_time, summary.message_end_time
             else:
-                counts, start_ns, end_ns = self._count(file)
+                counts, start_ns, end_ns = self._count(_reader(path))
         topics = [
             Topic(
                 name=absolute_topic(channel.topic),
@@ -79,18 +87,17 @@ class McapFile:
         names = {key: absolute_topic(channel.topic) for key, channel in self._channels.items()}
         wanted = {key: name for key, name in names.items() if name in topics}
 
-        def read(file: BinaryIO, offset: int, length: int) -> Iterator[RawMessage]:
+        def block(offset: int, length: int) -> Iterator[RawMessage]:
             found = [
                 RawMessage(time_ns, wanted[channel], data)
-                for channel, time_ns, data in self._read_block(file, offset, length)
+                for channel, time_ns, data in self._read_block(read, offset, length)
                 if channel in wanted
             ]
             yield from sorted(found, key=lambda message: message.time_ns)
 
-        blocks = self._block_table()
-        with path.open("rb") as file:
-            in_order = (blocks[row].tolist() for row in np.argsort(blocks[:, 0], kind="stable"))
-            yield from merge_by_time((start, read(file, at, size)) for start, at, size in in_order)
+        read, blocks = _reader(path), self._block_table()
+        in_order = (blocks[row].tolist() for row in np.argsort(blocks[:, 0], kind="stable"))
+        return merge_by_time((start, block(at, size)) for start, at, size in in_order)
 
     def _block_table(self) -> np.ndarray:
         return np.frombuffer(self._blocks, np.uint64).reshape(-1, 3)
@@ -126,11 +133,11 @@ class McapFile:
             offset = end
         return False
 
-    def _count(self, file: BinaryIO) -> tuple[Counter[int], int, int]:
+    def _count(self, read: Read) -> tuple[Counter[int], int, int]:
         counts: Counter[int] = Counter()
         start_ns, end_ns = 2**63, 0
         for _, offset, length in self._block_table():
-            for channel, time_ns, _ in self._read_block(file, int(offset), int(length)):
+            for channel, time_ns, _ in self._read_block(read, int(offset), int(length)):
                 counts[channel] += 1
                 start_ns, end_ns = min(start_ns, time_ns), max(end_ns, time_ns)
         return counts, start_ns, end_ns
@@ -147,30 +154,56 @@ class McapFile:
             self._statistics = Statistics.read(stream)
 
     def _read_block(
-        self, file: BinaryIO, offset: int, length: int
-    ) -> Iterator[tuple[int, int, memoryview]]:
+        self, read: Read, offset: int, length: int
+    ) -> Iterator[tuple[int, int, Payload]]:
         """The channel, time and payload of each whole message in a block."""
         try:
             if length > MAX_CHUNK_BYTES:
                 raise ValueError("it is over 1 GiB")
-            file.seek(offset)
-            records = memoryview(file.read(length))
-            if records[0] == Opcode.CHUNK:
-                records = _unpack_chunk(records[RECORD.size :])
-            position = 0
-            while position + RECORD.size <= len(records):
-                opcode, size = RECORD.unpack_from(records, position)
-                body = records[position + RECORD.size : position + RECORD.size + size]
-                position += RECORD.size + size
-                if opcode == 0 or len(body) < size:
+            position, end, on_disk = offset, offset + length, True
+            head = read(offset, min(length, PLAIN_CHUNK_HEADER))
+            if head[0] == Opcode.CHUNK:
+                if CHUNK.unpack_from(head, RECORD.size)[3:] == (0, 0):  # no CRC, no compression
+                    position += PLAIN_CHUNK_HEADER
+                else:
+                    records = _unpack_chunk(memoryview(read(offset, length))[RECORD.size :])
+                    position, end, on_disk = 0, len(records), False
+            # Large images on disk are stepped over, and read only if a tick asks for them.
+            window, start = memoryview(b"") if on_disk else records, 0
+            while position + RECORD.size <= end:
+                if on_disk and position + LARGE_BYTES > start + len(window) < end:
+                    start = position
+                    window = memoryview(read(start, min(4 * LARGE_BYTES, end - start)))
+                opcode, size = RECORD.unpack_from(window, position - start)
+                first, position = position + RECORD.size, position + RECORD.size + size
+                if opcode == 0 or position > end:
                     break
+                body = window[first - start : position - start]
                 if opcode == Opcode.MESSAGE:
                     channel, _, time_ns, _ = MESSAGE.unpack_from(body)
-                    yield channel, time_ns, body[MESSAGE.size :]
+                    if len(body) == size:
+                        yield channel, time_ns, body[MESSAGE.size :]
+                    else:
+                        yield (
+                            channel,
+                            time_ns,
+                            partial(read, first + MESSAGE.size, size - MESSAGE.size),
+                        )
                 elif opcode in (Opcode.SCHEMA, Opcode.CHANNEL):
-                    self._learn(opcode, body)
+                    self._learn(opcode, body if len(body) == size else read(first, size))
         except DAMAGE as error:
             self._warn(f"has a damaged chunk at byte {offset}, which was skipped ({error})")
+
+
+def _reader(path: Path) -> Read:
+    """The file stays open for as long as a message may still be read through the result."""
+    descriptor = os.open(path, os.O_RDONLY)
+
+    def read(offset: int, count: int) -> bytes:
+        return os.pread(descriptor, count, offset)
+
+    weakref.finalize(read, os.close, descriptor)
+    return read
 
 
 def _unpack_chunk(body: memoryview) -> memoryview:

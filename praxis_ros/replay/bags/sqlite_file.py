@@ -13,6 +13,7 @@ import numpy as np
 
 from praxis_ros.replay.bags.sqlite_pages import Pages, is_cut_short
 from praxis_ros.replay.bags.storage import (
+    LARGE_BYTES,
     Contents,
     RawMessage,
     Topic,
@@ -22,7 +23,6 @@ from praxis_ros.replay.bags.storage import (
 )
 
 JOURNALS = ("-wal", "-journal")
-LARGE_BYTES = 1 << 16  # a message of this size is read only when it is asked for
 DAMAGED = "is cut short or damaged; the messages that are whole were read"
 
 

@@ -8,6 +8,9 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 Warn = Callable[[str], None]
+# A message of LARGE_BYTES or more may come as a function that reads it, or raises ValueError.
+Payload = bytes | memoryview | Callable[[], bytes]
+LARGE_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Topic:
 class RawMessage(NamedTuple):
     time_ns: int  # when the recorder received it
     topic: str
-    data: bytes | memoryview | Callable[[], bytes]  # or how to read them; may raise ValueError
+    data: Payload
 
 
 @dataclass(frozen=True)
