@@ -172,7 +172,9 @@ class Run:
         self.in_transit = [item for item in self.in_transit if item[0] > self.now]
         for _, taken, topic, message in sorted(due, key=lambda item: -item[1]):
             self.inputs.receive(topic, message, self.now)
-            if taken <= self.measured.get(topic, (0,))[0]:
+            # An older message is worth nothing, unless the newer one has a false stamp.
+            newest, kept = self.measured.get(topic, (0, None))
+            if taken <= newest and not self.is_from_the_future(kept):
                 continue
             self.measured[topic] = taken, message
             if topic in self.cameras and self.pictures.get(topic, (None,))[0] != message.data:
@@ -251,7 +253,7 @@ class Run:
             taken, message = self.measured.get(topic, (-math.inf, None))
             if self.now - taken > (CAMERA_AGE if topic in self.cameras else STATE_AGE) * SECOND:
                 return f"a command after the age limit of {topic}"
-            if message.header.stamp.sec > self.now / SECOND + 1:
+            if self.is_from_the_future(message):
                 return "a command on stamps from another clock"
             if getattr(message, "encoding", "") == "16UC1":
                 return "a command on a depth image"
@@ -261,6 +263,9 @@ class Run:
             if topic in self.cameras and taken - self.pictures[topic][1] > FROZEN * SECOND:
                 return "a command on a frozen camera"
         return None
+
+    def is_from_the_future(self, message):
+        return message.header.stamp.sec > self.now / SECOND + 1
 
     def judge_target(self, row):
         if not all(map(math.isfinite, row)):
