@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 from setuptools import Distribution, find_packages, setup
 
 SHARE = Path("share/praxis_ros")
-shared = [Path("package.xml"), *Path("launch").glob("*.py"), *Path("config").rglob("*.yaml")]
+shared = [Path("package.xml"), *Path("launch").glob("*.py"), *Path("config").rglob("*.*")]
 
 
 class ColconReadable(Distribution):

@@ -30,7 +30,9 @@ class Rig:
     native_view: tuple[int, int]  # height and width of the training cameras
     value_names: tuple[str, ...]
     arms: tuple[Arm, ...]
-    action_ranges: tuple[float, ...]  # how far each value moves within a chunk of training data
+    # The scale of error figures: half the span from the 1st to the 99th percentile of the training
+    # data's moves, and 1 rad for roll, pitch and yaw.
+    action_ranges: tuple[float, ...]
     example_values: tuple[float, ...]  # a state in the middle of the training data
     clips_gripper_state: bool = True  # the network saw gripper readings only within 0 to 1
     # The largest side that training scaled each view down to, keeping the view's own aspect.

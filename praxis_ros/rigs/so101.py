@@ -16,7 +16,7 @@ SO101 = Rig(
         "gripper",
     ),
     arms=(Arm(name="arm", joints=slice(0, 5), gripper=5),),
-    action_ranges=(1.82, 2.99, 2.83, 1.81, 1.75, 1.0),
+    action_ranges=(0.912, 1.497, 1.417, 0.906, 0.876, 0.5),
     example_values=(-0.05, -0.29, 0.44, 1.0, -0.2, 0.0),
     fit_box=416,
 )

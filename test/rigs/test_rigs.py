@@ -29,7 +29,7 @@ def test_cameras_are_lerobots(name, module):
 
 def test_errors_take_angles_the_short_way_and_joints_as_they_are():
     a, b = np.zeros((2, 1, 14))
-    a[0, [0, 10]], b[0, 10] = (0.0372, np.pi - 0.06), -np.pi + 0.06
+    a[0, [0, 10]], b[0, 10] = (0.0186, np.pi - 0.05), -np.pi + 0.05
     expected = np.zeros((1, 14))
     expected[0, [0, 10]] = 0.1
     np.testing.assert_allclose(get_rig("yam").errors(a, b), expected)
