@@ -27,14 +27,7 @@ MATMULS = [
     Tile(128, 128, 64, 8, 5, 1),
     Tile(256, 128, 64, 8, 4, 1),
 ]
-GROUPED = [
-    *MATMULS,
-    Tile(128, 256, 64, 8, 4, 1, 4),
-    Tile(128, 256, 64, 8, 4, 0, 4),
-    Tile(128, 128, 64, 4, 3, 0, 4),
-    Tile(64, 256, 64, 4, 5, 1),
-    Tile(64, 128, 64, 4, 4, 0),
-]
+GROUPED = [*MATMULS, Tile(64, 256, 64, 4, 5, 1), Tile(64, 128, 64, 4, 4, 0)]
 THIN = [
     Tile(16, 32, 256, 4, 4),
     Tile(16, 32, 128, 2, 8),
@@ -43,7 +36,6 @@ THIN = [
 ]
 ATTENTION = [
     Tile(128, 128, 0, 8, 3),
-    Tile(128, 128, 0, 8, 2),
     Tile(128, 64, 0, 4, 2),
     Tile(128, 64, 0, 8, 3),
     Tile(64, 64, 0, 4, 2),
@@ -52,22 +44,13 @@ ATTENTION = [
     Tile(256, 64, 0, 8, 3),
     Tile(256, 64, 0, 16, 3),
 ]
-SPECIAL = [Tile(128, 128, 0, 4, 2, 0, 2), Tile(128, 64, 0, 4, 3, 0, 2)]
 CONVOLUTIONS = [
-    Tile(256, 160, 64, 8, 4, 0, 1),
-    Tile(256, 160, 64, 8, 4, 0, 0),
-    Tile(256, 160, 64, 8, 4, 0, 8),
-    Tile(128, 160, 64, 4, 3, 0, 1),
-    Tile(128, 160, 64, 4, 3, 0, 0),
-    Tile(128, 160, 64, 4, 3, 0, 8),
-    Tile(128, 160, 64, 8, 4, 0, 1),
-    Tile(256, 160, 64, 16, 4, 0, 1),
+    Tile(128, 160, 64, 4, 3),
+    Tile(128, 160, 32, 4, 5),
+    Tile(256, 160, 64, 8, 4),
+    Tile(128, 160, 64, 8, 4),
 ]
-WIDE = [
-    Tile(128, 320, 64, 8, 4, 0, 1),
-    Tile(128, 320, 64, 8, 4, 0, 8),
-    Tile(256, 128, 64, 8, 4, 0, 1),
-]
+WIDE = [Tile(128, 320, 64, 8, 4), Tile(128, 128, 64, 4, 3)]
 
 
 def linear_case(rows, inputs, outputs, gate=None):
@@ -130,10 +113,7 @@ CASES = {
     "convolution 160": (convolution_case(21, 112, 416, 160), CONVOLUTIONS),
     "convolution 320": (convolution_case(21, 56, 208, 320), CONVOLUTIONS + WIDE),
     "convolution 640": (convolution_case(11, 28, 104, 640), CONVOLUTIONS + WIDE),
-    "convolution last": (
-        convolution_case(6, 14, 52, 640),
-        [*CONVOLUTIONS[3:7], Tile(128, 128, 64, 4, 3, 0, 1), Tile(64, 128, 64, 4, 4, 0, 1)],
-    ),
+    "convolution last": (convolution_case(6, 14, 52, 640), CONVOLUTIONS + WIDE),
     "attention actions": (
         attention_case(Pattern(1, 0, 15), 15, 2434, 64, 16, 16),
         [
@@ -146,8 +126,6 @@ CASES = {
     "attention decoder": (attention_case(Pattern(2, 4, 4368), 4372, 4372), ATTENTION),
     "attention encoder": (attention_case(Pattern(2, 250, 1092), 2434, 2434), ATTENTION),
     "attention later": (attention_case(Pattern(1, 0, 1092), 1092, 2434), ATTENTION),
-    "attention special decoder": (attention_case(Pattern(2, 4, 4368), 4372, 4372), SPECIAL),
-    "attention special encoder": (attention_case(Pattern(2, 250, 1092), 2434, 2434), SPECIAL),
 }
 
 

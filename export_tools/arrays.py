@@ -12,7 +12,7 @@ from torch import Tensor
 def to_numpy(tensor: Tensor) -> NDArray[Any]:
     tensor = tensor.detach().contiguous().cpu()
     if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        return np.asarray(tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16))
     return tensor.numpy()
 
 

@@ -95,12 +95,16 @@ def build_network(
     torch.cuda.empty_cache()
     return Network(
         precision=str(dtype).removeprefix("torch."),
-        gpu=chip and Gpu(name=torch.cuda.get_device_name(), compute_capability=chip.capability),
+        gpu=None if chip is None else _describe(chip),
         programs=programs,
         schedules={name: tuple(calls) for name, calls in graph.schedules.items()},
         weight_files=tuple(files),
         text_projection_file=TEXT_PROJECTION_FILE,
     )
+
+
+def _describe(chip: Chip) -> Gpu:
+    return Gpu(name=torch.cuda.get_device_name(), compute_capability=chip.capability)
 
 
 def _add_programs(graph: Graph, chip: Chip | None, writer: BundleWriter) -> dict[str, Program]:

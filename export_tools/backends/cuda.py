@@ -13,6 +13,7 @@ from executorch.exir.passes import MemoryPlanningPass
 from executorch.exir.passes.propagate_device_config import PropagateDeviceConfig
 from torch import Tensor
 from torch._higher_order_ops import triton_kernel_wrap
+from torch._inductor.codegen.cuda.device_op_overrides import CUDADeviceOpOverrides
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -38,8 +39,19 @@ def _compile_without_trial_runs(wrapper: Any) -> None:
     exec(wrapper.kernel_autotune_defs.getvalue(), definitions)
     for kernel in definitions.values():
         if isinstance(kernel, CachingAutotuner):
-            kernel.precompile()  # type: ignore[no-untyped-call]
+            kernel.precompile()
             kernel.save_gpu_kernel(0, kernel.launchers[0])  # type: ignore[no-untyped-call]
+
+
+def _split_wide_blocks() -> None:
+    """Triton copies a block over 128 bytes wide in strips. Inductor's descriptors do not."""
+    source = CUDADeviceOpOverrides().tma_descriptor_helpers()
+    line = "uint32_t contigDimSizeInByte = elemSize * blockSizeInt[0];"
+    assert line in source, "Inductor's TMA helper has changed"
+    source = source.replace(
+        line, line + " if (contigDimSizeInByte > 128) blockSizeInt[0] = 128 / elemSize;"
+    )
+    CUDADeviceOpOverrides.tma_descriptor_helpers = lambda self: source  # type: ignore[method-assign]
 
 
 def _adapt_to_older_torch() -> None:
@@ -47,7 +59,8 @@ def _adapt_to_older_torch() -> None:
     cuda_backend._pass_float_scalars_to_triton_as_floats = contextlib.nullcontext
     cuda_backend.triton_mutation_cache.enabled = contextlib.nullcontext
     module: Any = triton_kernel_wrap
-    analyse, written = getattr(module, "identify_mutated_tensors", None), {}
+    analyse: Any = getattr(module, "identify_mutated_tensors", None)
+    written: dict[object, list[str]] = {}
 
     def remembered(kernel: Any, arguments: dict[str, Any], descriptors: Any) -> list[str]:
         constants = sorted((name, value) for name, value in arguments.items() if name.isupper())
@@ -83,7 +96,8 @@ def compile_stage(stage: Stage, folder: Path, chip: Chip) -> None:
     specs += [CompileSpec(switch, b"OFF") for switch in SWITCHED_OFF]
     if torch.__version__ < "2.15":
         _adapt_to_older_torch()
-    PythonWrapperCodegen.generate_and_run_autotune_block = _compile_without_trial_runs  # type: ignore[method-assign, assignment]
+    _split_wide_blocks()
+    PythonWrapperCodegen.generate_and_run_autotune_block = _compile_without_trial_runs  # type: ignore[method-assign]
     with torch._inductor.config.patch(
         {
             "compile_threads": 1,

@@ -1,4 +1,4 @@
-"""Attention in which every query reads one unbroken run of keys, so masked keys are never loaded."""
+"""Attention in which every query reads one unbroken run of keys, so no masked key is loaded."""
 
 import math
 from typing import NamedTuple
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from export_tools.kernels.launch import Blocks, ceil_div, current_chip, launch, with_kernel
+from export_tools.kernels.launch import Blocks, ceil_div, launch, with_kernel
 from export_tools.kernels.tiles import tile_for
 
 
@@ -25,7 +25,14 @@ class Pattern(NamedTuple):
 
 
 @triton.jit
-def add_softmax_block(peak, mass, total, scores, values, SCALE: tl.constexpr):
+def add_softmax_block(
+    peak: tl.tensor,
+    mass: tl.tensor,
+    total: tl.tensor,
+    scores: tl.tensor,
+    values: tl.tensor,
+    SCALE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     # One step of a softmax in base 2 that is summed block by block, relative to its running peak.
     new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
     weights = tl.exp2(scores * SCALE - new_peak[:, None])
@@ -36,11 +43,11 @@ def add_softmax_block(peak, mass, total, scores, values, SCALE: tl.constexpr):
 
 @triton.jit
 def attention_kernel(
-    queries,
-    keys_values,
-    padding,
-    gates,
-    out,
+    queries: tl.tensor_descriptor,
+    keys_values: tl.tensor_descriptor,
+    padding: tl.tensor,
+    gates: tl.tensor,
+    out: tl.tensor,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     LEAD: tl.constexpr,
@@ -53,8 +60,7 @@ def attention_kernel(
     TILE_KEYS: tl.constexpr,
     PADDED: tl.constexpr,
     SCALE: tl.constexpr,
-    SPECIALIZE: tl.constexpr,
-):
+) -> None:
     LEAD_TILES: tl.constexpr = (LEAD + TILE_ROWS - 1) // TILE_ROWS
     RUN_TILES: tl.constexpr = (RUN + TILE_ROWS - 1) // TILE_ROWS
     head = tl.program_id(0) % HEADS
@@ -75,21 +81,14 @@ def attention_kernel(
     mass = tl.zeros((TILE_ROWS,), tl.float32)
     total = tl.zeros((TILE_ROWS, WIDTH), tl.float32)
     last = key_stop - 1 - (key_stop - 1 - key_start) % TILE_KEYS  # the only block that needs a mask
-    for start in tl.range(
-        key_start, key_stop if SPECIALIZE else last, TILE_KEYS, warp_specialize=SPECIALIZE
-    ):
+    for start in range(key_start, last, TILE_KEYS):
         scores = tl.dot(query, keys_values.load([start, key_column]).T)
-        if SPECIALIZE:
-            scores = tl.where(
-                start + tl.arange(0, TILE_KEYS)[None, :] < key_stop, scores, float("-inf")
-            )
         values = keys_values.load([start, value_column])
         peak, mass, total = add_softmax_block(peak, mass, total, scores, values, SCALE)
-    if not SPECIALIZE:
-        scores = tl.dot(query, keys_values.load([last, key_column]).T)
-        scores = tl.where(last + tl.arange(0, TILE_KEYS)[None, :] < key_stop, scores, float("-inf"))
-        values = keys_values.load([last, value_column])
-        peak, mass, total = add_softmax_block(peak, mass, total, scores, values, SCALE)
+    scores = tl.dot(query, keys_values.load([last, key_column]).T)
+    scores = tl.where(last + tl.arange(0, TILE_KEYS)[None, :] < key_stop, scores, float("-inf"))
+    values = keys_values.load([last, value_column])
+    peak, mass, total = add_softmax_block(peak, mass, total, scores, values, SCALE)
 
     rows = first + tl.arange(0, TILE_ROWS)
     inside = rows < stop
@@ -113,11 +112,7 @@ def _attention_with_kernel(
 ) -> Tensor:
     branches, lead, run = pattern
     length, heads = len(queries) // branches, queries.shape[1] // width
-    tile = tile_for("attention")
-    if length <= 32:
-        tile = tile_for("attention.few")
-    elif heads * len(queries) < 4 * tile.rows * current_chip().multiprocessors:
-        tile = tile_for("attention.short")
+    tile = tile_for("attention.few" if length <= 32 else "attention")
     tiles = ceil_div(lead, tile.rows) + (length - lead) // run * ceil_div(run, tile.rows)
     out = queries.new_empty(queries.shape)
     launch(
@@ -142,7 +137,6 @@ def _attention_with_kernel(
         TILE_KEYS=tile.columns,
         PADDED=padding is not None,
         SCALE=math.log2(math.e) / math.sqrt(width),
-        SPECIALIZE=bool(tile.option & 2),
     )
     return out
 

@@ -24,7 +24,17 @@ type Shape = tuple[int, int, int]  # frames, height, width
 
 
 @triton.jit
-def _store_channels(total, first, bias, residual, out, pixels, inside, OUTPUTS, ADD):
+def _store_channels(
+    total: tl.tensor,
+    first: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    pixels: tl.tensor,
+    inside: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    ADD: tl.constexpr,
+) -> None:
     channels = first + tl.arange(0, total.shape[1])[None, :]
     cells = pixels[:, None] * OUTPUTS + channels
     mask = inside[:, None] & (channels < OUTPUTS)
@@ -36,12 +46,12 @@ def _store_channels(total, first, bias, residual, out, pixels, inside, OUTPUTS, 
 
 @triton.jit
 def convolution_kernel(
-    x,
-    weight,
-    extra_weight,
-    bias,
-    residual,
-    out,
+    x: tl.tensor,
+    weight: tl.tensor_descriptor,
+    extra_weight: tl.tensor_descriptor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -55,58 +65,43 @@ def convolution_kernel(
     TILE_COLUMNS: tl.constexpr,
     EXTRA_COLUMNS: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
-    PATCH_WIDTH: tl.constexpr,
     ADD: tl.constexpr,
-):
+) -> None:
     OUT_HEIGHT: tl.constexpr = HEIGHT // STRIDE
     OUT_WIDTH: tl.constexpr = WIDTH // STRIDE
     BORDER: tl.constexpr = TAPS // 2 if STRIDE == 1 else 0
-    STEPS_A_TAP: tl.constexpr = INPUTS // TILE_DEPTH
-    STEPS_A_FRAME: tl.constexpr = TAPS * TAPS * STEPS_A_TAP
+    SUMMED_A_FRAME: tl.constexpr = TAPS * TAPS * INPUTS
     column = tl.program_id(0) * (TILE_COLUMNS + EXTRA_COLUMNS)
     frame = tl.num_programs(2) - 1 - tl.program_id(2)  # the short first frames finish the launch
     first_frame = frame * TIME_STRIDE - MISSING
-    cell = tl.arange(0, TILE_ROWS)
-    if PATCH_WIDTH > 0:
-        ACROSS: tl.constexpr = (OUT_WIDTH + PATCH_WIDTH - 1) // PATCH_WIDTH
-        top = tl.program_id(1) // ACROSS * (TILE_ROWS // PATCH_WIDTH)
-        left = tl.program_id(1) % ACROSS * PATCH_WIDTH
-        ys = top + cell // PATCH_WIDTH
-        xs = left + cell % PATCH_WIDTH
-    else:
-        ys = (tl.program_id(1) * TILE_ROWS + cell) // OUT_WIDTH
-        xs = (tl.program_id(1) * TILE_ROWS + cell) % OUT_WIDTH
-        corner = (ys * WIDTH + xs)[:, None] * (STRIDE * INPUTS) + tl.arange(0, TILE_DEPTH)[None, :]
+    cells = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    ys = (cells // OUT_WIDTH * STRIDE - BORDER)[:, None]
+    xs = (cells % OUT_WIDTH * STRIDE - BORDER)[:, None]
+    corner = x + ((first_frame * HEIGHT + ys) * WIDTH + xs) * INPUTS
 
     total = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
     if EXTRA_COLUMNS > 0:
         extra = tl.zeros((TILE_ROWS, EXTRA_COLUMNS), tl.float32)
     # Frames before the clip are zeros: their taps are skipped.
-    for step in range(tl.maximum(-first_frame, 0) * STEPS_A_FRAME, TAPS_IN_TIME * STEPS_A_FRAME):
-        tap = step // STEPS_A_TAP
-        channel = step % STEPS_A_TAP * TILE_DEPTH
-        source = first_frame + tap // (TAPS * TAPS)
-        dy = tap // TAPS % TAPS - BORDER
-        dx = tap % TAPS - BORDER
-        if PATCH_WIDTH > 0:
-            block = x.load([source, top + dy, left + dx, channel]).reshape(TILE_ROWS, TILE_DEPTH)
-        elif PATCH_WIDTH < 0:
-            block = x.load(
-                [(source * HEIGHT + dy) * WIDTH + dx + tl.program_id(1) * TILE_ROWS, channel]
-            )
-        else:
-            # As unsigned numbers, places above and left of the frame are beyond it too.
-            seen = (ys * STRIDE + dy).to(tl.uint32) < HEIGHT
-            seen &= (xs * STRIDE + dx).to(tl.uint32) < WIDTH
-            offset = ((source * HEIGHT + dy) * WIDTH + dx) * INPUTS + channel
-            block = tl.load(x + offset + corner, seen[:, None], 0.0)
-        total = tl.dot(block, weight.load([column, step * TILE_DEPTH]).T, total)
+    first_step = tl.maximum(-first_frame, 0) * SUMMED_A_FRAME // TILE_DEPTH
+    for step in range(first_step, (TAPS_IN_TIME * SUMMED_A_FRAME + TILE_DEPTH - 1) // TILE_DEPTH):
+        start = step * TILE_DEPTH
+        summed = start + tl.arange(0, TILE_DEPTH)[None, :]
+        # A step stays within one tap if the channels divide evenly, and else it spans several.
+        tap = (start if INPUTS % TILE_DEPTH == 0 else summed) // INPUTS
+        dt, dy, dx = tap // (TAPS * TAPS), tap // TAPS % TAPS, tap % TAPS
+        # As unsigned numbers, places above and left of the frame are beyond it too.
+        seen = ((ys + dy).to(tl.uint32) < HEIGHT) & ((xs + dx).to(tl.uint32) < WIDTH)
+        if INPUTS % TILE_DEPTH != 0:
+            seen &= (first_frame + dt >= 0) & (dt < TAPS_IN_TIME)
+        offset = ((dt * HEIGHT + dy) * WIDTH + dx - tap) * INPUTS + summed
+        block = tl.load(corner + offset, seen, 0.0)
+        total = tl.dot(block, weight.load([column, start]).T, total)
         if EXTRA_COLUMNS > 0:
-            rest = extra_weight.load([column + TILE_COLUMNS, step * TILE_DEPTH])
-            extra = tl.dot(block, rest.T, extra)
+            extra = tl.dot(block, extra_weight.load([column + TILE_COLUMNS, start]).T, extra)
 
-    pixels = (frame * OUT_HEIGHT + ys) * OUT_WIDTH + xs
-    inside = (ys < OUT_HEIGHT) & (xs < OUT_WIDTH)
+    pixels = frame * OUT_HEIGHT * OUT_WIDTH + cells
+    inside = cells < OUT_HEIGHT * OUT_WIDTH
     _store_channels(total, column, bias, residual, out, pixels, inside, OUTPUTS, ADD)
     if EXTRA_COLUMNS > 0:
         column += TILE_COLUMNS
@@ -142,27 +137,15 @@ def _convolve_with_kernel(
     span = min(tile.columns, power_of_two(outputs))
     columns = 1 << (span.bit_length() - 1)
     extra = span - columns
-    depth = min(tile.depth, inputs & -inputs)
-    patch_width, patches = 0, ceil_div(height * width, tile.rows)
-    if stride == 1 and not tile.option & 1:
-        patches, patch_width = min(
-            (ceil_div(height, tile.rows // across) * ceil_div(width, across), across)
-            for across in (8, 16, 32, 64)
-        )
-    if tile.option == 8:
-        patch_width, patches = -1, ceil_div(height * width, tile.rows)
+    depth = min(tile.depth, power_of_two(weight[0].numel()))
     matrix = weight.view(outputs, -1)
     out = x.new_empty(frames, height, width, outputs)
     launch(
         convolution_kernel,
-        (ceil_div(outputs, span), patches, frames),
+        (ceil_div(outputs, span), ceil_div(height * width, tile.rows), frames),
         tile.warps,
-        tile.stages if depth == tile.depth else tile.stages + 2,
-        x=Blocks(x.view(-1, inputs), (tile.rows, depth))
-        if patch_width < 0
-        else Blocks(x, (1, tile.rows // patch_width, patch_width, depth))
-        if patch_width
-        else x,
+        tile.stages,
+        x=x,
         weight=Blocks(matrix, (columns, depth)),
         extra_weight=Blocks(matrix, (extra or columns, depth)),
         bias=bias,
@@ -181,7 +164,6 @@ def _convolve_with_kernel(
         TILE_COLUMNS=columns,
         EXTRA_COLUMNS=extra,
         TILE_DEPTH=depth,
-        PATCH_WIDTH=patch_width,
         ADD=residual is not None,
     )
     return out

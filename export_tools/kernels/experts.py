@@ -25,7 +25,14 @@ class Experts(NamedTuple):
 
 
 @triton.jit
-def scatter_kernel(x, rows, out, WIDTH: tl.constexpr, CHOSEN: tl.constexpr, STEP: tl.constexpr):
+def scatter_kernel(
+    x: tl.tensor,
+    rows: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    CHOSEN: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
     token = tl.program_id(0)
     columns = tl.program_id(1) * STEP + tl.arange(0, STEP)
     inside = columns < WIDTH
@@ -37,16 +44,16 @@ def scatter_kernel(x, rows, out, WIDTH: tl.constexpr, CHOSEN: tl.constexpr, STEP
 
 @triton.jit
 def gate_add_kernel(
-    residual,
-    results,
-    rows,
-    gates,
-    out,
+    residual: tl.tensor,
+    results: tl.tensor,
+    rows: tl.tensor,
+    gates: tl.tensor,
+    out: tl.tensor,
     WIDTH: tl.constexpr,
     CHOSEN: tl.constexpr,
     GAIN: tl.constexpr,
     STEP: tl.constexpr,
-):
+) -> None:
     token = tl.program_id(0)
     columns = tl.program_id(1) * STEP + tl.arange(0, STEP)
     inside = columns < WIDTH
@@ -110,34 +117,14 @@ def gate_add(residual: Tensor, results: Tensor, rows: Tensor, gates: Tensor, gai
 def _mix_with_kernels(
     residual: Tensor, x: Tensor, experts: Experts, chosen: int, gain: float
 ) -> Tensor:
-    # With a tile or less for each expert, reading the weights takes longer than the arithmetic.
-    short = ".short" if len(x) * chosen <= 128 * len(experts.router) else ""
-    up, down = tile_for("experts.up" + short), tile_for("experts.down" + short)
+    up, down = tile_for("experts.up"), tile_for("experts.down")
     routes = route_into_tiles(x, experts.router, experts.bias, chosen, up.rows)
-    if up.option & 4:
-        hidden = matmul(
-            x,
-            experts.up,
-            up,
-            gate="silu",
-            tile_experts=routes.tile_experts,
-            row_tokens=routes.row_tokens,
-        )
-    else:
-        sorted_rows = x.new_empty(len(routes.row_tokens), x.shape[1])
-        grid, sizes = _per_token(x)
-        launch(
-            scatter_kernel,
-            grid,
-            4,
-            1,
-            x=x,
-            rows=routes.rows,
-            out=sorted_rows,
-            CHOSEN=chosen,
-            **sizes,
-        )
-        hidden = matmul(sorted_rows, experts.up, up, gate="silu", tile_experts=routes.tile_experts)
+    # Copying the rows into tile order costs less than gathering them inside the product. The rest
+    # of a tile stays unwritten; what comes of it is never read.
+    in_order = x.new_empty((len(routes.tile_experts) - 1) * up.rows, x.shape[1])
+    grid, sizes = _per_token(x)
+    launch(scatter_kernel, grid, 4, 1, x=x, rows=routes.rows, out=in_order, CHOSEN=chosen, **sizes)
+    hidden = matmul(in_order, experts.up, up, gate="silu", tile_experts=routes.tile_experts)
     results = matmul(hidden, experts.down, down, tile_experts=routes.tile_experts)
     return gate_add(residual, results, routes.rows, routes.gates, gain)
 

@@ -13,15 +13,15 @@ from export_tools.kernels.tiles import tile_for
 
 @triton.jit
 def frame_attention_kernel(
-    projected,
-    out,
+    projected: tl.tensor,
+    out: tl.tensor,
     PIXELS: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
     SCALE: tl.constexpr,
-):
+) -> None:
     # A program computes all scores of its rows and one slice of their output channels.
     frame = projected + tl.program_id(2) * PIXELS * 3 * WIDTH
     rows = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
@@ -74,5 +74,5 @@ def _frame_attention_with_kernel(projected: Tensor) -> Tensor:
 def frame_attention(projected: Tensor) -> Tensor:
     """`projected` is (frames, height, width, 3 * channels): queries, keys and values."""
     queries, keys, values = projected.float().flatten(1, 2).chunk(3, dim=-1)
-    weights = (queries @ keys.transpose(1, 2) * queries.shape[-1] ** -0.5).softmax(-1)
+    weights: Tensor = (queries @ keys.transpose(1, 2) * queries.shape[-1] ** -0.5).softmax(-1)
     return (weights @ values).view(*projected.shape[:3], -1).to(projected.dtype)

@@ -23,12 +23,11 @@ type Gate = Literal["silu", "gelu"] | None
 
 @triton.jit
 def matmul_kernel(
-    x,
-    weight,
-    bias,
-    tile_experts,
-    row_tokens,
-    out,
+    x: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    bias: tl.tensor,
+    tile_experts: tl.tensor,
+    out: tl.tensor_descriptor,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -40,15 +39,11 @@ def matmul_kernel(
     GATE: tl.constexpr,
     GROUPED: tl.constexpr,
     FLATTEN: tl.constexpr,
-    GATHER: tl.constexpr,
-    SPECIALIZE: tl.constexpr,
-):
+) -> None:
     ACROSS: tl.constexpr = (OUTPUTS + TILE_COLUMNS - 1) // TILE_COLUMNS
     HALF: tl.constexpr = TILE_COLUMNS // 2
     down = tl.load(tile_experts) if GROUPED else (ROWS + TILE_ROWS - 1) // TILE_ROWS
-    for tile in tl.range(
-        tl.program_id(0), down * ACROSS, PROGRAMS, flatten=FLATTEN, warp_specialize=SPECIALIZE
-    ):
+    for tile in tl.range(tl.program_id(0), down * ACROSS, PROGRAMS, flatten=FLATTEN):
         if GROUPED:
             row_tile = tile // ACROSS
             column = tile % ACROSS * TILE_COLUMNS
@@ -61,18 +56,10 @@ def matmul_kernel(
             column = tile % (8 * ACROSS) // height * TILE_COLUMNS
             weight_row = column
         row = row_tile * TILE_ROWS
-        if GATHER:
-            tokens = tl.load(row_tokens + row + tl.arange(0, TILE_ROWS))
 
         total = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
         for start in range(0, INPUTS, TILE_DEPTH):
-            if GATHER:
-                block = tl.load(
-                    x + tokens[:, None] * INPUTS + (start + tl.arange(0, TILE_DEPTH))[None, :]
-                )
-            else:
-                block = x.load([row, start])
-            total = tl.dot(block, weight.load([weight_row, start]).T, total)
+            total = tl.dot(x.load([row, start]), weight.load([weight_row, start]).T, total)
 
         if BIASED:
             columns = column + tl.arange(0, TILE_COLUMNS)
@@ -99,14 +86,13 @@ def matmul(
     gate: Gate = None,
     dtype: torch.dtype | None = None,
     tile_experts: Tensor | None = None,
-    row_tokens: Tensor | None = None,
 ) -> Tensor:
     """Launches the kernel.
 
     With `tile_experts`, `weight` is (experts, outputs, inputs). The table's first entry counts the
     row tiles in use, and the others name the expert of each.
     """
-    rows = len(x if row_tokens is None else row_tokens)
+    rows = len(x)
     outputs, inputs = weight.shape[-2:]
     columns = min(tile.columns, max(32, power_of_two(outputs)))
     depth = min(tile.depth, power_of_two(inputs))
@@ -119,11 +105,10 @@ def matmul(
         (programs,),
         tile.warps,
         tile.stages,
-        x=Blocks(x, (tile.rows, depth)) if row_tokens is None else x,
+        x=Blocks(x, (tile.rows, depth)),
         weight=Blocks(weight.view(-1, inputs), (columns, depth)),
         bias=x if bias is None else bias,
         tile_experts=x if tile_experts is None else tile_experts,
-        row_tokens=x if row_tokens is None else row_tokens,
         out=Blocks(out, (tile.rows, columns // 2)),
         ROWS=rows,
         OUTPUTS=outputs,
@@ -135,9 +120,7 @@ def matmul(
         BIASED=bias is not None,
         GATE=(None, "silu", "gelu").index(gate),
         GROUPED=tile_experts is not None,
-        FLATTEN=tile.resident > 0 and not tile.option & 3,
-        GATHER=row_tokens is not None,
-        SPECIALIZE=bool(tile.option & 2),
+        FLATTEN=tile.resident > 0,
     )
     return out
 

@@ -13,12 +13,12 @@ VALUES_PER_PROGRAM = 4096
 
 @triton.jit
 def norm_kernel(
-    x,
-    other,
-    table_rows,
-    scale,
-    updated,
-    out,
+    x: tl.tensor,
+    other: tl.tensor,
+    table_rows: tl.tensor,
+    scale: tl.tensor,
+    updated: tl.tensor,
+    out: tl.tensor,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE_ROWS: tl.constexpr,
@@ -27,7 +27,7 @@ def norm_kernel(
     ADD: tl.constexpr,
     MODULATE: tl.constexpr,
     SILU: tl.constexpr,
-):
+) -> None:
     rows = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
     columns = tl.arange(0, TILE_WIDTH)[None, :]
     inside = (rows < ROWS) & (columns < WIDTH)

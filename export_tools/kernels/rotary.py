@@ -13,10 +13,10 @@ TILE_ROWS = 16
 
 @triton.jit
 def rotary_kernel(
-    x,
-    angles,
-    scale,
-    out,
+    x: tl.tensor,
+    angles: tl.tensor,
+    scale: tl.tensor,
+    out: tl.tensor,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     POSITIONS: tl.constexpr,
@@ -26,7 +26,7 @@ def rotary_kernel(
     VALUES: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     EPSILON: tl.constexpr,
-):
+) -> None:
     SPAN: tl.constexpr = HEADS * 2 * HALF
     rows = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
     pairs = tl.arange(0, HALF)[None, :]

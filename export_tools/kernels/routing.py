@@ -27,12 +27,12 @@ def route(x: Tensor, router: Tensor, bias: Tensor, chosen: int) -> tuple[Tensor,
 
 @triton.jit
 def route_kernel(
-    x,
-    router,
-    bias,
-    counts,
-    tickets,
-    gates,
+    x: tl.tensor_descriptor,
+    router: tl.tensor_descriptor,
+    bias: tl.tensor,
+    counts: tl.tensor,
+    tickets: tl.tensor,
+    gates: tl.tensor,
     TOKENS: tl.constexpr,
     WIDTH: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -40,7 +40,7 @@ def route_kernel(
     LANES: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
-):
+) -> None:
     first = tl.program_id(0) * TILE_ROWS
     tokens = first + tl.arange(0, TILE_ROWS)[:, None]
     experts = tl.arange(0, LANES)
@@ -76,11 +76,10 @@ def route_kernel(
 
 @triton.jit
 def place_kernel(
-    counts,
-    tickets,
-    rows,
-    tile_experts,
-    row_tokens,
+    counts: tl.tensor,
+    tickets: tl.tensor,
+    rows: tl.tensor,
+    tile_experts: tl.tensor,
     TOKENS: tl.constexpr,
     EXPERTS: tl.constexpr,
     CHOSEN: tl.constexpr,
@@ -88,7 +87,7 @@ def place_kernel(
     TILES: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
-):
+) -> None:
     # The shared expert takes the first tiles, with the tokens in order. Each routed expert then
     # starts on a tile of its own.
     SHARED_TILES: tl.constexpr = (TOKENS + TILE_ROWS - 1) // TILE_ROWS
@@ -104,18 +103,15 @@ def place_kernel(
 
     starts = (ends - tiles)[None, :] * TILE_ROWS
     inside = items < TOKENS
-    tl.store(row_tokens + items, items, inside)
     for slot in tl.static_range(CHOSEN):
         ticket = tl.load(tickets + items * CHOSEN + slot, inside, 0)
         start = tl.sum(tl.where(experts[None, :] == ticket[:, None] % LANES, starts, 0), 1)
         tl.store(rows + items * CHOSEN + slot, start + ticket // LANES, inside)
-        tl.store(row_tokens + start + ticket // LANES, items, inside)
 
 
 class Routes(NamedTuple):
     gates: Tensor  # (tokens, chosen)
     rows: Tensor  # (tokens, chosen): the row at which each choice is computed
-    row_tokens: Tensor  # the token at each row; token 0 where a tile is not full
     tile_experts: Tensor  # the number of tiles in use, then the expert of each
 
 
@@ -151,7 +147,6 @@ def route_into_tiles(
     tiles = ceil_div(tokens, tile_rows) + (tokens * chosen + experts * (tile_rows - 1)) // tile_rows
     rows = tickets.new_empty(tickets.shape)
     tile_experts = tickets.new_empty(1 + tiles)
-    row_tokens = tickets.new_zeros(tiles * tile_rows)
     launch(
         place_kernel,
         (ceil_div(max(tokens, tiles), TOKENS_PER_PLACEMENT),),
@@ -161,10 +156,9 @@ def route_into_tiles(
         tickets=tickets,
         rows=rows,
         tile_experts=tile_experts,
-        row_tokens=row_tokens,
         **sizes,
         TILES=tiles,
         TILE_ROWS=tile_rows,
         STEP=TOKENS_PER_PLACEMENT,
     )
-    return Routes(gates, rows, row_tokens, tile_experts)
+    return Routes(gates, rows, tile_experts)

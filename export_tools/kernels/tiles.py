@@ -1,4 +1,4 @@
-"""Tile sizes for each kind of work on each GPU, so that nothing is tuned at export or on a robot."""
+"""Tile sizes for each kind of work on each GPU, so that no export or robot tunes them."""
 
 from typing import NamedTuple
 
@@ -12,24 +12,20 @@ class Tile(NamedTuple):
     warps: int
     stages: int  # loads in flight
     resident: int = 0  # programs on a multiprocessor that loop over tiles; 0: a program a tile
-    option: int = 0
 
 
 HOPPER = {
     "linear": Tile(128, 256, 64, 8, 4, resident=1),
-    "linear.short": Tile(128, 128, 64, 4, 3),
-    "linear.few": Tile(16, 32, 256, 4, 4),
-    "router": Tile(64, 0, 128, 4, 4),
+    "linear.short": Tile(128, 128, 64, 4, 3),  # too few of the tiles above to fill the GPU twice
+    "linear.few": Tile(16, 32, 256, 4, 4),  # the action expert's tokens
+    "router": Tile(64, 0, 128, 8, 4),
     "experts.up": Tile(128, 256, 64, 8, 4, resident=1),
-    "experts.down": Tile(128, 256, 64, 8, 4, resident=1),
-    "experts.up.short": Tile(128, 256, 64, 8, 4, resident=1),
-    "experts.down.short": Tile(128, 256, 64, 8, 4, resident=1),
+    "experts.down": Tile(128, 256, 64, 8, 4, resident=1),  # as many rows as the tile above
     "attention": Tile(128, 128, 0, 8, 3),
-    "attention.short": Tile(128, 128, 0, 8, 3),
-    "attention.few": Tile(16, 128, 0, 4, 3),
-    "attention.wide": Tile(64, 64, 128, 4, 3),
-    "convolution": Tile(256, 160, 64, 8, 4, 0, 1),
-    "convolution.short": Tile(128, 160, 64, 8, 4, 0, 1),
+    "attention.few": Tile(16, 256, 0, 4, 3),
+    "attention.wide": Tile(64, 64, 128, 4, 3),  # the VAE's
+    "convolution": Tile(128, 160, 64, 4, 3),
+    "convolution.short": Tile(128, 128, 64, 4, 3),
 }
 
 TILES = {90: HOPPER}

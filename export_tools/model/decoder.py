@@ -1,4 +1,4 @@
-"""The decoder tower: moves the imagined video one sampler step, at four tokens for the encoder's one."""
+"""The decoder tower: moves the imagined video one sampler step, with a token a latent pixel."""
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ def step_video(
     x = torch.cat([ends["registers"], embed(ends, pixels, step["decoder_modulation"])] * branches)
     pattern = Pattern(branches, sizes.registers, len(pixels))
     for weights in blocks:
-        # One row for each encoder token, read by index: a quarter of the work of one for each pixel.
+        # One row for each encoder token, read by index: a quarter of the work of a row a pixel.
         table = linear(condition, weights["modulator"], weights["modulator_bias"])
         x, normed = modulate_norm(
             x, table, tables["condition_rows"], weights["attention_scale"], EPSILON

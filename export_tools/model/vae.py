@@ -140,7 +140,7 @@ def vae_weights(read: Read, dtype: torch.dtype) -> Weights:
         bias = read(f"vae.encoder.{name}.bias").float()
         kernel = (kernel if kernel.ndim == 5 else kernel[:, :, None]).movedim(1, -1)
         if name == "conv1":  # stored by colour, column, row
-            kernel = kernel.unflatten(-1, (3, 2, 2)).transpose(-1, -3).flatten(-3)
+            kernel = kernel.reshape(*kernel.shape[:-1], 3, 2, 2).transpose(-1, -3).flatten(-3)
             kernel = functional.pad(kernel, (0, INPUT_CHANNELS - kernel.shape[-1]))
         elif name == "head.2":
             kernel, bias = _fold_latent_head(read, kernel, bias)

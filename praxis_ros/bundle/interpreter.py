@@ -14,7 +14,7 @@ class Runner(Protocol):
     """A backend: where tensors live and how programs are called."""
 
     def call(self, program: str, inputs: Sequence[Array]) -> Sequence[Array]:
-        """The results may be overwritten by the next call of the same program."""
+        """The same program's next call may overwrite the results, after reading its inputs."""
 
     def keep(self, result: Array) -> Array:
         """A result in memory that no call overwrites."""
@@ -50,7 +50,7 @@ class Interpreter:
             self._lenders.update(dict.fromkeys(call.outputs, call.program))
 
     def _rescue_buffers(self, call: Call) -> None:
-        """Copies the program's last results out of its way, unless this call just replaces them."""
+        """Copies the program's last results out of its way, unless this call replaces them."""
         for name in [name for name, lender in self._lenders.items() if lender == call.program]:
-            if name in call.inputs or name not in call.outputs:
+            if name not in call.outputs:
                 self[name] = self.runner.keep(self._buffers[name])

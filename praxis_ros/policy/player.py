@@ -2,6 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -39,6 +41,8 @@ class Player:
         self.rig = get_rig(settings.rig)
         self._network, self._compose = network, compose
         self._canvases: deque[Array] = deque(maxlen=history_ticks(settings.max_context_chunks) + 1)
+        self._drawing = ThreadPoolExecutor(1, "noise")
+        self._noise: tuple[tuple[int, int], Future[NDArray[np.float32]]] | None = None
         self.reset()
 
     def reset(self, seed: int | None = None) -> None:
@@ -59,6 +63,10 @@ class Player:
         self._canvases.append(self._compose(self._in_view_order(frames)))
         self._state = values
         self._ticks += 1
+        # Drawing the next chunk's noise takes milliseconds: let it happen beside the ticks.
+        self._video_noise(
+            min(self._chunks, self.settings.max_context_chunks), self._seed + self._chunks
+        )
 
     def predict(self, seed: int | None = None) -> NDArray[np.float32]:
         """The next chunk, from the newest tick: absolute targets, a row for each tick.
@@ -107,13 +115,21 @@ class Player:
         if self._planned != (first, depth, seed):
             self._planned = None
             self._encode(first, depth)
+            self._network.plan(depth, self._video_noise(depth, seed).result())
+            self._planned = (first, depth, seed)
+        return depth
+
+    def _video_noise(self, depth: int, seed: int) -> Future[NDArray[np.float32]]:
+        """LeRobot draws noise for the history's frames too; the network reads only the chunk's."""
+        if self._noise is None or self._noise[0] != (depth, seed):
             width = len(self.settings.views) * self.settings.tile_width
             grid = (self.settings.tile_height // PATCH, width // PATCH)
             shape = (LATENT_CHANNELS, (depth + 1) * LATENTS_PER_CHUNK, *grid)
-            video = noise.normal(shape, seed, noise.VIDEO_SALT, last=LATENTS_PER_CHUNK, axis=1)
-            self._network.plan(depth, video)
-            self._planned = (first, depth, seed)
-        return depth
+            draw = partial(
+                noise.normal, shape, seed, noise.VIDEO_SALT, last=LATENTS_PER_CHUNK, axis=1
+            )
+            self._noise = ((depth, seed), self._drawing.submit(draw))
+        return self._noise[1]
 
     def _encode(self, first: int, depth: int) -> None:
         """Encodes as much of the window that starts at tick `first` as has been observed."""
@@ -123,7 +139,7 @@ class Player:
         done = self._encoded[1] if self._encoded[0] == first else 0
         self._encoded = (-1, 0)  # stays so after a clip, which carries nothing over, or a failure
         whole = depth > 0 and len(window) == history_ticks(depth)
-        if whole and done == 0 and self._network.encodes_clips(depth):
+        if whole and done < latents / 2 and self._network.encodes_clips(depth):
             self._network.encode_clip(depth, window)
             return
         for group in range(done, latents):

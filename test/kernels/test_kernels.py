@@ -20,6 +20,8 @@ HALF = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter has no bfl
 # With few multiprocessors, small tensors get the large tiles and programs loop over them.
 CHIPS = [Chip(90, 1), Chip(90, 132)]
 both_tiles = pytest.mark.parametrize("chip", CHIPS, ids=["large tiles", "small tiles"])
+# The interpreter warns of the rows that nothing wrote or reads.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
 @pytest.fixture(autouse=True)
@@ -138,6 +140,7 @@ def test_frame_attention():
 
 CONVOLUTIONS = [
     ((3, 9, 20, 32), (160, 3, 3, 3), {"missing": 2}),
+    ((2, 5, 8, 160), (320, 3, 3, 3), {"missing": 2}),  # steps straddle taps and frames
     ((4, 5, 6, 16), (48, 3, 3, 3), {}),
     ((2, 12, 26, 64), (320, 1, 3, 3), {"stride": 2}),
     ((5, 4, 9, 32), (32, 3, 1, 1), {"time_stride": 2}),
@@ -197,7 +200,6 @@ def test_every_choice_gets_a_row_of_its_own_in_its_experts_tile(tokens, routed, 
     assert_rounding_apart(routes.gates, gates)
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_nan_token_stays_nan_and_harms_no_other():
     residual, x, experts = random(20, 64), random(20, 64), experts_of(8)
     x[3] = float("nan")
