@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from export_tools.bench import profile
 from export_tools.bench.timing import invalid_passes
 from export_tools.comparison import compare
 from praxis_ros.errors import PraxisError
@@ -24,6 +25,7 @@ class Report:
     passes: dict[str, list[Json]] = field(default_factory=lambda: {"bundle": [], "lerobot": []})
     reaction: Json | None = None
     routing: Json | None = None
+    profile: Json | None = None
     actions: dict[str, list[Any]] = field(default_factory=dict)  # "bundle", "float32", "bfloat16"
     reused: str | None = None  # the report that LeRobot's actions were taken from
     complete: bool = False
@@ -95,7 +97,10 @@ class Report:
         self.routing, self.reused = earlier.routing, str(path)
 
     def table(self) -> str:
-        return "\n".join([*self._heading(), "", *self._rows(), "", *self._notes()]).strip()
+        parts = [self._heading(), self._rows(), self._notes()]
+        if self.profile:
+            parts.append(profile.table(self.profile))
+        return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
     def _heading(self) -> list[str]:
         machine, bundle = self.machine, self.bundle

@@ -28,6 +28,7 @@ class Plan:
     timed: dict[str, int]  # chunks a pass, for "bundle" and "lerobot"
     reactions: int
     compared: int
+    profiled: bool = False
     task: str | None = None
     data: Path | None = None
     reuse: Path | None = None
@@ -77,6 +78,8 @@ class Benchmark:
             for side, run in (("bundle", self._run_bundle), ("lerobot", self._run_lerobot)):
                 if attempt < plan.rounds or len(self.report.valid_passes(side)) < plan.rounds:
                     run()
+        if plan.profiled and self._bundle.manifest.backend == "cuda":
+            self._run_profile()
         self.report.complete = True
         self._save()
 
@@ -90,6 +93,15 @@ class Benchmark:
         if any(counts.values()):
             like_ours = {key: self.report.bundle[key] for key in ("backend", "precision")}
             self._collect("lerobot", checkpoint=self._checkpoint, **like_ours, **counts)
+
+    def _run_profile(self) -> None:
+        self._say("profile: starting a process")
+        sources = {"bundle": self._bundle.path, "checkpoint": self._checkpoint}
+        job = "export_tools.bench.profile:run_profile"
+        for _, profile in run_isolated(
+            job, with_torch=True, task=self._task, data=self._plan.data, **sources
+        ):
+            self.report.profile = profile
 
     def _collect(self, side: str, **arguments: Any) -> None:
         report = self.report

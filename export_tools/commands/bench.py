@@ -15,7 +15,7 @@ from praxis_ros.bundle.manifest import Backend
 from praxis_ros.errors import PraxisError
 from praxis_ros.rigs import RIGS
 
-PARTS = ("timing", "baseline", "reaction", "accuracy")
+PARTS = ("timing", "baseline", "reaction", "accuracy", "profile")
 # option -> (help, default, default with --short)
 COUNTS = {
     "rounds": ("passes of each side", 3, 1),
@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         choices=PARTS,
         default=PARTS,
-        help="timing is the bundle's and baseline is LeRobot's (default: all)",
+        help="timing is the bundle's and baseline is LeRobot's; profile is for cuda (default: all)",
     )
     parser.add_argument("--short", action="store_true", help="smaller counts: a few minutes")
     for name, (summary, full, short) in COUNTS.items():
@@ -98,6 +98,7 @@ def _plan(arguments: argparse.Namespace) -> Plan:
         timed={"bundle": count("chunks", "timing"), "lerobot": count("chunks", "baseline")},
         reactions=count("reaction_chunks", "reaction"),
         compared=count("accuracy_chunks", "accuracy"),
+        profiled="profile" in arguments.only,
         task=arguments.task,
         data=arguments.data,
         reuse=arguments.reuse,
@@ -106,7 +107,7 @@ def _plan(arguments: argparse.Namespace) -> Plan:
 
 
 def _needs_lerobot(plan: Plan) -> bool:
-    return bool(plan.timed["lerobot"] or (plan.compared and not plan.reuse))
+    return bool(plan.timed["lerobot"] or plan.profiled or (plan.compared and not plan.reuse))
 
 
 def _validate(arguments: argparse.Namespace, plan: Plan) -> None:
@@ -117,7 +118,7 @@ def _validate(arguments: argparse.Namespace, plan: Plan) -> None:
         raise PraxisError("--rig, --backend and --keep go with --synthetic. Leave them out.")
     if arguments.bundle and not arguments.checkpoint and _needs_lerobot(plan):
         raise PraxisError(
-            "LeRobot's side needs --checkpoint. To measure the bundle alone, add "
+            "LeRobot's side and the profile need --checkpoint. To measure the bundle alone, add "
             "--only timing reaction."
         )
     if plan.json and os.path.lexists(plan.json):

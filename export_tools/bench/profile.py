@@ -1,0 +1,161 @@
+"""Where a chunk's time goes on the GPU, beside the least that each step could take."""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from statistics import mean
+from typing import TYPE_CHECKING, Any, NamedTuple
+from unittest import mock
+
+from export_tools.bench.timing import time_chunks
+from export_tools.episodes import open_episode
+from praxis_ros.errors import PraxisError
+
+if TYPE_CHECKING:
+    from export_tools.bench.profile_costs import Cost
+
+WARM_UP_CHUNKS = 5
+CHUNKS = 5
+HOST = "Host"
+COPIES = "layout copies"
+GAPS = "launch gaps"
+
+
+class Row(NamedTuple):
+    stage: str
+    step: str
+    ms: float
+    limit_ms: float  # each launch at the card's measured arithmetic or memory rate, if slower
+    tflop: float
+    gigabytes: float
+
+
+def run_profile(bundle: str, checkpoint: str, task: str, data: str | None) -> Iterator[Any]:
+    """A job for a fresh process. ExecuTorch loads first, and so runs as it does without PyTorch."""
+    from praxis_ros import Policy
+    from praxis_ros.bundle.cuda_runner import CudaRunner
+
+    logging.getLogger("praxis_ros").setLevel(logging.ERROR)
+    policy = Policy.load(bundle, task)
+    episode = open_episode(policy.settings, Path(data) if data else None)
+
+    import torch
+
+    from export_tools.bench.profile_costs import chunk_costs, stage_of
+    from export_tools.bench.profile_probes import card_rates, fusion_savings
+    from export_tools.checkpoint import Checkpoint
+    from export_tools.compile import local_chip
+    from export_tools.model.schedules import trace
+
+    # Tracing slows the host, so whole calls are timed without it.
+    calls: list[tuple[str, float]] = []
+    plain_call = CudaRunner.call
+
+    def timed_call(runner: CudaRunner, program: str, inputs: Sequence[Any]) -> Sequence[Any]:
+        started = time.perf_counter()
+        results = plain_call(runner, program, inputs)
+        calls.append((stage_of(program), 1000 * (time.perf_counter() - started)))
+        return results
+
+    time_chunks(policy, episode, WARM_UP_CHUNKS, 0)
+    chunk_ms, observe_ms, kernels = [], [], []
+    for index in range(2 * CHUNKS):
+        ticks = [episode[index * 24 + tick] for tick in range(24)]
+        traced = index % 2 == 1
+        tracer: Any = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+        started = time.perf_counter()
+        for tick in ticks:
+            policy.observe(*tick)
+        observed = time.perf_counter()
+        with tracer if traced else mock.patch.object(CudaRunner, "call", timed_call):
+            policy.predict()
+        if traced:
+            events = [event for event in tracer.events() if event.device_type.name == "CUDA"]
+            events.sort(key=lambda event: event.time_range.start)
+            kernels += [(event.name, event.time_range.elapsed_us() / 1000) for event in events]
+        else:
+            chunk_ms.append(1000 * (time.perf_counter() - started))
+            observe_ms.append(1000 * (observed - started))
+
+    manifest, chip = policy.bundle.manifest, local_chip()
+    source = Checkpoint.open(checkpoint)
+    graph = trace(source, torch.bfloat16, chip, manifest.max_task_tokens)
+    costs = chunk_costs(graph, chip, manifest.policy.max_context_chunks)
+    rates = card_rates()
+    rows = attribute(costs * CHUNKS, kernels, calls, rates, CHUNKS)
+    rest = mean(chunk_ms) - mean(observe_ms) - sum(row.ms for row in rows)
+    rows += [
+        Row(HOST, "frames to canvas", mean(observe_ms), 0, 0, 0),
+        Row(HOST, "other", rest, 0, 0, 0),
+    ]
+    result: dict[str, Any] = rates | {"rows": [row._asdict() for row in rows], "fusions": {}}
+    if decoder := graph.stages.get("step_video.0"):
+        result["fusions"] = fusion_savings(chip, decoder.arguments[0])
+    yield "profile", result
+
+
+def attribute(
+    costs: Sequence["Cost"],
+    kernels: Sequence[tuple[str, float]],
+    calls: Sequence[tuple[str, float]],
+    rates: Mapping[str, float],
+    chunks: int,
+) -> list[Row]:
+    """One chunk's rows, from several chunks' kernels (name, ms) and calls (stage, ms).
+
+    Kernels that are not ours are Inductor's and CuPy's copies and casts.
+    """
+    ours = {cost.kernel for cost in costs}
+    if [name for name, _ in kernels if name in ours] != [cost.kernel for cost in costs]:
+        raise PraxisError(
+            "the bundle launches other kernels than this version of praxis_ros would. "
+            "Export it again to profile it."
+        )
+    sums: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0] * 4)
+
+    def add(stage: str, step: str, *values: float) -> None:
+        for index, value in enumerate(values):
+            sums[stage, step][index] += value / chunks
+
+    expected, stage = iter(costs), costs[0].stage
+    for name, ms in kernels:
+        if name in ours:
+            stage, step, _, operations, size = next(expected)
+            tflop, gigabytes = operations / 1e12, size / 1e9
+            limit = 1000 * max(tflop / rates["tflop_per_s"], gigabytes / rates["gigabytes_per_s"])
+            add(stage, step, ms, limit, tflop, gigabytes)
+        else:
+            add(stage, COPIES, ms)
+        add(stage, GAPS, -ms)
+    for stage, ms in calls:
+        add(stage, GAPS, ms)
+    stages = list(dict.fromkeys(cost.stage for cost in costs))
+    rows = [Row(*key, *values) for key, values in sums.items()]
+    return sorted(rows, key=lambda row: (stages.index(row.stage), -row.ms))
+
+
+def table(profile: Mapping[str, Any]) -> list[str]:
+    rows = [Row(**row) for row in profile["rows"]]
+    lines = [f"{'':36}{'ms':>8}{'limit':>8}{'TFLOP':>8}{'GB':>8}"]
+
+    def line(label: str, parts: Sequence[Row]) -> str:
+        columns = zip(*(row[2:] for row in parts), strict=True)
+        return f"{label:36}" + "".join(f"{sum(column):8.2f}" for column in columns)
+
+    for stage in dict.fromkeys(row.stage for row in rows):
+        steps = [row for row in rows if row.stage == stage]
+        lines += [line(stage, steps), *(line(f"  {row.step}", [row]) for row in steps)]
+    lines += [
+        line("Chunk", rows),
+        f"Limits at this card's {profile['tflop_per_s']:.0f} TFLOP/s and "
+        f"{profile['gigabytes_per_s']:.0f} GB/s, measured in the same process.",
+    ]
+    lines += [
+        f"Fused {name} takes {fusion['fused_ms']:.2f} ms a decoder block, and "
+        f"{fusion['unfused_ms']:.2f} ms as PyTorch operations; "
+        f"{'bit-identical' if fusion['bit_identical'] else 'THE RESULTS DIFFER'}."
+        for name, fusion in profile["fusions"].items()
+    ]
+    return lines

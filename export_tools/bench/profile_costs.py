@@ -1,0 +1,124 @@
+"""Names each kernel launch of a chunk, and counts its arithmetic and the bytes it must move."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from export_tools.kernels.launch import Blocks, Chip, Launch, kernels_for
+from export_tools.model.graph import Graph, empty
+from praxis_ros.bundle import network
+from praxis_ros.bundle.manifest import Call
+
+STAGES = {
+    "encode_frames": "VAE",
+    "encode_window": "Encoder, first step",
+    "step_video": "Decoder",
+    "encode_chunk": "Encoder, later steps",
+    "step_actions": "Action expert",
+}
+STEPS = {  # by kernel
+    "attention_kernel": "attention",
+    "frame_attention_kernel": "attention",
+    "rotary_kernel": "QK norm and RoPE",
+    "convolution_kernel": "convolution",
+    "norm_kernel": "norm",
+    "route_kernel": "router",
+    "place_kernel": "router",
+    "scatter_kernel": "layout copies",
+    "gate_add_kernel": "gate-add",
+}
+PRODUCTS = {  # by the last word of the weight's name
+    "attention_in": "QKV",
+    "attention_out": "output projection",
+    "modulator": "modulation",
+    "up": "dense feed-forward",
+    "down": "dense feed-forward",
+}
+GROUPED_PRODUCTS = {"up": "expert up-projection and SwiGLU", "down": "expert down-projection"}
+
+
+class Cost(NamedTuple):
+    stage: str
+    step: str
+    kernel: str
+    operations: int  # a multiply-add is two
+    bytes: int  # each tensor read or written once
+
+
+def stage_of(program: str) -> str:
+    return STAGES[program.partition(".")[0]]
+
+
+def chunk_costs(graph: Graph, chip: Chip, depth: int) -> list[Cost]:
+    """In the order of launch, for a chunk with `depth` chunks of history and no work done ahead."""
+    encode = network.clip_schedule(depth) if depth else network.group_schedule(0)
+    schedules = (encode, network.plan_schedule(depth), network.finish_schedule(depth))
+    calls = [call for schedule in schedules for call in graph.schedules[schedule]]
+    return [cost for call in calls for cost in _call_costs(graph, chip, call)]
+
+
+def _call_costs(graph: Graph, chip: Chip, call: Call) -> Iterator[Cost]:
+    stage = graph.stages[call.program]
+    inputs = [empty(spec, "meta") for spec in stage.inputs]
+    names = {
+        tensor: name.rpartition(".")[2] for tensor, name in zip(inputs, call.inputs, strict=True)
+    }
+    launches: list[Launch] = []
+    with kernels_for(chip, launches.append):
+        stage(*inputs)
+
+    capacity = filled = 0  # rows of the experts' buffers, which are sized for the worst case
+    for launch in launches:
+        kernel = launch.kernel.fn.__name__
+        given: dict[str, Any] = {
+            k: v.tensor if isinstance(v, Blocks) else v for k, v in launch.arguments.items()
+        }
+        if kernel == "place_kernel":
+            capacity = given["TILES"] * given["TILE_ROWS"]
+            filled = given["TOKENS"] * (given["CHOSEN"] + 1)
+        tensors = {_whole(value) for value in given.values() if isinstance(value, Tensor)}
+        size = sum(
+            t.nbytes * filled // capacity if len(t) == capacity else t.nbytes for t in tensors
+        )
+        step = STEPS.get(kernel, kernel.removesuffix("_kernel").replace("_", " "))
+        if kernel == "matmul_kernel":
+            products = GROUPED_PRODUCTS if given["GROUPED"] else PRODUCTS
+            step = products.get(names.get(_whole(given["weight"]), ""), "other projections")
+        elif kernel == "norm_kernel" and given["MODULATE"]:
+            step = "modulation"
+        elif kernel == "rotary_kernel":  # reads only the columns that it writes
+            size = 2 * given["out"].nbytes
+        elif kernel == "attention_kernel":  # one gate a head is nothing beside the rest
+            size = sum(given[name].nbytes for name in ("queries", "keys_values", "out"))
+        operations = 2 * _multiply_adds(kernel, given, filled)
+        yield Cost(stage_of(call.program), step, kernel, operations, size)
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    """The tensor that this is a reshaped view of, or itself."""
+    base = tensor._base
+    return base if base is not None and base.numel() == tensor.numel() else tensor
+
+
+def _multiply_adds(kernel: str, given: Mapping[str, Any], expert_rows: int) -> int:
+    match kernel:
+        case "matmul_kernel":
+            rows = expert_rows if given["GROUPED"] else given["ROWS"]
+            return int(rows * given["OUTPUTS"] * given["INPUTS"])
+        case "route_kernel":
+            return int(given["TOKENS"] * given["EXPERTS"] * given["WIDTH"])
+        case "convolution_kernel":
+            frames, taps = len(given["out"]), given["TAPS_IN_TIME"]
+            skipped = sum(max(0, given["MISSING"] - frame) for frame in range(frames))
+            a_tap = given["out"][0].numel() * given["weight"].shape[1] // taps
+            return int((frames * taps - skipped) * a_tap)
+        case "frame_attention_kernel":
+            return int(2 * given["out"].numel() * given["PIXELS"])
+        case "attention_kernel":
+            length, lead, run = given["QUERIES"], given["LEAD"], given["RUN"]
+            earlier = given["KEYS"] - length
+            pairs = lead * (earlier + lead)
+            pairs += sum(run * (earlier + stop) for stop in range(lead + run, length + 1, run))
+            return int(2 * pairs * given["out"].numel() // length)
+    return 0

@@ -1,0 +1,54 @@
+"""Small measurements on the GPU that a profile is read against."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from triton.testing import do_bench
+
+from export_tools.kernels.experts import gate_add
+from export_tools.kernels.launch import Chip, kernels_for
+from export_tools.kernels.norm import modulate_norm
+from export_tools.model.sizes import PATCH, Sizes
+
+
+def _ms(function: Callable[[], Any]) -> float:
+    return float(do_bench(function, warmup=25, rep=100, return_mode="median"))
+
+
+def _random(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def card_rates() -> dict[str, float]:
+    """The vendor's bfloat16 product on random values, and a copy, counting reads and writes."""
+    a, b, source = _random(8192, 8192), _random(8192, 8192), _random(1 << 28)
+    return {
+        "tflop_per_s": 2 * 8192**3 / _ms(lambda: a @ b) / 1e9,
+        "gigabytes_per_s": 2 * source.nbytes / _ms(source.clone) / 1e6,
+    }
+
+
+def fusion_savings(chip: Chip, sizes: Sizes) -> dict[str, dict[str, Any]]:
+    """Modulation and gate-add at a decoder block's size, as kernels and as PyTorch operations."""
+    tokens = 2 * (sizes.registers + PATCH * sizes.chunk_tokens)
+    width, chosen = sizes.width, sizes.chosen_experts
+    x, scale = _random(tokens, width), _random(width).float()
+    table_rows = torch.arange(tokens, dtype=torch.int32, device="cuda") // PATCH
+    results = _random(tokens * (chosen + 1), width)
+    rows = (tokens + torch.randperm(tokens * chosen, device="cuda")).int().view(tokens, chosen)
+    table, gates = _random(tokens // PATCH + 1, 2 * width), _random(tokens, chosen).abs()
+    operations: dict[str, Callable[[], torch.Tensor]] = {
+        "modulation": lambda: modulate_norm(x, table, table_rows, scale, 1e-6)[0],
+        "gate-add": lambda: gate_add(x, results, rows, gates, sizes.expert_gain),
+    }
+    savings = {}
+    for name, operation in operations.items():
+        with kernels_for(chip):
+            fused, fused_ms = operation(), _ms(operation)
+        savings[name] = {
+            "fused_ms": fused_ms,
+            "unfused_ms": _ms(operation),
+            "bit_identical": torch.equal(fused, operation()),
+        }
+    return savings

@@ -1,0 +1,44 @@
+import pytest
+import torch
+
+from export_tools.bench import profile
+from export_tools.bench.profile_costs import Cost, chunk_costs
+from export_tools.checkpoint import Checkpoint
+from export_tools.kernels.launch import Chip
+from export_tools.model.schedules import trace
+from export_tools.synthetic.writer import synthesize
+from praxis_ros import PraxisError
+
+RATES = {"tflop_per_s": 1000.0, "gigabytes_per_s": 1000.0}
+COSTS = [
+    Cost("VAE", "convolution", "convolution_kernel", 2 * 10**12, 10**9),  # arithmetic: 2 ms
+    Cost("Decoder", "norm", "norm_kernel", 0, 3 * 10**9),  # memory: 3 ms
+]
+
+
+def test_time_is_shared_among_steps_copies_and_gaps():
+    kernels = [("convolution_kernel", 4.0), ("some_copy", 0.5), ("norm_kernel", 5.0)]
+    calls = [("VAE", 4.75), ("Decoder", 6.0)]
+    rows = profile.attribute(COSTS * 2, kernels * 2, calls * 2, RATES, chunks=2)
+    assert [row[:4] for row in rows] == [
+        ("VAE", "convolution", 4.0, 2.0),
+        ("VAE", "layout copies", 0.5, 0.0),
+        ("VAE", "launch gaps", 0.25, 0.0),
+        ("Decoder", "norm", 5.0, 3.0),
+        ("Decoder", "launch gaps", 1.0, 0.0),
+    ]
+
+
+def test_a_bundle_with_other_kernels_is_not_mislabelled():
+    with pytest.raises(PraxisError, match="other kernels"):
+        profile.attribute(COSTS, [("norm_kernel", 1), ("convolution_kernel", 1)], [], RATES, 1)
+
+
+def test_the_full_size_experts_are_counted_by_their_chosen_rows(tmp_path):
+    chip = Chip(90, 132)
+    checkpoint = Checkpoint.open(synthesize(tmp_path / "full", "droid", "full"))
+    costs = chunk_costs(trace(checkpoint, torch.bfloat16, chip, 64), chip, depth=1)
+    down = [c for c in costs if (c.stage, c.step) == ("Decoder", "expert down-projection")]
+    rows = 2 * (4 + 4368) * 9
+    assert [cost.operations for cost in down] == [2 * rows * 1280 * 3072] * 5
+    assert down[0].bytes == pytest.approx(2 * (129 * 1280 * 3072 + rows * (1280 + 3072)), rel=1e-4)
