@@ -99,6 +99,8 @@ def _run_compilers(jobs: list[Job]) -> Iterator[str]:
 def _compile(job: Job) -> None:
     name, stage, chip, folder = job
     scratch = Path(tempfile.mkdtemp(dir=folder.parent, prefix="unfinished-"))
+    # Inductor deletes object files that a compiler beside it, sharing its folder, still needs.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = inductor = tempfile.mkdtemp(prefix="praxis-inductor-")
     try:
         _backend(chip).compile_stage(stage, scratch, *([] if chip is None else [chip]))
         try:
@@ -108,6 +110,7 @@ def _compile(job: Job) -> None:
                 raise
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+        shutil.rmtree(inductor, ignore_errors=True)
     print(f"\n{DONE}{name}", flush=True)
 
 
