@@ -45,38 +45,48 @@ def obstacle(checkpoint: Checkpoint, device: str) -> str | None:
     )
 
 
-def check_bundle(
-    folder: Path, manifest: Manifest, checkpoint: Checkpoint, tolerance: float | None
-) -> Check:
-    """The record for the manifest. Raises if the bundle is off by more than the tolerance."""
-    rig, device = manifest.policy.rig, manifest.backend
-    chunks = manifest.policy.max_context_chunks + 2  # each depth of history, then a moved window
-    episode = open_episode(manifest.policy)
+def device_for(backend: str) -> str:
+    """Where LeRobot runs, and the weights are laid out."""
+    return "cuda" if backend != "cpu" and torch.cuda.is_available() else "cpu"
 
-    def collect(who: str, results: Iterable[Rows]) -> list[Any]:
-        return list(tqdm(results, f"Checking: {who}", chunks, unit="chunk"))
 
+def play(folder: Path, manifest: Manifest) -> list[Rows]:
+    """The bundle's chunks on the made-up episode, from a process without PyTorch."""
     _release_memory()
-    job = "export_tools.comparison:play_bundle"
-    actions = collect(
-        "the bundle", run_isolated(job, with_torch=False, bundle=folder, chunks=chunks)
-    )
+    job, chunks = "export_tools.comparison:play_bundle", _chunks(manifest)
+    results = run_isolated(job, with_torch=False, bundle=folder, chunks=chunks)
+    return _collect("the bundle", results, chunks)
 
+
+def expectation(
+    manifest: Manifest, checkpoint: Checkpoint, tolerance: float | None
+) -> tuple[list[Rows], float]:
+    """Float32 LeRobot's chunks on that episode, and `tolerance` or else the default one."""
+    device, chunks = device_for(manifest.backend), _chunks(manifest)
+    episode = open_episode(manifest.policy)
     weights = load_weights(checkpoint, device)
 
     def lerobot(precision: Precision) -> list[Rows]:
         _release_memory()
         policy = Reference(checkpoint, manifest.tasks[0].text, precision, device, weights=weights)
-        return collect(f"{precision} LeRobot", iterate_chunks(policy, episode, chunks))
+        return _collect(f"{precision} LeRobot", iterate_chunks(policy, episode, chunks), chunks)
 
     expected = lerobot("float32")
-    errors = compare(rig, actions, expected)
-    is_float32 = manifest.precision == "float32"
-    if tolerance is None and is_float32:
+    if tolerance is None and manifest.precision == "float32":
         tolerance = FLOAT32_TOLERANCE
     elif tolerance is None:
-        tolerance = BFLOAT16_FACTOR * compare(rig, lerobot("bfloat16"), expected).mean
+        rounded = lerobot("bfloat16")
+        tolerance = BFLOAT16_FACTOR * compare(manifest.policy.rig, rounded, expected).mean
+    return expected, tolerance
 
+
+def check_bundle(
+    actions: list[Rows], manifest: Manifest, checkpoint: Checkpoint, tolerance: float | None
+) -> Check:
+    """The record for the manifest. Raises if `play`'s actions are off by over the tolerance."""
+    expected, tolerance = expectation(manifest, checkpoint, tolerance)
+    errors = compare(manifest.policy.rig, actions, expected)
+    is_float32 = manifest.precision == "float32"
     kind, error = ("largest", errors.max) if is_float32 else ("mean", errors.mean)
     if math.isnan(error) or math.isnan(tolerance):
         raise PraxisError(
@@ -91,11 +101,19 @@ def check_bundle(
         )
     return Check(
         reference=f"float32 LeRobot on synthetic frames; the tolerance limits the {kind} error",
-        chunks=chunks,
+        chunks=len(actions),
         max_error=errors.max,
         mean_error=errors.mean,
         tolerance=tolerance,
     )
+
+
+def _chunks(manifest: Manifest) -> int:
+    return manifest.policy.max_context_chunks + 2  # each depth of history, then a moved window
+
+
+def _collect(who: str, results: Iterable[Rows], chunks: int) -> list[Any]:
+    return list(tqdm(results, f"Checking: {who}", chunks, unit="chunk"))
 
 
 def _release_memory() -> None:

@@ -13,6 +13,7 @@ from export_tools import check
 from export_tools.checkpoint import Checkpoint
 from export_tools.compile import build_network, project_task, require_backend
 from export_tools.options import DEFAULT_TASK_TOKENS, MOST_TASK_TOKENS, clean_tasks
+from export_tools.self_test import own_tolerance, write_self_test
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.bundle.manifest import Backend, Manifest
 from praxis_ros.bundle.writer import BundleWriter
@@ -43,7 +44,7 @@ def export_bundle(
         max_task_tokens = _task_capacity(max_task_tokens, max(len(s) for s in states))
 
         _say(f"Exporting {source} ({checkpoint.settings.rig}) for {backend}.")
-        if checked and (reason := check.obstacle(checkpoint, backend)):
+        if checked and (reason := check.obstacle(checkpoint, check.device_for(backend))):
             _say(f"The bundle cannot be checked here: {reason}. Its manifest will say so.")
             checked = False
 
@@ -67,14 +68,27 @@ def export_bundle(
             text_projection_file=network.text_projection_file,
             files={},  # the writer lists them
         )
-        if checked:
-            with writer.preview(manifest) as folder:
-                try:
-                    result = check.check_bundle(folder, manifest, checkpoint, tolerance)
-                    manifest = replace(manifest, check=result)
-                except torch.OutOfMemoryError:
-                    _say("The bundle cannot be checked here: LeRobot ran out of GPU memory.")
-        return writer.commit(manifest)
+        return writer.commit(_tested(writer, manifest, checkpoint, checked, tolerance))
+
+
+def _tested(
+    writer: BundleWriter,
+    manifest: Manifest,
+    checkpoint: Checkpoint,
+    checked: bool,
+    tolerance: float | None,
+) -> Manifest:
+    """The manifest with its check and its self-test, which share one run of the bundle."""
+    with writer.preview(manifest) as folder:
+        actions = check.play(folder, manifest)
+    if checked:
+        try:
+            result = check.check_bundle(actions, manifest, checkpoint, tolerance)
+            manifest = replace(manifest, check=result)
+        except torch.OutOfMemoryError:
+            _say("The bundle cannot be checked here: LeRobot ran out of GPU memory.")
+    test = write_self_test(writer, manifest, actions, "export", own_tolerance(manifest))
+    return replace(manifest, self_test=test)
 
 
 def _task_capacity(wanted: int, longest: int) -> int:

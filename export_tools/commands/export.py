@@ -2,18 +2,34 @@
 
 import argparse
 import sys
+from pathlib import Path
 from typing import get_args
 
 from export_tools import options
+from praxis_ros.bundle import lerobot_bundle
 from praxis_ros.bundle.manifest import Backend
 from praxis_ros.bundle.writer import BundleWriter
+from praxis_ros.errors import PraxisError
+
+RECIPE_OUTPUT = "outputs/export/praxis"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "checkpoint", metavar="CHECKPOINT", help="a LeRobot folder or a Hugging Face repository id"
+    parser.epilog = "A lerobot-export line works as it is: the second spellings are that tool's."
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument(
+        "checkpoint",
+        nargs="?",
+        metavar="CHECKPOINT",
+        help="a LeRobot folder or a Hugging Face repository id",
     )
-    parser.add_argument("--output", required=True, metavar="DIR", help="must not exist yet")
+    source.add_argument("--policy.path", dest="policy_path", metavar="CHECKPOINT", help="the same")
+    parser.add_argument(
+        "--output",
+        "--output_dir",
+        metavar="DIR",
+        help=f"must not exist yet; with --policy.path the default is {RECIPE_OUTPUT}_BACKEND",
+    )
     parser.add_argument(
         "--task",
         action="append",
@@ -22,7 +38,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="an instruction to encode; repeat it for more, the first is the default",
     )
     parser.add_argument(
-        "--backend", choices=get_args(Backend), help="default: cuda if there is a GPU, else cpu"
+        "--backend",
+        "--backend.type",
+        type=_backend,
+        metavar="|".join(get_args(Backend)),
+        help="default: cuda if there is a GPU, else cpu",
     )
     check = parser.add_mutually_exclusive_group()
     check.add_argument(
@@ -38,21 +58,61 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--max-task-tokens",
+        "--max_task_tokens",
         type=options.whole_number(1, options.MOST_TASK_TOKENS),
         default=options.DEFAULT_TASK_TOKENS,
         metavar="N",
         help="the longest task that can be added later (default %(default)s, grown to fit --task)",
     )
+    parser.add_argument(
+        "--weights_as_inputs",
+        nargs="?",
+        type=str.lower,
+        choices=("true", "false"),
+        help="changes nothing: weights are always inputs of the programs",
+    )
+
+
+def _backend(word: str) -> str:
+    backend = lerobot_bundle.BACKENDS.get(word, word)
+    if backend not in get_args(Backend):
+        known = ", ".join([*get_args(Backend), *lerobot_bundle.BACKENDS])
+        raise argparse.ArgumentTypeError(f"there is no backend {word!r}; choose from {known}")
+    return backend
+
+
+def _output(arguments: argparse.Namespace) -> str:
+    if arguments.output is not None:
+        return str(arguments.output)
+    if arguments.policy_path is None or arguments.backend is None:
+        raise PraxisError("no output was given. Name the bundle's folder with --output DIR.")
+    return f"{RECIPE_OUTPUT}_{arguments.backend}"
+
+
+def _explain_differences(arguments: argparse.Namespace) -> None:
+    """Where a line written for lerobot-export does not mean here what it meant there."""
+    if arguments.weights_as_inputs == "false":
+        print("--weights_as_inputs=false is ignored: no program holds weights.", file=sys.stderr)
+    if arguments.policy_path is not None and arguments.tolerance is not None:
+        print(
+            "lerobot-export's --tolerance limits the largest error. Here it limits the mean error "
+            "of any bundle that is not float32, which is looser: leave it out to get the default.",
+            file=sys.stderr,
+        )
 
 
 def run(arguments: argparse.Namespace) -> int:
     tasks = options.clean_tasks(arguments.task)
-    BundleWriter(arguments.output)  # refuses an existing output before seconds of imports
+    source = arguments.policy_path if arguments.checkpoint is None else arguments.checkpoint
+    # Both refusals come before seconds of imports.
+    lerobot_bundle.refuse_lerobot_bundle(Path(source).expanduser())
+    output = BundleWriter(_output(arguments)).output
+    _explain_differences(arguments)
     from export_tools.export import export_bundle
 
     bundle = export_bundle(
-        arguments.checkpoint,
-        arguments.output,
+        source,
+        output,
         tasks,
         arguments.backend,
         tolerance=arguments.tolerance,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from praxis_ros.bundle.files import UNFINISHED_MARKER, hash_files, is_locked
+from praxis_ros.bundle.lerobot_bundle import refuse_lerobot_bundle
 from praxis_ros.bundle.manifest import Manifest, Task
 from praxis_ros.bundle.manifest_file import MANIFEST_NAME, RESTORE, program_files, read_manifest
 from praxis_ros.errors import PraxisError
@@ -86,6 +87,8 @@ class Bundle:
     def _verify_digests(self, verify_all: bool) -> None:
         files = self.manifest.files
         names = {*program_files(self.manifest), *(task.file for task in self.manifest.tasks)}
+        if self.manifest.self_test is not None:
+            names.add(self.manifest.self_test.file)
         total = 0
         for name in sorted(files.keys() - names, key=lambda name: (files[name].size, name)):
             total += files[name].size
@@ -118,6 +121,7 @@ def _find_folder(path: str | Path) -> Path:
             f"{path} is what an interrupted export left behind. Delete it and export again."
         )
     if not os.path.lexists(folder / MANIFEST_NAME):
+        refuse_lerobot_bundle(folder)
         if (folder / "config.json").exists():
             raise PraxisError(
                 f"{path} has no {MANIFEST_NAME}: it looks like a checkpoint, not a bundle. "

@@ -32,6 +32,7 @@ def summarize(bundle: Bundle) -> dict[str, Any]:
         "gpu": to_builtins(manifest.gpu),
         "origin": to_builtins(manifest.origin),
         "check": to_builtins(manifest.check),
+        "self_test": to_builtins(manifest.self_test),
         "tasks": [task.text for task in manifest.tasks],
         "max_task_tokens": manifest.max_task_tokens,
         "policy": to_builtins(manifest.policy),
@@ -55,6 +56,13 @@ def describe(bundle: Bundle) -> str:
             f"{result.mean_error:.2g}, tolerance {result.tolerance:g}) over {result.chunks} "
             f"chunks, against {result.reference}"
         )
+    self_test = "none"
+    if test := manifest.self_test:
+        source = "LeRobot's actions" if test.reference == "lerobot" else "its actions at export"
+        self_test = (
+            f"each load replays {test.chunks} chunks, and must be within {test.tolerance:.2g} "
+            f"(mean) of {source}"
+        )
     kind = "synthetic" if manifest.origin.synthetic else "real"
     sampler, size = policy.sampler, _total_bytes(bundle)
     rows = {
@@ -69,6 +77,7 @@ def describe(bundle: Bundle) -> str:
             f"{sampler.action_guidance:g}, video guidance {sampler.video_guidance:g}"
         ),
         "check": check,
+        "self-test": self_test,
         "tasks": f"\n{'':10}".join(repr(task.text) for task in manifest.tasks),
         "programs": f"{len(manifest.programs)}, in {len(manifest.schedules)} schedules",
         "files": (

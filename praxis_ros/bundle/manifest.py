@@ -76,6 +76,16 @@ class Check(Record, frozen=True, kw_only=True):
     tolerance: float
 
 
+class SelfTest(Record, frozen=True, kw_only=True):
+    """A short episode and its actions, which every load must reproduce."""
+
+    file: str
+    task: str
+    chunks: int
+    reference: Literal["export", "lerobot"]  # whose actions: the bundle's own, or LeRobot's
+    tolerance: float  # of the mean difference over the action range
+
+
 class File(Record, frozen=True, kw_only=True):
     size: int  # bytes
     sha256: str
@@ -117,6 +127,7 @@ class Manifest(Record, frozen=True, kw_only=True):
     origin: Origin
     policy: PolicySettings
     check: Check | None  # None: never compared with LeRobot
+    self_test: SelfTest | None = None  # None only while the export records it
     max_task_tokens: int
     tasks: tuple[Task, ...]
     programs: dict[str, Program]

@@ -95,6 +95,8 @@ def _check_consistency(manifest: Manifest) -> None:
             f"the path {name!r} leaves the bundle",
         )
     used = [*program_files(manifest), *(task.file for task in manifest.tasks)]
+    if manifest.self_test is not None:
+        used.append(manifest.self_test.file)
     for name in (*used, *manifest.weight_files, manifest.text_projection_file):
         _require(name in manifest.files, f"it uses {name!r}, which is not among the bundle's files")
 

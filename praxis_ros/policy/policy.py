@@ -15,6 +15,7 @@ from praxis_ros.bundle.weights import read_tensors
 from praxis_ros.policy.canvas import Canvas
 from praxis_ros.policy.canvas_cuda import CudaCanvas
 from praxis_ros.policy.player import Player
+from praxis_ros.policy.self_test import run_self_test
 
 logger = logging.getLogger("praxis_ros")
 
@@ -36,11 +37,14 @@ class Policy(Player):
         canvas = CudaCanvas(manifest.policy) if on_gpu else Canvas(manifest.policy)
         network = Network(Interpreter(runner, manifest.schedules, runner.weights))
         super().__init__(manifest.policy, network, canvas.compose)
+        if manifest.self_test is not None:
+            self.set_task(manifest.self_test.task)
+            run_self_test(self, bundle, manifest.self_test)
         self.set_task(task)
 
     @classmethod
     def load(cls, bundle: str | Path | Bundle, task: str | None = None) -> Self:
-        """Verifies and loads a bundle, set to `task` or to its first one."""
+        """Verifies, loads and self-tests a bundle, set to `task` or to its first one."""
         opened = bundle if isinstance(bundle, Bundle) else Bundle.open(bundle)
         policy = cls(opened, task)
         for notice in opened.notices():
@@ -63,11 +67,11 @@ class Policy(Player):
 
     def warm_up(self) -> None:
         """Runs every program once, so that no real chunk pays for a first call; then resets."""
-        frame = np.zeros((*self.rig.native_view, 3), np.uint8)
-        if self.bundle.manifest.backend == "cpu":
-            frame = frame[: self.settings.tile_height, : self.settings.tile_width]
-        frames, state = [frame] * len(self.settings.views), self.rig.example_state()
         self.reset()
+        if self.bundle.manifest.backend == "cpu":
+            return  # the self-test has run them all, and no buffer depends on the frames' size
+        frame = np.zeros((*self.rig.native_view, 3), np.uint8)
+        frames, state = [frame] * len(self.settings.views), self.rig.example_state()
         deepest = self.settings.max_context_chunks
         for depth in range(deepest + 1):
             while self._ticks <= history_ticks(depth):

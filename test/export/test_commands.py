@@ -78,13 +78,13 @@ def test_a_bundle_that_is_off_is_not_kept(
 )
 def test_default_tolerances(tiny_bundle, tiny_checkpoint, fake_actions, precision, good, bad):
     manifest = replace(Bundle.open(tiny_bundle).manifest, precision=precision)
-    arguments = (tiny_bundle, manifest, Checkpoint.open(tiny_checkpoint), None)
+    arguments = (manifest, Checkpoint.open(tiny_checkpoint), None)
     fake_actions(good, bfloat16=0.01)
-    record = check.check_bundle(*arguments)
+    record = check.check_bundle(check.play(tiny_bundle, manifest), *arguments)
     assert record.max_error == pytest.approx(7 * record.mean_error)
     fake_actions(bad, bfloat16=0.01)
     with pytest.raises(PraxisError, match="over the tolerance"):
-        check.check_bundle(*arguments)
+        check.check_bundle(check.play(tiny_bundle, manifest), *arguments)
 
 
 @pytest.mark.usefixtures("tiny_bundle")
