@@ -66,7 +66,9 @@ def measure(bundle, bag, output):
     command = [sys.executable, "-c", MEASURED, "" if bundle else TESTS, "replay", bag]
     command += ["--bundle", bundle or write_bundle(output.with_name("bundle")).path]
     command += ["--output", output, "--ignore-limits"]
+    before = os.times()
     printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    processor = sum(os.times()[2:4]) - sum(before[2:4])  # of children, start-up included
     summary = json.loads((output / "summary.json").read_text())
     report = output / "report.html"
     started = time.perf_counter()
@@ -75,6 +77,7 @@ def measure(bundle, bag, output):
     return {
         **{name: summary[name] for name in ("duration_s", "actions", "wall_s", "inference_s")},
         "times_real_time_without_inference": round(summary["duration_s"] / own_seconds, 1),
+        "processor_s": round(processor, 1),
         "peak_memory_mib": int(printed.split()[-1]) // 1024,
         "report_mb": round(report.stat().st_size / 1e6, 2),
         "browser_start_to_screenshot_s": round(time.perf_counter() - started, 1),

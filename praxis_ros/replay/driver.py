@@ -2,15 +2,11 @@
 
 import dataclasses
 import math
-import threading
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
-from praxis_ros.bundle.manifest import PolicySettings
 from praxis_ros.control import (
     Cause,
     Controller,
@@ -22,12 +18,9 @@ from praxis_ros.control import (
     Tick,
 )
 from praxis_ros.inputs import Frame, Values
-from praxis_ros.policy.canvas import Canvas
 from praxis_ros.replay.journal import Entry
 from praxis_ros.replay.sources import Moment
 from praxis_ros.settings import Settings
-
-TICKS_AHEAD = 6  # that are resized while the policy and the reader work
 
 
 def run_freely(controller: Controller, moments: Iterable[Moment], latency: float) -> Iterator[Tick]:
@@ -69,40 +62,6 @@ def without_limits(
         moment._replace(reading=dataclasses.replace(moment.reading, joint_limits=None))
         for moment in moments
     )
-
-
-def with_tiles(moments: Iterable[Moment], policy: PolicySettings) -> Iterator[Moment]:
-    """Read and resize on other threads, a few ticks ahead. The policy takes tiles as they are."""
-    views, own = policy.views, threading.local()
-
-    def resize(frames: list[Frame]) -> list[Frame]:
-        if not hasattr(own, "canvas"):
-            own.canvas = Canvas(policy)  # one canvas resizes one frame at a time
-        tiles: list[Frame] = own.canvas.tiles(frames)
-        return tiles
-
-    def with_jobs() -> Iterator[tuple[Moment, Future[list[Frame]] | None]]:
-        last: list[Frame] = []
-        job = None
-        for moment in moments:
-            frames = [
-                frame for view in views if (frame := moment.reading.frames.get(view)) is not None
-            ]
-            if list(map(id, frames)) != list(map(id, last)):
-                job = resizers.submit(resize, frames) if len(frames) == len(views) else None
-            last = frames
-            yield moment, job
-
-    with ThreadPoolExecutor(2) as resizers, ThreadPoolExecutor(1) as reader:
-        jobs = with_jobs()
-        ahead = deque(reader.submit(lambda: next(jobs, None)) for _ in range(TICKS_AHEAD))
-        while (found := ahead.popleft().result()) is not None:
-            ahead.append(reader.submit(lambda: next(jobs, None)))
-            moment, tiles = found
-            if tiles is not None and not tiles.exception():  # or the policy will refuse them itself
-                frames = dict(zip(views, tiles.result(), strict=True))
-                moment = moment._replace(reading=dataclasses.replace(moment.reading, frames=frames))
-            yield moment
 
 
 class Reenactment:

@@ -1,7 +1,7 @@
 """The ticks that a bag or a recording gives to a controller that runs freely."""
 
 import difflib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from praxis_ros.control import PERIOD
@@ -14,6 +14,8 @@ from praxis_ros.settings import Settings
 
 # After this much silence every input is stale whatever the config says, and ticks skip ahead.
 LONGEST_SILENCE = 6 * SECOND
+STAMP_END = 12  # bytes of a serialised message
+MAX_LAYOUTS = 16
 MAX_WAITING = 256  # messages
 MAX_LISTED_TOPICS = 12
 OTHER_CLOCK_FIX = (
@@ -80,6 +82,8 @@ class BagSource:
         self, bag: Bag, settings: Settings, views: Sequence[str], resolve: Callable[[str], str]
     ) -> None:
         self._bag, self._use_sim_time = bag, settings.use_sim_time
+        # Of joint messages: the topic, the size, and the bytes between the stamp and the values.
+        self._layouts: list[tuple[str, int, bytes]] = []
         self.inputs = Inputs(settings, views, resolve)
         if not any(topic.count for topic in bag.topics.values()):
             raise PraxisError(f"{bag.path} holds no messages. {_warnings(bag)}Give another bag.")
@@ -97,7 +101,29 @@ class BagSource:
     def moments(self) -> Iterator[Moment]:
         messages = timed_messages(self._bag, self.inputs.topics, self._use_sim_time)
         required = [name for name, kind in self.inputs.topics.items() if not kind.optional]
-        return tick_through(messages, self.inputs, required, self._bag.decode)
+        return tick_through(messages, self.inputs, required, self._bag.decode, self._queue)
+
+    def _queue(self, raw: RawMessage) -> Hashable:
+        """As in the node, a tick takes one image a camera and one `JointState` a list of names."""
+        kind = self.inputs.topics[raw.topic]
+        if kind is Kind.IMAGE:
+            return raw.topic
+        if kind is not Kind.JOINTS or callable(raw.data):
+            return None
+        data = bytes(raw.data)
+        for layout in self._layouts:
+            if layout[:2] == (raw.topic, len(data)) and data.startswith(layout[2], STAMP_END):
+                return layout
+        is_plain = self._bag.topics[raw.topic].encoding == "cdr" and data.startswith(b"\0")
+        if is_plain and len(self._layouts) < MAX_LAYOUTS:
+            message = self._bag.decode(raw)
+            if message is not None and message.name:
+                last = message.name[-1].encode() + b"\0"
+                end = data.rfind(last) + len(last)
+                end += -end % 4 + 4  # and the number of positions
+                self._layouts.append((raw.topic, len(data), data[STAMP_END:end]))
+                return self._layouts[-1]
+        return None
 
 
 def timed_messages(bag: Bag, topics: Collection[str], use_sim_time: bool) -> Iterator[RawMessage]:
@@ -119,12 +145,13 @@ def tick_through[Item: (Message, RawMessage)](
     inputs: Inputs,
     required: Collection[str],
     decode: Callable[[Item], Any],
+    queue: Callable[[Item], Hashable] = lambda _: None,
 ) -> Iterator[Moment]:
     """Ticks begin when every required topic has spoken. Each sees what came up to its time.
 
-    As in the node's queue of one, an image that a later one replaces before a tick is never read.
+    Of the messages for which `queue` gives the same key, only the last before a tick is decoded.
     """
-    waiting: dict[str | int, Item] = {}  # in order of arrival; an image by its topic
+    waiting: dict[Hashable, Item] = {}  # in order of arrival
 
     def deliver() -> None:
         for item in waiting.values():
@@ -144,7 +171,7 @@ def tick_through[Item: (Message, RawMessage)](
             yield Moment(due, inputs.read(due))
             due = due + PERIOD if due - last < LONGEST_SILENCE else time
         last = time
-        key = item.topic if inputs.topics[item.topic] is Kind.IMAGE else number
+        key = queue(item) or number
         waiting.pop(key, None)
         waiting[key] = item
         if len(waiting) > MAX_WAITING:

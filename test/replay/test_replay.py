@@ -13,6 +13,7 @@ from support.replay import ChecksumPolicy, actions_of, praxis, small_bundle, sum
 
 from praxis_ros import Policy
 from praxis_ros.control import PERIOD
+from praxis_ros.replay import tiles
 from praxis_ros.replay.bags import Bag
 
 CONFIG = Path(__file__).parents[2] / "config"
@@ -151,6 +152,40 @@ def test_a_tick_takes_the_newest_frame_of_a_fast_camera(tmp_path, replay):
     for storage in ("mcap", "sqlite3"):
         fast = write_bag(tmp_path / storage, episode_messages(rows[:-1], hz=30), storage)
         assert np.array_equal(actions_of(replay(fast)), actions_of(slow))
+
+
+def test_joints_split_over_messages_of_one_size_all_arrive(tmp_path, bag, replay):
+    def split():
+        for time, topic, message in episode_messages(made_up_rows(100)):
+            if topic != "/joint_states":
+                yield time, topic, message
+                continue
+            for offset in (1.0, 0.0):  # the second round replaces the first
+                for name, position in zip(message.name, message.position, strict=True):
+                    yield time, topic, bags.joint_state([name], [position + offset], time)
+
+    parts = write_bag(tmp_path / "parts", split())
+    assert np.array_equal(actions_of(replay(parts)), actions_of(replay(bag)))
+
+
+@pytest.mark.parametrize("helper", ["works", "dies"])
+def test_resizing_in_a_second_process_changes_nothing(tmp_path, replay, monkeypatch, helper):
+    rows = [*made_up_rows(30, (90, 160)), *made_up_rows(9, (180, 320)), *made_up_rows(9, (32, 64))]
+    bag = write_bag(tmp_path / "bag", episode_messages(rows))
+    expected = actions_of(replay(bag))
+    submit, processes = tiles.TileProcess.submit, []
+
+    def watched(self, frames, fallback):
+        processes.append(self._process)
+        if helper == "dies" and len(processes) == 15:
+            self._process.kill()
+        return submit(self, frames, fallback if helper == "dies" else pytest.fail)
+
+    monkeypatch.setattr(tiles, "WORTH_A_PROCESS", 0)
+    monkeypatch.setattr(tiles.TileProcess, "submit", watched)
+    assert np.array_equal(actions_of(replay(bag)), expected)
+    assert len(processes) == 39  # the largest frames do not fit its slots
+    assert processes[0].poll() is not None
 
 
 def test_a_year_of_silence_takes_no_time(tmp_path, replay):

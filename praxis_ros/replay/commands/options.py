@@ -1,6 +1,7 @@
 """Options that `replay`, `compare` and `doctor` share."""
 
 import argparse
+import ctypes
 import math
 import sys
 from collections.abc import Iterable
@@ -54,6 +55,14 @@ def not_negative(text: str) -> float:
     if not 0 <= value < math.inf:
         raise argparse.ArgumentTypeError(f"give a number of 0 or more, such as 0.5, not {text!r}")
     return value
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each freed frame back to the kernel, and faulting in the next is slow."""
+    trim_threshold, mmap_threshold = -1, -3  # mallopt's names
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(trim_threshold, 128 << 20)
+        mallopt(mmap_threshold, 32 << 20)
 
 
 def print_warnings(warnings: Iterable[str]) -> None:
