@@ -43,7 +43,7 @@ class Watcher:
         self._began = time.monotonic(), self._cpu_seconds()
         self._memory: dict[str, list[float]] = defaultdict(list)
         self._inputs: dict[str, list[dict[str, str]]] = defaultdict(list)
-        self.ticks = 0
+        self.ticks, self._realtime = 0, False
 
     def receive(self, report: Any) -> None:
         for name, process in self._processes.items():
@@ -54,10 +54,12 @@ class Watcher:
                 self._inputs[status.name.split(cell_namespace())[-1]].append(values)
             if "ticks" in values:
                 self.ticks = int(values["ticks"]) + int(values["missed_ticks"])
+                self._realtime = values["realtime"] == "true"
 
     def figures(self) -> dict[str, Any]:
         seconds, cpu = time.monotonic() - self._began[0], self._cpu_seconds()
         return {
+            "realtime": self._realtime,
             "wall_seconds": round(seconds),
             "cores_used": {
                 name: round((cpu[name] - self._began[1][name]) / seconds, 2) for name in cpu
@@ -85,6 +87,8 @@ def _quarters(samples: list[float]) -> list[list[float]]:
 
 def measure(options: argparse.Namespace, output: Path) -> dict[str, Any]:
     values: dict[str, object] = {"schedule.mode": options.schedule}
+    if options.no_realtime:
+        values["realtime_priority"] = 0
     drivers: Any = REAL_LOAD
     if options.speed:
         # The limits are in simulated seconds, which pass quickly while a process waits for a core.
@@ -110,6 +114,7 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=600, help="by the node's clock")
     parser.add_argument("--cores", type=int, default=2)
     parser.add_argument("--schedule", choices=("synchronous", "overlap"), default="synchronous")
+    parser.add_argument("--no-realtime", action="store_true", help="as without that permission")
     parser.add_argument("--speed", type=float, help="of a simulated clock, against real time")
     options = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.cores])

@@ -23,6 +23,7 @@ from export_tools.demo.arm import SimulatedArm
 from export_tools.demo.cameras import SimulatedCamera
 from praxis_ros.inputs import SECOND
 from praxis_ros.inputs.transforms import to_transform
+from praxis_ros.ros.tuning import reuse_frame_memory
 
 PARTS = ("arm", "exterior", "wrist")
 PHYSICS_HZ = 30
@@ -106,6 +107,7 @@ def main() -> None:
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     cv2.setNumThreads(1)
+    reuse_frame_memory()
     rclpy.init(args=[], signal_handler_options=SignalHandlerOptions.NO)
     node = rclpy.create_node("simulated_" + "_".join(options.parts), namespace=options.namespace)
     arm = SimulatedArm()

@@ -65,6 +65,7 @@ class Diagnostics:
             "missed_ticks": totals.missed_ticks,
             "lateness_p99_ms": totals.lateness_ms(0.99),
             "actions": totals.actions,
+            "realtime": session.is_realtime,
         }
         return Status("ticks", level, message, values)
 

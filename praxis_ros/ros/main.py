@@ -8,6 +8,7 @@ import cv2
 
 from praxis_ros.errors import PraxisError
 from praxis_ros.ros.inference_process import WORKER
+from praxis_ros.ros.tuning import reuse_frame_memory
 
 
 def main(worker: str = WORKER) -> int:
@@ -17,6 +18,7 @@ def main(worker: str = WORKER) -> int:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: interrupted.set())
     cv2.setNumThreads(1)  # its thread pool would wait for cores that inference is using
+    reuse_frame_memory()
     try:
         _run(worker, interrupted)
     except (PraxisError, OSError) as error:

@@ -16,6 +16,7 @@ from praxis_ros.inputs import Inputs
 from praxis_ros.ros.inference_process import InferenceProcess
 from praxis_ros.ros.publishers import Publishers
 from praxis_ros.ros.subscriptions import Subscription
+from praxis_ros.ros.tuning import set_realtime_priority
 from praxis_ros.settings import Settings
 from praxis_ros.settings.files import check_rig
 
@@ -59,6 +60,9 @@ class Session:
             self.statistics = self._log.statistics if self._log else Statistics()
             resources.callback(self._write_summary)
             self._resources = resources.pop_all()
+        # A fast simulated clock could keep a real-time thread busy without a pause.
+        priority = 0 if settings.use_sim_time else settings.realtime_priority
+        self.is_realtime = set_realtime_priority(priority)
         self.watch()
 
     @property

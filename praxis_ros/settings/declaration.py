@@ -212,6 +212,11 @@ class Settings:
     restart_on_rewind: bool = setting(
         False, "Begin a new episode when simulated time runs backwards, as a looping bag's does."
     )
+    realtime_priority: int = setting(
+        10,
+        "`SCHED_FIFO` priority of the ticks, where the user may set one (`ulimit -r`). 0: none.",
+        limits=(0, 49),
+    )
     record: str = setting(
         "", "An MCAP file to create, of what the node consumed and produced.", is_path=True
     )
