@@ -16,7 +16,9 @@ from export_tools.kernels.attention import Pattern, attention
 from export_tools.kernels.convolution import convolve
 from export_tools.kernels.experts import Experts, mix_experts
 from export_tools.kernels.linear import linear
+from export_tools.kernels.narrow_experts import NarrowExperts
 from export_tools.kernels.tiles import Tile
+from export_tools.quantize import quantize_experts
 
 MATMULS = [
     Tile(128, 256, 64, 8, 4, 1),
@@ -28,6 +30,26 @@ MATMULS = [
     Tile(256, 128, 64, 8, 4, 1),
 ]
 GROUPED = [*MATMULS, Tile(64, 256, 64, 4, 5, 1), Tile(64, 128, 64, 4, 4, 0)]
+FP8 = [
+    Tile(128, 256, 128, 8, 4, 1),
+    Tile(128, 256, 128, 8, 4, 0),
+    Tile(128, 256, 64, 8, 8, 1),
+    Tile(128, 128, 128, 4, 3, 0),
+    Tile(128, 128, 128, 4, 3, 2),
+    Tile(128, 128, 128, 8, 3, 2),
+    Tile(64, 256, 128, 4, 2, 2),
+    Tile(64, 256, 128, 4, 5, 1),
+]
+NVFP4 = [
+    Tile(128, 256, 128, 8, 3, 1),
+    Tile(128, 256, 128, 8, 4, 1),
+    Tile(128, 256, 128, 8, 4, 0),
+    Tile(128, 256, 128, 16, 3, 1),
+    Tile(128, 128, 128, 4, 2, 0),
+    Tile(128, 128, 128, 4, 2, 2),
+    Tile(128, 128, 128, 8, 2, 0),
+    Tile(64, 256, 128, 4, 3, 0),
+]
 THIN = [
     Tile(16, 32, 256, 4, 4),
     Tile(16, 32, 128, 2, 8),
@@ -57,7 +79,7 @@ def linear_case(rows, inputs, outputs, gate=None):
     return lambda new: (linear, new(rows, inputs), new(outputs, inputs, scale=0.02)), {"gate": gate}
 
 
-def experts_case(tokens):
+def experts_case(tokens, quantize=None):
     def make(new):
         experts = Experts(
             new(128, 3072, scale=0.02),
@@ -65,6 +87,10 @@ def experts_case(tokens):
             new(129, 2560, 3072, scale=0.02),
             new(129, 3072, 1280, scale=0.02),
         )
+        if quantize:
+            narrow = (quantize_experts(stack[:-1], quantize) for stack in experts[2:4])
+            shared = (stack[-1:].clone() for stack in experts[2:4])
+            experts = Experts(*experts[:2], *shared, NarrowExperts(*narrow))
         return mix_experts, new(tokens, 3072), new(tokens, 3072), experts, 8, 2.5
 
     return make, {}
@@ -101,6 +127,11 @@ CASES = {
     "experts decoder": (experts_case(8744), GROUPED[:-2]),
     "experts encoder": (experts_case(4868), GROUPED),
     "experts later": (experts_case(1092), GROUPED),
+    **{
+        f"{quantize} {name}": (experts_case(tokens, quantize), candidates)
+        for quantize, candidates in (("fp8", FP8), ("nvfp4", NVFP4))
+        for name, tokens in (("decoder", 8744), ("encoder", 4868), ("later", 1092))
+    },
     "router encoder": (
         experts_case(4868),
         [

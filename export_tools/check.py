@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -15,6 +15,7 @@ from export_tools.checkpoint import Checkpoint
 from export_tools.comparison import compare
 from export_tools.episodes import Rows, iterate_chunks, open_episode
 from export_tools.isolated import run_isolated
+from export_tools.quantize import is_routed, round_experts
 from export_tools.reference import Precision, Reference, load_weights
 from praxis_ros.bundle.manifest import Check, Manifest
 from praxis_ros.errors import PraxisError
@@ -25,6 +26,13 @@ FLOAT32_TOLERANCE = 1e-3
 # In bfloat16 many such ties fall the other way and the largest error says little, for LeRobot too.
 # That bundle is held to its mean error, at this multiple of bfloat16 LeRobot's own.
 BFLOAT16_FACTOR = 2.0
+# Quantizing costs what the checkpoint makes it cost, so that is measured: LeRobot runs again on the
+# rounded weights. The bundle rounds as many activations, which makes 1.4 times that error, and it
+# gets the same factor of two on top.
+QUANTIZED_FACTOR = 3.0
+# But no more than twice the format's whole mean error as published for trained weights (0.9 and
+# 1.16 times 0.069). Beyond that the checkpoint does not take the format.
+MOST_FOR_QUANTIZING = {"fp8": 0.12, "nvfp4": 0.16}
 ACTIVATION_SHARE = 0.1  # of the weights' size
 
 
@@ -58,33 +66,42 @@ def play(folder: Path, manifest: Manifest) -> list[Rows]:
     return _collect("the bundle", results, chunks)
 
 
-def expectation(
-    manifest: Manifest, checkpoint: Checkpoint, tolerance: float | None
-) -> tuple[list[Rows], float]:
-    """Float32 LeRobot's chunks on that episode, and `tolerance` or else the default one."""
+class Expectation(NamedTuple):
+    chunks: list[Rows]  # float32 LeRobot's, on that episode
+    tolerance: float  # the one given, or else the default
+    quantization_error: float | None  # the mean error from rounding the routed weights alone
+
+
+def expectation(manifest: Manifest, checkpoint: Checkpoint, tolerance: float | None) -> Expectation:
     device, chunks = device_for(manifest.backend), _chunks(manifest)
     episode = open_episode(manifest.policy)
     weights = load_weights(checkpoint, device)
 
-    def lerobot(precision: Precision) -> list[Rows]:
+    def lerobot(precision: Precision, note: str = "") -> list[Rows]:
         _release_memory()
         policy = Reference(checkpoint, manifest.tasks[0].text, precision, device, weights=weights)
-        return _collect(f"{precision} LeRobot", iterate_chunks(policy, episode, chunks), chunks)
+        results = iterate_chunks(policy, episode, chunks)
+        return _collect(f"{precision} LeRobot{note}", results, chunks)
 
-    expected = lerobot("float32")
-    if tolerance is None and manifest.precision == "float32":
-        tolerance = FLOAT32_TOLERANCE
-    elif tolerance is None:
-        rounded = lerobot("bfloat16")
-        tolerance = BFLOAT16_FACTOR * compare(manifest.policy.rig, rounded, expected).mean
-    return expected, tolerance
+    expected, rig = lerobot("float32"), manifest.policy.rig
+    precision, _, quantize = manifest.precision.partition("+")
+    default, cost = FLOAT32_TOLERANCE, None
+    if tolerance is None and precision != "float32":
+        default = BFLOAT16_FACTOR * compare(rig, lerobot("bfloat16"), expected).mean
+    if quantize:
+        _release_memory()
+        for name in filter(is_routed, weights):  # stored as (experts, inputs, outputs)
+            weights[name] = round_experts(weights[name].mT, quantize).mT.contiguous()
+        cost = compare(rig, lerobot("float32", f" on {quantize} weights"), expected).mean
+        default += min(QUANTIZED_FACTOR * cost, MOST_FOR_QUANTIZING[quantize])
+    return Expectation(expected, default if tolerance is None else tolerance, cost)
 
 
 def check_bundle(
     actions: list[Rows], manifest: Manifest, checkpoint: Checkpoint, tolerance: float | None
 ) -> Check:
     """The record for the manifest. Raises if `play`'s actions are off by over the tolerance."""
-    expected, tolerance = expectation(manifest, checkpoint, tolerance)
+    expected, tolerance, cost = expectation(manifest, checkpoint, tolerance)
     errors = compare(manifest.policy.rig, actions, expected)
     is_float32 = manifest.precision == "float32"
     kind, error = ("largest", errors.max) if is_float32 else ("mean", errors.mean)
@@ -94,10 +111,11 @@ def check_bundle(
             "Check that the checkpoint runs in LeRobot."
         )
     if error > tolerance:
+        cause = "" if cost is None else f"Quantizing the weights alone costs {cost:.3g}. "
         raise PraxisError(
             f"the bundle's actions differ from float32 LeRobot's: the {kind} error is {error:.3g} "
             f"of the action range, over the tolerance of {tolerance:.3g}. No bundle was written. "
-            "If that error is acceptable on your robot, allow it with --tolerance."
+            f"{cause}If that error is acceptable on your robot, allow it with --tolerance."
         )
     return Check(
         reference=f"float32 LeRobot on synthetic frames; the tolerance limits the {kind} error",
@@ -105,6 +123,7 @@ def check_bundle(
         max_error=errors.max,
         mean_error=errors.mean,
         tolerance=tolerance,
+        quantization_error=cost,
     )
 
 

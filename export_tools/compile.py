@@ -19,6 +19,7 @@ from export_tools.model import text
 from export_tools.model.graph import Graph
 from export_tools.model.schedules import trace
 from export_tools.model.sizes import Read, Weights
+from export_tools.quantize import require_format
 from praxis_ros.bundle.manifest import Backend, Call, Gpu, Program
 from praxis_ros.bundle.weights import read_tensors
 from praxis_ros.bundle.writer import BundleWriter, EncodedTask
@@ -39,7 +40,7 @@ class Network(NamedTuple):
     text_projection_file: str
 
 
-def require_backend(backend: Backend) -> None:
+def require_backend(backend: Backend, quantize: str | None = None) -> None:
     """Refuses a backend that this machine cannot compile for."""
     if backend == "cpu":
         return
@@ -54,6 +55,7 @@ def require_backend(backend: Backend) -> None:
             f"{torch.cuda.get_device_name()} has compute capability {capability / 10}, and the "
             f"kernels are laid out for {known}. Use one of those, or --backend cpu."
         )
+    require_format(quantize, capability)
     for tool in ("nvcc", "g++"):
         if shutil.which(tool) is None:
             raise PraxisError(f"--backend cuda needs {tool} on the PATH. Install it and try again.")
@@ -65,12 +67,16 @@ def local_chip() -> Chip:
 
 
 def build_network(
-    checkpoint: Checkpoint, writer: BundleWriter, backend: Backend, max_task_tokens: int
+    checkpoint: Checkpoint,
+    writer: BundleWriter,
+    backend: Backend,
+    max_task_tokens: int,
+    quantize: str | None = None,
 ) -> Network:
     """Compiles the programs while it writes the weights."""
     chip = local_chip() if backend == "cuda" else None
     dtype, device = (torch.float32, "cpu") if chip is None else (torch.bfloat16, "cuda")
-    graph = trace(checkpoint, dtype, chip, max_task_tokens)
+    graph = trace(checkpoint, dtype, chip, max_task_tokens, quantize)
     files = {f"weights/{group}.safetensors": make for group, make in graph.weight_groups()}
     blank = checkpoint.encode_text([checkpoint.blank_caption])[0]
 
@@ -94,7 +100,7 @@ def build_network(
         pool.shutdown(cancel_futures=True)
     torch.cuda.empty_cache()
     return Network(
-        precision=str(dtype).removeprefix("torch."),
+        precision=str(dtype).removeprefix("torch.") + (f"+{quantize}" if quantize else ""),
         gpu=None if chip is None else _describe(chip),
         programs=programs,
         schedules={name: tuple(calls) for name, calls in graph.schedules.items()},

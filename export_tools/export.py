@@ -13,13 +13,13 @@ from export_tools import check
 from export_tools.checkpoint import Checkpoint
 from export_tools.compile import build_network, project_task, require_backend
 from export_tools.options import DEFAULT_TASK_TOKENS, MOST_TASK_TOKENS, clean_tasks
+from export_tools.quantize import BYTES_PER_WEIGHT
 from export_tools.self_test import own_tolerance, write_self_test
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.bundle.manifest import Backend, Manifest
 from praxis_ros.bundle.writer import BundleWriter
 from praxis_ros.errors import PraxisError
 
-BYTES_PER_WEIGHT = {"cpu": 4, "cuda": 2}
 WEIGHTS_KEPT = 0.9  # a bundle holds at least this share of a checkpoint's values
 
 
@@ -29,6 +29,7 @@ def export_bundle(
     tasks: Sequence[str],
     backend: Backend | None = None,
     *,
+    quantize: str | None = None,
     tolerance: float | None = None,
     checked: bool = True,
     max_task_tokens: int = DEFAULT_TASK_TOKENS,
@@ -36,10 +37,10 @@ def export_bundle(
     """Write a bundle at `output`, or nothing. The default backend is `cuda` if there is a GPU."""
     tasks = clean_tasks(tasks)
     backend = backend or ("cuda" if torch.cuda.is_available() else "cpu")
-    require_backend(backend)
+    require_backend(backend, quantize)
     with BundleWriter(output) as writer:
         checkpoint = Checkpoint.open(source)
-        _require_disk_space(checkpoint, backend, writer.folder.parent)
+        _require_disk_space(checkpoint, backend, quantize, writer.folder.parent)
         states = checkpoint.encode_text(tasks)
         max_task_tokens = _task_capacity(max_task_tokens, max(len(s) for s in states))
 
@@ -48,7 +49,7 @@ def export_bundle(
             _say(f"The bundle cannot be checked here: {reason}. Its manifest will say so.")
             checked = False
 
-        network = build_network(checkpoint, writer, backend, max_task_tokens)
+        network = build_network(checkpoint, writer, backend, max_task_tokens, quantize)
         projection = writer.folder / network.text_projection_file
         manifest = Manifest(
             backend=backend,
@@ -99,9 +100,16 @@ def _task_capacity(wanted: int, longest: int) -> int:
     return wanted if longest <= wanted else math.ceil(longest / 16) * 16
 
 
-def _require_disk_space(checkpoint: Checkpoint, backend: Backend, folder: Path) -> None:
-    values = sum(math.prod(checkpoint.shape(name)) for name in checkpoint.names)
-    size, free = values * BYTES_PER_WEIGHT[backend], shutil.disk_usage(folder).free
+def _require_disk_space(
+    checkpoint: Checkpoint, backend: Backend, quantize: str | None, folder: Path
+) -> None:
+    def bytes_per_weight(name: str) -> float:
+        if quantize and ".routed." in name:
+            return BYTES_PER_WEIGHT[quantize]
+        return 4 if backend == "cpu" else 2
+
+    size = sum(math.prod(checkpoint.shape(n)) * bytes_per_weight(n) for n in checkpoint.names)
+    free = shutil.disk_usage(folder).free
     if free < WEIGHTS_KEPT * size:
         raise PraxisError(
             f"the {backend} bundle takes about {size / 1e9:.1f} GB, and {folder} has "

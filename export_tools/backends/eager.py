@@ -54,9 +54,10 @@ def eager_player(
     device: str = "cpu",
     chip: Chip | None = None,
     text_tokens: int = 64,
+    quantize: str | None = None,
 ) -> Player:
     """A checkpoint behind the same `reset`, `observe` and `predict` as a bundle."""
-    graph = trace(checkpoint, dtype, chip, text_tokens)
+    graph = trace(checkpoint, dtype, chip, text_tokens, quantize)
     weights = {
         name: tensor.to(device).contiguous()
         for _, make in graph.weight_groups()

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from export_tools.bench.machine import GIB, own_peak_bytes
 from export_tools.bench.timing import time_chunks, time_reactions
 from export_tools.cache import cache_folder
 from export_tools.comparison import compare
@@ -25,7 +26,7 @@ WARM_UP_CHUNKS = 3
 
 
 def export_synthetic(
-    folder: str, size: str, rig: str, backend: Backend | None, task: str
+    folder: str, size: str, rig: str, backend: Backend | None, task: str, quantize: str | None
 ) -> Results:
     started = time.monotonic()
     from export_tools.export import export_bundle
@@ -35,7 +36,9 @@ def export_synthetic(
     yield "cold", not any(cache_folder().glob("programs/*"))
     checkpoint = synthesize(Path(folder, "checkpoint"), rig, size)
     synthesis = time.monotonic() - imported
-    export_bundle(checkpoint, Path(folder, "bundle"), [task], backend, checked=False)
+    export_bundle(
+        checkpoint, Path(folder, "bundle"), [task], backend, quantize=quantize, checked=False
+    )
     yield "seconds", time.monotonic() - started - synthesis
 
 
@@ -48,10 +51,11 @@ def run_bundle(
     started = time.monotonic()
     policy = Policy.load(bundle, task)
     load_seconds = time.monotonic() - started
+    loading = {"load_host_gib": own_peak_bytes() / GIB}
     settings = policy.bundle.manifest.policy
     episode = open_episode(settings, Path(data) if data else None)
     if timed:
-        yield "pass", _timed_pass(policy, episode, settings, timed, load_seconds)
+        yield "pass", _timed_pass(policy, episode, settings, timed, load_seconds) | loading
     for actions in iterate_chunks(policy, episode, compared):
         yield "actions", ("bundle", actions.tolist())
     if reactions:

@@ -2,11 +2,14 @@
 
 import os
 import platform
+import re
+import resource
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -48,6 +51,13 @@ def children_bytes() -> int:
             memory = process.memory_full_info()
             total += memory.pss or memory.rss
     return total
+
+
+def own_peak_bytes() -> int:
+    """The most host memory that this process has held so far."""
+    found = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    # The fallback also counts what the parent held when it started this process.
+    return 1024 * (int(found[1]) if found else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 
 
 @dataclass

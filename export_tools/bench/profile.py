@@ -47,6 +47,7 @@ def run_profile(bundle: str, checkpoint: str, task: str, data: str | None) -> It
     from export_tools.bench.profile_probes import card_rates, fusion_savings
     from export_tools.checkpoint import Checkpoint
     from export_tools.compile import local_chip
+    from export_tools.kernels.by_pointer import SUFFIX
     from export_tools.model.schedules import trace
 
     # Tracing slows the host, so whole calls are timed without it.
@@ -80,10 +81,11 @@ def run_profile(bundle: str, checkpoint: str, task: str, data: str | None) -> It
             observe_ms.append(1000 * (observed - started))
 
     manifest, chip = policy.bundle.manifest, local_chip()
-    source = Checkpoint.open(checkpoint)
-    graph = trace(source, torch.bfloat16, chip, manifest.max_task_tokens)
+    source, quantize = Checkpoint.open(checkpoint), manifest.precision.partition("+")[2] or None
+    graph = trace(source, torch.bfloat16, chip, manifest.max_task_tokens, quantize)
     costs = chunk_costs(graph, chip, manifest.policy.max_context_chunks)
-    rates = card_rates()
+    rates = card_rates(with_fp8=quantize == "fp8")
+    kernels = [(name.removesuffix(SUFFIX), ms) for name, ms in kernels]
     rows = attribute(costs * CHUNKS, kernels, calls, rates, CHUNKS)
     rest = mean(chunk_ms) - mean(observe_ms) - sum(row.ms for row in rows)
     rows += [
@@ -122,9 +124,10 @@ def attribute(
     expected, stage = iter(costs), costs[0].stage
     for name, ms in kernels:
         if name in ours:
-            stage, step, _, operations, size = next(expected)
+            stage, step, _, operations, size, operands = next(expected)
             tflop, gigabytes = operations / 1e12, size / 1e9
-            limit = 1000 * max(tflop / rates["tflop_per_s"], gigabytes / rates["gigabytes_per_s"])
+            rate = rates["fp8_tflop_per_s" if operands == "fp8" else "tflop_per_s"]
+            limit = 1000 * max(tflop / rate, gigabytes / rates["gigabytes_per_s"])
             add(stage, step, ms, limit, tflop, gigabytes)
         else:
             add(stage, COPIES, ms)
@@ -152,6 +155,8 @@ def table(profile: Mapping[str, Any]) -> list[str]:
         f"Limits at this card's {profile['tflop_per_s']:.0f} TFLOP/s and "
         f"{profile['gigabytes_per_s']:.0f} GB/s, measured in the same process.",
     ]
+    if rate := profile.get("fp8_tflop_per_s"):
+        lines.append(f"FP8 products are held against {rate:.0f} TFLOP/s, measured likewise.")
     lines += [
         f"Fused {name} takes {fusion['fused_ms']:.2f} ms a decoder block, and "
         f"{fusion['unfused_ms']:.2f} ms as PyTorch operations; "

@@ -27,7 +27,10 @@ STEPS = {  # by kernel
     "place_kernel": "router",
     "scatter_kernel": "layout copies",
     "gate_add_kernel": "gate-add",
+    "fp8_pack_kernel": "packing activations",
+    "nvfp4_pack_kernel": "packing activations",
 }
+NARROW_PRODUCTS = {"fp8_matmul_kernel": "fp8", "nvfp4_matmul_kernel": "nvfp4"}
 PRODUCTS = {  # by the last word of the weight's name
     "attention_in": "QKV",
     "attention_out": "output projection",
@@ -44,6 +47,7 @@ class Cost(NamedTuple):
     kernel: str
     operations: int  # a multiply-add is two
     bytes: int  # each tensor read or written once
+    operands: str = "bfloat16"  # or "fp8" or "nvfp4"; float16 counts as bfloat16
 
 
 def stage_of(program: str) -> str:
@@ -76,7 +80,7 @@ def _call_costs(graph: Graph, chip: Chip, call: Call) -> Iterator[Cost]:
         }
         if kernel == "place_kernel":
             capacity = given["TILES"] * given["TILE_ROWS"]
-            filled = given["TOKENS"] * (given["CHOSEN"] + 1)
+            filled = given["TOKENS"] * (given["CHOSEN"] + (given["SHARED_TILES"] > 0))
         tensors = {_whole(value) for value in given.values() if isinstance(value, Tensor)}
         size = sum(
             t.nbytes * filled // capacity if len(t) == capacity else t.nbytes for t in tensors
@@ -85,6 +89,10 @@ def _call_costs(graph: Graph, chip: Chip, call: Call) -> Iterator[Cost]:
         if kernel == "matmul_kernel":
             products = GROUPED_PRODUCTS if given["GROUPED"] else PRODUCTS
             step = products.get(names.get(_whole(given["weight"]), ""), "other projections")
+            if not given["GROUPED"] and _whole(given["weight"]).dim() == 3:
+                step = "shared expert"
+        elif kernel in NARROW_PRODUCTS:
+            step = GROUPED_PRODUCTS["up" if given["GATED"] else "down"]
         elif kernel == "norm_kernel" and given["MODULATE"]:
             step = "modulation"
         elif kernel == "rotary_kernel":  # reads only the columns that it writes
@@ -92,7 +100,8 @@ def _call_costs(graph: Graph, chip: Chip, call: Call) -> Iterator[Cost]:
         elif kernel == "attention_kernel":  # one gate a head is nothing beside the rest
             size = sum(given[name].nbytes for name in ("queries", "keys_values", "out"))
         operations = 2 * _multiply_adds(kernel, given, filled)
-        yield Cost(stage_of(call.program), step, kernel, operations, size)
+        operands = NARROW_PRODUCTS.get(kernel, "bfloat16")
+        yield Cost(stage_of(call.program), step, kernel, operations, size, operands)
 
 
 def _whole(tensor: Tensor) -> Tensor:
@@ -106,6 +115,8 @@ def _multiply_adds(kernel: str, given: Mapping[str, Any], expert_rows: int) -> i
         case "matmul_kernel":
             rows = expert_rows if given["GROUPED"] else given["ROWS"]
             return int(rows * given["OUTPUTS"] * given["INPUTS"])
+        case "fp8_matmul_kernel" | "nvfp4_matmul_kernel":
+            return int(expert_rows * given["OUTPUTS"] * given["INPUTS"])
         case "route_kernel":
             return int(given["TOKENS"] * given["EXPERTS"] * given["WIDTH"])
         case "convolution_kernel":

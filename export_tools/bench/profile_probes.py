@@ -20,13 +20,18 @@ def _random(*shape: int) -> torch.Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
 
-def card_rates() -> dict[str, float]:
+def card_rates(with_fp8: bool) -> dict[str, float]:
     """The vendor's bfloat16 product on random values, and a copy, counting reads and writes."""
     a, b, source = _random(8192, 8192), _random(8192, 8192), _random(1 << 28)
-    return {
+    rates = {
         "tflop_per_s": 2 * 8192**3 / _ms(lambda: a @ b) / 1e9,
         "gigabytes_per_s": 2 * source.nbytes / _ms(source.clone) / 1e6,
     }
+    if with_fp8:
+        a, b, one = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn).T, a.new_ones(()).float()
+        ms = _ms(lambda: torch._scaled_mm(a, b, one, one, None, None, source.dtype, True))
+        rates["fp8_tflop_per_s"] = 2 * 8192**3 / ms / 1e9
+    return rates
 
 
 def fusion_savings(chip: Chip, sizes: Sizes) -> dict[str, dict[str, Any]]:

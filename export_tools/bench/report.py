@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from export_tools.bench import profile
+from export_tools.bench import profile, projection
 from export_tools.bench.timing import invalid_passes
 from export_tools.comparison import compare
 from praxis_ros.errors import PraxisError
@@ -21,11 +21,14 @@ class Report:
     machine: Json
     bundle: Json  # backend, precision and the origin of the weights
     inputs: Json  # everything but the weights that the actions depend on
+    quantize: str | None = None  # the bundle's alone: LeRobot's side does not depend on it
+    disk_gib: float | None = None
     export: Json | None = None
     passes: dict[str, list[Json]] = field(default_factory=lambda: {"bundle": [], "lerobot": []})
     reaction: Json | None = None
     routing: Json | None = None
     profile: Json | None = None
+    projection: Json | None = None
     actions: dict[str, list[Any]] = field(default_factory=dict)  # "bundle", "float32", "bfloat16"
     reused: str | None = None  # the report that LeRobot's actions were taken from
     complete: bool = False
@@ -40,12 +43,14 @@ class Report:
         if not passes:
             return None
         memory = [result["gpu_gib"] for result in passes if result["gpu_gib"] is not None]
+        host = [result["load_host_gib"] for result in passes if "load_host_gib" in result]
         return {
             "median_ms": float(np.median([result["median_ms"] for result in passes])),
             "p90_ms": float(np.percentile([result["chunk_ms"] for result in passes], 90)),
             "predict_ms": float(np.median([np.median(result["predict_ms"]) for result in passes])),
             "load_seconds": float(np.median([result["load_seconds"] for result in passes])),
             "gpu_gib": max(memory, default=None),
+            "load_host_gib": max(host, default=None),
             "valid_passes": len(passes),
             "invalid_passes": len(self.passes[side]) - len(passes),
         }
@@ -100,6 +105,8 @@ class Report:
         parts = [self._heading(), self._rows(), self._notes()]
         if self.profile:
             parts.append(profile.table(self.profile))
+        if self.projection:
+            parts.append(projection.table(self.projection))
         return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
     def _heading(self) -> list[str]:
@@ -108,7 +115,8 @@ class Report:
         height, width = self.inputs["frame_size"]
         return [
             f"Machine  {gpu}{machine['cores']} {machine['processor']} cores",
-            f"Bundle   {self.inputs['policy']['rig']}, {bundle['backend']}, {bundle['precision']}",
+            f"Bundle   {self.inputs['policy']['rig']}, {bundle['backend']}, {bundle['precision']}"
+            + (f", routed experts in {self.quantize}" if self.quantize else ""),
             f"Weights  {'SYNTHETIC' if bundle['synthetic'] else 'from'} {bundle['checkpoint']}",
             f"Inputs   {self.inputs['episode']}, at {width}x{height}",
         ]
@@ -117,13 +125,15 @@ class Report:
         summary = self.summary()
         timing, accuracy = summary["timing"], summary["accuracy"] or {}
         reaction = {"bundle": self.reaction}
-        rows = [
+        rows: list[tuple[str, Json, str, str]] = [
             ("Chunk, median (ms)", timing, "median_ms", ".1f"),
             ("Chunk, p90 (ms)", timing, "p90_ms", ".1f"),
             ("Of which predict() (ms)", timing, "predict_ms", ".1f"),
             ("Reaction, median (ms)", reaction, "median_ms", ".1f"),
             ("Reaction, p90 (ms)", reaction, "p90_ms", ".1f"),
             ("Peak GPU memory (GiB)", timing, "gpu_gib", ".1f"),
+            ("On disk (GiB)", {"bundle": {"gib": self.disk_gib}}, "gib", ".1f"),
+            ("Host memory, loading (GiB)", timing, "load_host_gib", ".1f"),
             ("Load (s)", timing, "load_seconds", ".1f"),
             ("Valid passes", timing, "valid_passes", "d"),
             ("Invalid passes", timing, "invalid_passes", "d"),
@@ -149,6 +159,9 @@ class Report:
                 f"Errors are fractions of the action range, against float32 LeRobot over "
                 f"{accuracy['chunks']} chunks{f' taken from {self.reused}' if self.reused else ''}."
             )
+        if accuracy and "lerobot" in accuracy:
+            times = accuracy["bundle"]["mean"] / accuracy["lerobot"]["mean"]
+            notes.append(f"The bundle's mean error is {times:.2f} times bfloat16 LeRobot's.")
         if self.reaction and self.reaction["same_actions"]:
             notes.append("Working ahead gave the same actions, bit for bit.")
         elif self.reaction:

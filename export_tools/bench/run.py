@@ -29,15 +29,19 @@ class Plan:
     reactions: int
     compared: int
     profiled: bool = False
+    projected: bool = False
     task: str | None = None
     data: Path | None = None
     reuse: Path | None = None
     json: Path | None = None
 
 
-def export_synthetic(folder: Path, size: str, rig: str, backend: Backend | None, task: str) -> Json:
+def export_synthetic(
+    folder: Path, size: str, rig: str, backend: Backend | None, task: str, quantize: str | None
+) -> Json:
     """Write `checkpoint` and `bundle` into `folder`, and measure the export."""
     arguments = {"folder": folder, "size": size, "rig": rig, "backend": backend, "task": task}
+    arguments["quantize"] = quantize
     with machine.watch(machine.children_bytes, 1.0) as peak:
         result = dict(run_isolated(f"{JOBS}:export_synthetic", with_torch=True, **arguments))
     return result | {"host_gib": peak.gib or 0.0}
@@ -50,14 +54,17 @@ class Benchmark:
         self._started = time.monotonic()
         manifest = bundle.manifest
         episode = open_episode(manifest.policy, plan.data)
+        precision, _, quantize = manifest.precision.partition("+")
         self.report = Report(
-            machine=machine.describe(with_gpu=manifest.backend == "cuda"),
+            machine=machine.describe(with_gpu=manifest.backend != "cpu"),
             bundle={
                 "backend": manifest.backend,
-                "precision": manifest.precision,
+                "precision": precision,
                 "synthetic": manifest.origin.synthetic,
                 "checkpoint": manifest.origin.checkpoint,
             },
+            quantize=quantize or None,
+            disk_gib=sum(file.size for file in manifest.files.values()) / machine.GIB,
             inputs={
                 "policy": msgspec.json.decode(msgspec.json.encode(manifest.policy)),
                 "task": self._task,
@@ -80,6 +87,8 @@ class Benchmark:
                     run()
         if plan.profiled and self._bundle.manifest.backend == "cuda":
             self._run_profile()
+        if plan.projected:
+            self._run_projection()
         self.report.complete = True
         self._save()
 
@@ -91,7 +100,8 @@ class Benchmark:
     def _run_lerobot(self, compared: int = 0) -> None:
         counts = {"timed": self._plan.timed["lerobot"], "compared": compared}
         if any(counts.values()):
-            like_ours = {key: self.report.bundle[key] for key in ("backend", "precision")}
+            device = "cpu" if self._bundle.manifest.backend == "cpu" else "cuda"
+            like_ours = {"backend": device, "precision": self.report.bundle["precision"]}
             self._collect("lerobot", checkpoint=self._checkpoint, **like_ours, **counts)
 
     def _run_profile(self) -> None:
@@ -103,13 +113,21 @@ class Benchmark:
         ):
             self.report.profile = profile
 
+    def _run_projection(self) -> None:
+        job = "export_tools.bench.projection:run_projection"
+        shapes = {
+            "checkpoint": self._checkpoint,
+            "text_tokens": self._bundle.manifest.max_task_tokens,
+        }
+        self.report.projection = dict(run_isolated(job, with_torch=True, **shapes))["projection"]
+
     def _collect(self, side: str, **arguments: Any) -> None:
         report = self.report
         arguments |= {"task": self._task, "data": self._plan.data}
         results: Iterable[tuple[str, Any]] = run_isolated(
             f"{JOBS}:run_{side}", with_torch=side == "lerobot", **arguments
         )
-        on_gpu = self._bundle.manifest.backend == "cuda"
+        on_gpu = self._bundle.manifest.backend != "cpu"
         self._say(f"{side}: starting a process")
         with machine.watch(machine.gpu_bytes if on_gpu else lambda: None, 0.1) as peak:
             for kind, value in results:

@@ -15,7 +15,7 @@ from praxis_ros.bundle.manifest import Backend
 from praxis_ros.errors import PraxisError
 from praxis_ros.rigs import RIGS
 
-PARTS = ("timing", "baseline", "reaction", "accuracy", "profile")
+PARTS = ("timing", "baseline", "reaction", "accuracy", "profile", "projection")
 # option -> (help, default, default with --short)
 COUNTS = {
     "rounds": ("passes of each side", 3, 1),
@@ -59,6 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     synthetic = parser.add_argument_group("with --synthetic")
     synthetic.add_argument("--rig", choices=list(RIGS), help="default: droid")
     synthetic.add_argument("--backend", choices=get_args(Backend), help="default: cuda if present")
+    synthetic.add_argument("--quantize", choices=["fp8", "nvfp4"], help="as for `praxis export`")
     synthetic.add_argument(
         "--keep", type=Path, metavar="DIR", help="leave DIR/checkpoint and DIR/bundle behind"
     )
@@ -71,7 +72,9 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.synthetic:
             folder = arguments.keep or Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
             task, rig = plan.task or SYNTHETIC_TASK, arguments.rig or "droid"
-            export = export_synthetic(folder, arguments.synthetic, rig, arguments.backend, task)
+            export = export_synthetic(
+                folder, arguments.synthetic, rig, arguments.backend, task, arguments.quantize
+            )
             benchmark = Benchmark(Bundle.open(folder / "bundle"), str(folder / "checkpoint"), plan)
             benchmark.report.export = export
         else:
@@ -99,6 +102,7 @@ def _plan(arguments: argparse.Namespace) -> Plan:
         reactions=count("reaction_chunks", "reaction"),
         compared=count("accuracy_chunks", "accuracy"),
         profiled="profile" in arguments.only,
+        projected="projection" in arguments.only,
         task=arguments.task,
         data=arguments.data,
         reuse=arguments.reuse,
@@ -107,19 +111,28 @@ def _plan(arguments: argparse.Namespace) -> Plan:
 
 
 def _needs_lerobot(plan: Plan) -> bool:
-    return bool(plan.timed["lerobot"] or plan.profiled or (plan.compared and not plan.reuse))
+    return bool(
+        plan.timed["lerobot"]
+        or plan.profiled
+        or plan.projected
+        or (plan.compared and not plan.reuse)
+    )
 
 
 def _validate(arguments: argparse.Namespace, plan: Plan) -> None:
     """Whatever can be refused before minutes of export."""
     if arguments.synthetic and arguments.checkpoint:
         raise PraxisError("--synthetic makes its own checkpoint. Leave out --checkpoint.")
-    if arguments.bundle and (arguments.rig or arguments.backend or arguments.keep):
-        raise PraxisError("--rig, --backend and --keep go with --synthetic. Leave them out.")
+    if arguments.bundle and (
+        arguments.rig or arguments.backend or arguments.quantize or arguments.keep
+    ):
+        raise PraxisError(
+            "--rig, --backend, --quantize and --keep go with --synthetic. Leave them out."
+        )
     if arguments.bundle and not arguments.checkpoint and _needs_lerobot(plan):
         raise PraxisError(
-            "LeRobot's side and the profile need --checkpoint. To measure the bundle alone, add "
-            "--only timing reaction."
+            "LeRobot's side, the profile and the projection need --checkpoint. To measure the "
+            "bundle alone, add --only timing reaction."
         )
     if plan.json and os.path.lexists(plan.json):
         raise PraxisError(f"{plan.json} already exists. Choose another --json, or remove it.")

@@ -44,6 +44,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="|".join(get_args(Backend)),
         help="default: cuda if there is a GPU, else cpu",
     )
+    parser.add_argument(
+        "--quantize",
+        type=str.lower,
+        choices=("fp8", "nvfp4"),
+        help="store the routed experts in 8 or 4 bits; default: as the other weights",
+    )
     check = parser.add_mutually_exclusive_group()
     check.add_argument(
         "--tolerance",
@@ -51,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="T",
         help="allowed error against float32 LeRobot, as a fraction of the action range: the "
         "largest error on cpu (default 0.001), the mean on cuda (default: twice bfloat16 "
-        "LeRobot's)",
+        "LeRobot's); with --quantize always the mean, and the default grows by what that costs",
     )
     check.add_argument(
         "--no-check", action="store_true", help="skip that comparison; the bundle will say so"
@@ -115,6 +121,7 @@ def run(arguments: argparse.Namespace) -> int:
         output,
         tasks,
         arguments.backend,
+        quantize=arguments.quantize,
         tolerance=arguments.tolerance,
         checked=not arguments.no_check,
         max_task_tokens=arguments.max_task_tokens,
@@ -126,6 +133,11 @@ def run(arguments: argparse.Namespace) -> int:
             f"Error against float32 LeRobot over {check.chunks} chunks: largest "
             f"{check.max_error:.2g}, mean {check.mean_error:.2g} of the action range."
         )
+        if check.quantization_error is not None:
+            print(
+                f"Quantizing the weights alone costs {check.quantization_error:.2g} in the mean;"
+                " the bundle also rounds the experts' activations."
+            )
     for notice in bundle.notices():
         print(notice, file=sys.stderr)
     return 0

@@ -1,16 +1,24 @@
 """Choosing between an operation's plain definition and its kernel, and launching kernels."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 import triton
 from torch import Tensor
 from torch._higher_order_ops import triton_kernel_wrap
+from torch._inductor.codegen.common import TMADescriptorArg
 from triton.tools.tensor_descriptor import TensorDescriptor
+
+from export_tools.kernels.by_pointer import by_pointer
+
+# ExecuTorch has no 8-bit float, so FP8 tensors are uint8. But Triton hands a block straight to the
+# tensor cores only if its descriptor has their type. Parameters with this prefix get that type.
+E4M3_PREFIX = "e4m3_"
 
 
 @dataclass(frozen=True)
@@ -37,23 +45,42 @@ class Launch(NamedTuple):
     warps: int
     stages: int
     arguments: dict[str, Any]
+    has_copy_engine: bool
+
+    def for_its_chip(self) -> "Launch":
+        blocks = {name: v for name, v in self.arguments.items() if isinstance(v, Blocks)}
+        if self.has_copy_engine or not blocks:
+            return self
+        described = tuple(
+            (name, tuple(tensor.shape), tensor.stride(), shape)
+            for name, (tensor, shape) in blocks.items()
+        )
+        pointers = {name: value.tensor for name, value in blocks.items()}
+        return self._replace(
+            kernel=by_pointer(self.kernel, described), arguments=self.arguments | pointers
+        )
 
 
 def run_now(call: Launch) -> None:
     """Runs the kernel on the GPU, or under `TRITON_INTERPRET=1` on the CPU."""
+    call = call.for_its_chip()
     call.kernel[call.grid](**_triton_arguments(call))
 
 
 def compile_only(call: Launch) -> Any:
     """Triton's compiled kernel for this launch. The tensors need no memory."""
+    call = call.for_its_chip()
     return call.kernel.run(grid=call.grid, warmup=True, **_triton_arguments(call))
 
 
 def _triton_arguments(call: Launch) -> dict[str, Any]:
+    def describe(name: str, blocks: Blocks) -> Any:
+        tensor = blocks.tensor
+        typed = tensor.view(torch.float8_e4m3fn) if name.startswith(E4M3_PREFIX) else tensor
+        return TensorDescriptor.from_tensor(typed, list(blocks.shape))
+
     return {
-        name: TensorDescriptor.from_tensor(value.tensor, list(value.shape))
-        if isinstance(value, Blocks)
-        else value
+        name: describe(name, value) if isinstance(value, Blocks) else value
         for name, value in call.arguments.items()
     } | {"num_warps": call.warps, "num_stages": call.stages}
 
@@ -63,6 +90,8 @@ def add_to_graph(call: Launch) -> None:
 
     This is `torch.library.wrap_triton`, which cannot pass descriptors made on the host.
     """
+    _teach_inductor_the_prefix()
+    call = call.for_its_chip()
     table = triton_kernel_wrap.kernel_side_table
     blocks = {name: value for name, value in call.arguments.items() if isinstance(value, Blocks)}
     triton_kernel_wrap.triton_kernel_wrapper_mutation(
@@ -75,6 +104,19 @@ def add_to_graph(call: Launch) -> None:
         },
         kwargs=call.arguments | {name: value.tensor for name, value in blocks.items()},
     )
+
+
+@functools.cache
+def _teach_inductor_the_prefix() -> None:
+    """Only the kernel's signature changes. The descriptor itself knows just an element's size."""
+    initialize = TMADescriptorArg.__init__
+
+    def typed(self: TMADescriptorArg, *args: Any, **kwargs: Any) -> None:
+        initialize(self, *args, **kwargs)
+        if self.name.startswith(E4M3_PREFIX):
+            self.dtype = torch.float8_e4m3fn
+
+    TMADescriptorArg.__init__ = typed  # type: ignore[method-assign]
 
 
 @functools.cache
@@ -109,7 +151,23 @@ def current_chip() -> Chip:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], warps: int, stages: int, **arguments: Any) -> None:
-    _require_active()[1](Launch(kernel, grid, warps, stages, arguments))
+    chip, launcher = _require_active()
+    launcher(Launch(kernel, grid, warps, stages, arguments, chip.capability >= 90))
+
+
+type Substitutes = Mapping[Callable[..., Any], Callable[..., Any]]
+
+_substitutes: ContextVar[Substitutes | None] = ContextVar("substitutes", default=None)
+
+
+@contextmanager
+def substituted(substitutes: Substitutes) -> Iterator[None]:
+    """Within this block, each of these operations calls the function given for it instead."""
+    token = _substitutes.set(substitutes)
+    try:
+        yield
+    finally:
+        _substitutes.reset(token)
 
 
 def with_kernel[**P, R](fast: Callable[P, R]) -> Callable[[Callable[P, R]], Callable[P, R]]:
@@ -118,7 +176,9 @@ def with_kernel[**P, R](fast: Callable[P, R]) -> Callable[[Callable[P, R]], Call
     def decorate(plain: Callable[P, R]) -> Callable[P, R]:
         @functools.wraps(plain)
         def operation(*args: P.args, **kwargs: P.kwargs) -> R:
-            return (plain if _active.get() is None else fast)(*args, **kwargs)
+            usual = plain if _active.get() is None else fast
+            chosen: Callable[P, R] = (_substitutes.get() or {}).get(operation, usual)
+            return chosen(*args, **kwargs)
 
         return operation
 

@@ -12,6 +12,13 @@ VALUES_PER_PROGRAM = 4096
 
 
 @triton.jit
+def modulated(x: tl.tensor, entry: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    factor = (1.0 + tl.load(entry + WIDTH, inside, 0.0).to(tl.float32)).to(x.dtype)
+    # A product of two 16-bit values is exact in float32: fusing the add changes no bit.
+    return x.to(tl.float32) * factor.to(tl.float32) + tl.load(entry, inside, 0.0).to(tl.float32)
+
+
+@triton.jit
 def norm_kernel(
     x: tl.tensor,
     other: tl.tensor,
@@ -38,9 +45,7 @@ def norm_kernel(
         values += tl.load(other + cells, inside, 0.0).to(tl.float32)
     if MODULATE:
         entry = other + tl.load(table_rows + rows, rows < ROWS, 0) * (2 * WIDTH) + columns
-        factor = (1.0 + tl.load(entry + WIDTH, inside, 0.0).to(tl.float32)).to(stored.dtype)
-        # A product of two 16-bit values is exact in float32: fusing the add changes no bit.
-        values = values * factor.to(tl.float32) + tl.load(entry, inside, 0.0).to(tl.float32)
+        values = modulated(stored, entry, inside, WIDTH)
     if ADD or MODULATE:
         stored = values.to(stored.dtype)
         tl.store(updated + cells, stored, inside)
@@ -130,6 +135,15 @@ def add_norm(x: Tensor, branch: Tensor, scale: Tensor, epsilon: float) -> tuple[
     return x, norm(x, scale, epsilon, dtype=branch.dtype)
 
 
+def modulate(x: Tensor, table: Tensor, table_rows: Tensor) -> Tensor:
+    """`x * (1 + stretch) + shift`.
+
+    A row of `table` is a shift followed by a stretch; `table_rows` names each token's row.
+    """
+    shift, stretch = table.index_select(0, table_rows.long()).chunk(2, dim=-1)
+    return (x.float() * (1 + stretch).float() + shift.float()).to(x.dtype)
+
+
 def _modulate_norm_with_kernel(
     x: Tensor, table: Tensor, table_rows: Tensor, scale: Tensor, epsilon: float
 ) -> tuple[Tensor, Tensor]:
@@ -140,10 +154,6 @@ def _modulate_norm_with_kernel(
 def modulate_norm(
     x: Tensor, table: Tensor, table_rows: Tensor, scale: Tensor, epsilon: float
 ) -> tuple[Tensor, Tensor]:
-    """`x * (1 + stretch) + shift`, and its norm.
-
-    A row of `table` is a shift followed by a stretch; `table_rows` names each token's row.
-    """
-    shift, stretch = table.index_select(0, table_rows.long()).chunk(2, dim=-1)
-    x = (x.float() * (1 + stretch).float() + shift.float()).to(x.dtype)
+    """The modulated `x`, and its norm."""
+    x = modulate(x, table, table_rows)
     return x, norm(x, scale, epsilon)

@@ -86,11 +86,11 @@ def place_kernel(
     LANES: tl.constexpr,
     TILES: tl.constexpr,
     TILE_ROWS: tl.constexpr,
+    SHARED_TILES: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     # The shared expert takes the first tiles, with the tokens in order. Each routed expert then
     # starts on a tile of its own.
-    SHARED_TILES: tl.constexpr = (TOKENS + TILE_ROWS - 1) // TILE_ROWS
     experts = tl.arange(0, LANES)
     tiles = (tl.load(counts + experts) + TILE_ROWS - 1) // TILE_ROWS
     ends = SHARED_TILES + tl.cumsum(tiles, 0)
@@ -116,9 +116,12 @@ class Routes(NamedTuple):
 
 
 def route_into_tiles(
-    x: Tensor, router: Tensor, bias: Tensor, chosen: int, tile_rows: int
+    x: Tensor, router: Tensor, bias: Tensor, chosen: int, tile_rows: int, shared: bool = True
 ) -> Routes:
-    """`route` as kernels. Buffers have room for the worst case, so the host never waits."""
+    """`route` as kernels. Buffers have room for the worst case, so the host never waits.
+
+    With `shared`, the first tiles are kept for the shared expert.
+    """
     tokens, width = x.shape
     experts, lanes = len(router), power_of_two(len(router))
     tile = tile_for("router")
@@ -144,7 +147,8 @@ def route_into_tiles(
         TILE_DEPTH=depth,
     )
 
-    tiles = ceil_div(tokens, tile_rows) + (tokens * chosen + experts * (tile_rows - 1)) // tile_rows
+    shared_tiles = ceil_div(tokens, tile_rows) if shared else 0
+    tiles = shared_tiles + (tokens * chosen + experts * (tile_rows - 1)) // tile_rows
     rows = tickets.new_empty(tickets.shape)
     tile_experts = tickets.new_empty(1 + tiles)
     launch(
@@ -159,6 +163,7 @@ def route_into_tiles(
         **sizes,
         TILES=tiles,
         TILE_ROWS=tile_rows,
+        SHARED_TILES=shared_tiles,
         STEP=TOKENS_PER_PLACEMENT,
     )
     return Routes(gates, rows, tile_experts)

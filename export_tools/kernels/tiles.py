@@ -21,6 +21,11 @@ HOPPER = {
     "router": Tile(64, 0, 128, 8, 4),
     "experts.up": Tile(128, 256, 64, 8, 4, resident=1),
     "experts.down": Tile(128, 256, 64, 8, 4, resident=1),  # as many rows as the tile above
+    "fp8.up": Tile(128, 256, 128, 8, 4, resident=1),
+    "fp8.down": Tile(128, 256, 128, 8, 4, resident=1),
+    "nvfp4.up": Tile(128, 256, 128, 8, 3, resident=1),
+    "nvfp4.down": Tile(128, 256, 128, 8, 3, resident=1),
+    "nvfp4.dual": Tile(64, 256, 128, 8, 4),
     "attention": Tile(128, 128, 0, 8, 3),
     "attention.few": Tile(16, 256, 0, 4, 3),
     "attention.wide": Tile(64, 64, 128, 4, 3),  # the VAE's
@@ -28,7 +33,58 @@ HOPPER = {
     "convolution.short": Tile(128, 128, 64, 4, 3),
 }
 
-TILES = {90: HOPPER}
+# No kernel has run on the chips below. Their tiles are chosen to fit shared memory and registers
+# and to reach the chip's tensor-core instructions; `benchmarks/tune_tiles.py` can improve them.
+
+AMPERE = {  # A100: 163 KiB of shared memory for a program, and no FP8
+    "linear": Tile(128, 256, 64, 8, 3),
+    "linear.short": Tile(128, 128, 64, 4, 3),
+    "linear.few": Tile(16, 32, 256, 4, 4),
+    "router": Tile(64, 0, 64, 8, 4),
+    "experts.up": Tile(128, 256, 64, 8, 3),
+    "experts.down": Tile(128, 256, 64, 8, 3),
+    "nvfp4.up": Tile(128, 128, 128, 8, 3),
+    "nvfp4.down": Tile(128, 128, 128, 8, 3),
+    "nvfp4.dual": Tile(64, 128, 128, 4, 3),
+    "attention": Tile(128, 64, 0, 8, 3),
+    "attention.few": Tile(16, 128, 0, 4, 3),
+    "attention.wide": Tile(64, 64, 128, 4, 3),
+    "convolution": Tile(128, 160, 64, 8, 3),
+    "convolution.short": Tile(128, 128, 64, 8, 3),
+}
+
+THOR = HOPPER | {  # 227 KiB, and sums are kept in 512 columns of tensor memory
+    "linear": Tile(128, 256, 64, 8, 3, resident=1),
+    "experts.up": Tile(128, 256, 64, 8, 3, resident=1),
+    "experts.down": Tile(128, 256, 64, 8, 3, resident=1),
+    "fp8.up": Tile(128, 256, 128, 8, 3, resident=1),
+    "fp8.down": Tile(128, 256, 128, 8, 3, resident=1),
+    "nvfp4.up": Tile(128, 256, 256, 8, 3),
+    "nvfp4.down": Tile(128, 256, 256, 8, 3),
+    "nvfp4.dual": Tile(128, 256, 256, 8, 3),
+    "attention": Tile(128, 64, 0, 4, 3),
+}
+
+SPARK = {  # 99 KiB, and both operands go through registers
+    "linear": Tile(128, 128, 64, 8, 3),
+    "linear.short": Tile(128, 128, 64, 8, 3),
+    "linear.few": Tile(16, 32, 256, 4, 4),
+    "router": Tile(64, 0, 64, 8, 4),
+    "experts.up": Tile(128, 128, 64, 8, 3),
+    "experts.down": Tile(128, 128, 64, 8, 3),
+    "fp8.up": Tile(128, 128, 128, 8, 3),
+    "fp8.down": Tile(128, 128, 128, 8, 3),
+    "nvfp4.up": Tile(128, 128, 128, 8, 4),
+    "nvfp4.down": Tile(128, 128, 128, 8, 4),
+    "nvfp4.dual": Tile(128, 128, 128, 8, 4),
+    "attention": Tile(128, 64, 0, 8, 2),
+    "attention.few": Tile(16, 128, 0, 4, 3),
+    "attention.wide": Tile(64, 32, 128, 4, 2),
+    "convolution": Tile(128, 160, 64, 8, 3),
+    "convolution.short": Tile(128, 128, 64, 8, 3),
+}
+
+TILES = {80: AMPERE, 90: HOPPER, 110: THOR, 121: SPARK}
 
 
 def tile_for(work: str) -> Tile:

@@ -7,9 +7,11 @@ from torch.nn import functional
 from export_tools.kernels.attention import Pattern, attention
 from export_tools.kernels.experts import Experts, mix_experts
 from export_tools.kernels.linear import linear
+from export_tools.kernels.narrow_experts import NarrowExperts
 from export_tools.kernels.norm import add_norm
 from export_tools.kernels.rotary import rotate_norm
 from export_tools.model.sizes import Read, Sizes, Weights, interleave
+from export_tools.quantize import quantize_experts
 
 EPSILON = 1e-6
 
@@ -58,6 +60,8 @@ def feed_forward(sizes: Sizes, weights: Weights, x: Tensor, attended: Tensor) ->
     if "router" not in weights:
         return x + linear(linear(normed, weights["up"], gate="silu"), weights["down"])
     experts = Experts(weights["router"], weights["router_bias"], weights["up"], weights["down"])
+    if sizes.quantize:
+        experts = experts._replace(narrow=NarrowExperts.named(weights, sizes.quantize))
     return mix_experts(x, normed, experts, sizes.chosen_experts, sizes.expert_gain)
 
 
@@ -81,18 +85,23 @@ def block_weights(read: Read, sizes: Sizes, tower: str, index: int, dense: bool)
         "attention_bias": part("mha.out_proj.bias").float(),
         "feed_scale": scale("ln_out") * part("s").float(),
     }
+    narrow: Weights = {}
     if dense:
         matrices["up"] = interleave(part("ffn.0.linear.a_weight"), part("ffn.0.linear.b_weight"))
         matrices["down"] = part("ffn.1.weight")
     else:
-        up = torch.cat([part("ffn.routed.gate_up_weight"), part("ffn.shared.gate_up")[None]])
-        matrices["up"] = interleave(*up.transpose(1, 2).chunk(2, dim=1))
-        down = torch.cat([part("ffn.routed.down_weight"), part("ffn.shared.down")[None]])
-        matrices["down"] = down.transpose(1, 2)
+        for name, stored in (("up", "gate_up"), ("down", "down")):
+            stack, shared = part(f"ffn.routed.{stored}_weight"), part(f"ffn.shared.{stored}")[None]
+            if sizes.quantize:
+                packed = quantize_experts(stack.transpose(1, 2), sizes.quantize)
+                narrow |= {f"{name}_{key}": value for key, value in packed._asdict().items()}
+            stack = shared if sizes.quantize else torch.cat([stack, shared])
+            matrices[name] = stack.transpose(1, 2)
+        matrices["up"] = interleave(*matrices["up"].chunk(2, dim=1))
         matrices["router"] = part("ffn.router.weight")
         vectors["router_bias"] = part("ffn.expert_bias").float()
     if tower == "decoder":
         modulator = f"backbone.decoder.core.modulators.{index}"
         matrices["modulator"] = read(f"{modulator}.weight")
         vectors["modulator_bias"] = read(f"{modulator}.bias").float()
-    return {name: matrix.to(sizes.dtype) for name, matrix in matrices.items()} | vectors
+    return {name: matrix.to(sizes.dtype) for name, matrix in matrices.items()} | vectors | narrow

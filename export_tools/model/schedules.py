@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -30,11 +31,17 @@ from praxis_ros.bundle.manifest import DType, PolicySettings, Sampler, TensorSpe
 type Config = Mapping[str, Any]
 
 
-def trace(checkpoint: Checkpoint, dtype: torch.dtype, chip: Chip | None, text_tokens: int) -> Graph:
+def trace(
+    checkpoint: Checkpoint,
+    dtype: torch.dtype,
+    chip: Chip | None,
+    text_tokens: int,
+    quantize: str | None = None,
+) -> Graph:
     """The checkpoint's schedules: for the kernels of `chip`, or for the plain definitions."""
     config, settings = checkpoint.model_config, checkpoint.settings
     canvas = (settings.tile_height, len(settings.views) * settings.tile_width)
-    sizes = Sizes.from_config(config, canvas, text_tokens, dtype)
+    sizes = replace(Sizes.from_config(config, canvas, text_tokens, dtype), quantize=quantize)
     graph = Graph(lambda name: torch.empty(checkpoint.shape(name), device="meta"), chip)
     latents = _schedule_vae(graph, sizes, settings.max_context_chunks, clips=chip is not None)
     _schedule_sampler(graph, sizes, config, settings, latents)

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 FORMAT_VERSION = 1
+TENSORRT_STATUS = "built, never run on hardware"
 
 Backend = Literal["cpu", "cuda"]
 DType = Literal["float32", "bfloat16", "float16", "int32", "uint8"]
@@ -60,10 +61,18 @@ class Origin(Record, frozen=True, kw_only=True):
 
 
 class Gpu(Record, frozen=True, kw_only=True):
-    """The GPU that a `cuda` bundle's programs were compiled for."""
+    """The GPU that a bundle's programs were compiled for."""
 
     name: str
     compute_capability: int  # major * 10 + minor
+
+
+class TensorRt(Record, frozen=True, kw_only=True):
+    """What built a `tensorrt` bundle's engines. Only that can run them."""
+
+    package: Literal["tensorrt", "tensorrt_rtx"]
+    version: str
+    status: str = TENSORRT_STATUS  # of the backend, in the praxis_ros that exported the bundle
 
 
 class Check(Record, frozen=True, kw_only=True):
@@ -74,6 +83,7 @@ class Check(Record, frozen=True, kw_only=True):
     max_error: float  # absolute difference over the action range
     mean_error: float
     tolerance: float
+    quantization_error: float | None = None  # LeRobot's mean error on the rounded routed weights
 
 
 class SelfTest(Record, frozen=True, kw_only=True):
@@ -105,6 +115,7 @@ class TensorSpec(Record, frozen=True, kw_only=True):
 class Program(Record, frozen=True, kw_only=True):
     """A compiled function of tensors. It holds no weights."""
 
+    runtime: Literal["executorch", "tensorrt"] = "executorch"
     file: str
     data_file: str | None = None  # the CUDA backend keeps part of a program beside it
     inputs: tuple[TensorSpec, ...]
@@ -122,8 +133,9 @@ class Call(Record, frozen=True, kw_only=True):
 class Manifest(Record, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
     backend: Backend
-    precision: str  # of the weights: "float32" or "bfloat16"
+    precision: str  # "float32" or "bfloat16"; quantized experts add "+fp8" or "+nvfp4"
     gpu: Gpu | None
+    tensorrt: TensorRt | None = None
     origin: Origin
     policy: PolicySettings
     check: Check | None  # None: never compared with LeRobot

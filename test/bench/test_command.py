@@ -20,6 +20,8 @@ def test_one_command_synthesises_exports_and_measures(tmp_path, capsys):
     assert 0 < report["accuracy"]["bundle"]["max"] < 1e-3
     assert report["reaction"]["same_actions"]
     assert report["routing"]["fewest_experts_used"] == 8
+    assert 0.01 < report["timing"]["bundle"]["load_host_gib"] < 4
+    assert "PROJECTION, not measured" in table
     assert report["export"]["host_gib"] > 0.1
 
     again = ["bench", f"--bundle={tmp_path / 'bundle'}", "--only=accuracy", f"--reuse={first}"]
@@ -32,7 +34,7 @@ def test_one_command_synthesises_exports_and_measures(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ([], "needs --checkpoint"),
+        ([], "need --checkpoint"),
         (["--only=timing", "--json={folder}/kept.json"], "already exists"),
         (["--only=timing", "--data={folder}"], "no .mp4"),
         (["--only=timing", "--task=Juggle"], "has no task"),

@@ -53,10 +53,10 @@ def write_their_bundle(folder, config=None, encoding="utf-8", **changes):
 def test_the_recipes_line_means_the_same_as_ours(understood, theirs, ours, weights):
     assert understood(
         f"praxis export --policy.path=lab/run --backend.type={theirs} --weights_as_inputs{weights} "
-        "--output_dir=out --task='Open it' --tolerance=0.5 --max_task_tokens=80"
+        "--output_dir=out --task='Open it' --tolerance=0.5 --max_task_tokens=80 --quantize=fp8"
     ) == understood(
         f"praxis export lab/run --backend {ours} --output out --task 'Open it' --tolerance 0.5 "
-        "--max-task-tokens 80"
+        "--max-task-tokens 80 --quantize fp8"
     )
 
 

@@ -2,23 +2,19 @@
 
 import pytest
 import torch
+from support.kernels import CHIPS, DEVICE, HALF, assert_rounding_apart, both, integers, random
 from torch.nn import functional
 
 from export_tools.kernels.attention import Pattern, attention
 from export_tools.kernels.convolution import convolve
 from export_tools.kernels.experts import Experts, gate_add, mix_experts
 from export_tools.kernels.frame_attention import frame_attention
-from export_tools.kernels.launch import Chip, kernels_for
+from export_tools.kernels.launch import kernels_for
 from export_tools.kernels.linear import linear
 from export_tools.kernels.norm import add_norm, modulate_norm, norm
 from export_tools.kernels.rotary import rotate_norm
 from export_tools.kernels.routing import route, route_into_tiles
 
-ON_GPU = torch.cuda.is_available()
-DEVICE = "cuda" if ON_GPU else "cpu"
-HALF = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter has no bfloat16 arithmetic
-# With few multiprocessors, small tensors get the large tiles and programs loop over them.
-CHIPS = [Chip(90, 1), Chip(90, 132)]
 both_tiles = pytest.mark.parametrize("chip", CHIPS, ids=["large tiles", "small tiles"])
 # The interpreter warns of the rows that nothing wrote or reads.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -29,29 +25,8 @@ def seeded():
     torch.manual_seed(0)
 
 
-def random(*shape, dtype=HALF, scale=1.0):
-    return (torch.randn(shape) * scale).to(DEVICE, dtype)
-
-
 def vector(size):
     return 1 + random(size, dtype=torch.float32, scale=0.3)
-
-
-def integers(values):
-    return torch.as_tensor(values).to(DEVICE, torch.int32)
-
-
-def both(operation, *args, chip=CHIPS[0], **kwargs):
-    with kernels_for(chip):
-        fast = operation(*args, **kwargs)
-    return fast, operation(*args, **kwargs)
-
-
-def assert_rounding_apart(fast, plain):
-    """Within two roundings of the larger of each value and a typical one."""
-    step = 2 * torch.finfo(HALF).eps
-    typical = plain.float().square().mean().sqrt().item()
-    torch.testing.assert_close(fast, plain, rtol=step, atol=step * typical)
 
 
 @both_tiles
@@ -189,7 +164,7 @@ def test_mixture_of_experts(tokens, bias):
 
 @pytest.mark.parametrize(("tokens", "routed", "chosen"), [(1, 8, 2), (150, 128, 8), (77, 20, 3)])
 def test_every_choice_gets_a_row_of_its_own_in_its_experts_tile(tokens, routed, chosen):
-    x, (router, bias, _, _) = random(tokens, 64), experts_of(routed)
+    x, (router, bias, *_) = random(tokens, 64), experts_of(routed)
     with kernels_for(CHIPS[0]):
         routes = route_into_tiles(x, router, bias, chosen, tile_rows=16)
     experts, gates = route(x, router, bias, chosen)

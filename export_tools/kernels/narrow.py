@@ -1,0 +1,139 @@
+"""What FP8 and NVFP4 share: rounding to a few bits, and a scale for each row of activations.
+
+A row's scale comes from that row alone, so no token's result depends on the others in its batch.
+The plain definitions use no 8-bit float type, because ExecuTorch has none.
+"""
+
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from export_tools.kernels.launch import ceil_div
+
+SMALLEST_PEAK = 1e-12  # keeps the scale of a row of zeros above zero
+VALUES_PER_STEP = 1024
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+class Minifloat(NamedTuple):
+    dtype: Any  # of ml_dtypes
+
+    def decode(self, codes: Tensor) -> Tensor:
+        """Each code's value, in float32."""
+        count = 1 << ml_dtypes.finfo(self.dtype).bits
+        return _look_up(np.arange(count, dtype=np.uint8).view(self.dtype), codes)
+
+    def round(self, x: Tensor) -> Tensor:
+        """The nearest value, ties to even; the largest for anything beyond it."""
+        info = ml_dtypes.finfo(self.dtype)
+        x = x.clamp(-float(info.max), float(info.max))
+        # Next to a power of two the logarithm may fall either way: both steps round to that power.
+        exponents = x.abs().log2().floor().where(x.abs() > 2.0**info.minexp, info.minexp)
+        steps = 2.0 ** np.arange(info.minexp - 1 - info.nmant, info.maxexp - info.nmant)
+        step = _look_up(steps, exponents + (1 - info.minexp))
+        return (x / step).round() * step
+
+
+E4M3 = Minifloat(ml_dtypes.float8_e4m3fn)
+E2M1 = Minifloat(ml_dtypes.float4_e2m1fn)
+
+
+def _look_up(table: Any, indices: Tensor) -> Tensor:
+    values = torch.from_numpy(table.astype(np.float32)).to(indices.device)
+    return values.index_select(0, indices.flatten().long()).view(indices.shape)
+
+
+def scale_for(x: Tensor, largest: float, dims: tuple[int, ...]) -> Tensor:
+    """The float32 scale at which the peak of `x` over `dims` is `largest`."""
+    return x.abs().amax(dims, keepdim=True).float().clamp(min=SMALLEST_PEAK) * (1 / largest)
+
+
+@triton.jit
+def round_magnitude(
+    magnitude: tl.tensor, MANTISSA_BITS: tl.constexpr, SMALLEST_NORMAL: tl.constexpr
+) -> tl.tensor:
+    # Adding a number whose last bit is worth one step lets float32 do the rounding.
+    power = tl.maximum(magnitude, SMALLEST_NORMAL).to(tl.int32, bitcast=True) & 0x7F800000
+    shifter = (power + ((23 - MANTISSA_BITS) << 23)).to(tl.float32, bitcast=True)
+    return (magnitude + shifter) - shifter
+
+
+@triton.jit
+def magnitude_bits(values: tl.tensor) -> tl.tensor:
+    # These order as the magnitudes do, with NaN on top: a NaN reaches the scale and the result.
+    return values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def row_scale(peaks: tl.tensor, RECIPROCAL: tl.constexpr) -> tl.tensor:
+    floor = magnitude_bits(tl.full((1, 1), 1e-12, tl.float32))
+    peak = tl.maximum(tl.max(peaks, 1, keep_dims=True), floor)
+    return peak.to(tl.float32, bitcast=True) * RECIPROCAL
+
+
+@triton.jit
+def swiglu(gates: tl.tensor, values: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    # silu(x) = x/2 + x/2 tanh(x/2): one special function, not two. They bound the epilogue's time.
+    half = gates * (0.5 * scale)
+    if INTERPRETED:
+        tanh = 2.0 * tl.sigmoid(2.0 * half) - 1.0
+    else:
+        tanh = tl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;", "=f,f", [half], tl.float32, is_pure=True, pack=1
+        )
+    return (half + half * tanh) * (values * scale)
+
+
+@triton.jit
+def store_rows(
+    out: tl.tensor,
+    rows: tl.tensor,
+    inside: tl.tensor,
+    places: tl.tensor,
+    values: tl.tensor,
+    first: int,
+    WIDTH: tl.constexpr,
+    COPIES: tl.constexpr,
+) -> None:
+    columns = first + tl.arange(0, values.shape[1])[None, :]
+    if COPIES == 0:
+        tl.store(out + rows * WIDTH + columns, values, inside)
+    for copy in tl.static_range(COPIES):
+        place = tl.load(places + rows * COPIES + copy, inside, 0)
+        tl.store(out + place * WIDTH + columns, values, inside)
+
+
+class Placement(NamedTuple):
+    """Where a kernel that narrows rows puts them. By default each stays where it is."""
+
+    places: Tensor | None = None  # (rows, copies): the rows of the result that each is copied to
+    count: int = 0  # of the result's rows, with `places`
+    tile_experts: Tensor | None = None  # starts with the number of tiles in use; others are skipped
+    tile_rows: int = 0
+
+    def result_rows(self, x: Tensor) -> int:
+        return self.count or len(x)
+
+    def layout(self, x: Tensor, width: int) -> tuple[tuple[int], dict[str, Any]]:
+        """The grid and arguments of a kernel that walks rows of `width` values in equal steps."""
+        step = min(VALUES_PER_STEP, width & -width)
+        rows = VALUES_PER_STEP // step
+        return (ceil_div(len(x), rows),), {
+            "x": x,
+            "places": x if self.places is None else self.places,
+            "tile_experts": x if self.tile_experts is None else self.tile_experts,
+            "ROWS": len(x),
+            "WIDTH": x.shape[1],
+            "COPIES": 0 if self.places is None else self.places.shape[1],
+            "EXPERT_TILE": self.tile_rows,
+            "TILE_ROWS": rows,
+            "STEP": step,
+        }
+
+
+IN_PLACE = Placement()

@@ -1,0 +1,301 @@
+"""NVFP4: two E2M1 values in a byte, an E4M3 scale for each 16, and a float32 scale above those.
+
+The rounding is the one that Runway's quantization-trained checkpoints were trained with. Each
+multiplication and division below is part of it: an equivalent formula gives other bytes.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from export_tools.kernels.launch import ceil_div, launch, with_kernel
+from export_tools.kernels.narrow import (
+    E2M1,
+    E4M3,
+    IN_PLACE,
+    INTERPRETED,
+    Placement,
+    magnitude_bits,
+    round_magnitude,
+    row_scale,
+    scale_for,
+    store_rows,
+)
+from export_tools.kernels.norm import modulate, modulated
+
+BLOCK = 16  # values under one E4M3 scale
+GROUP = 64  # values that `in_register_order` permutes among themselves
+LARGEST = 6.0 * 448.0
+UNPACK = {"STEP": 64, "STEPS": 8, "warps": 4}
+
+
+class Nvfp4(NamedTuple):
+    codes: Tensor  # uint8 (..., rows, inputs / 2); the even value is in the low half
+    block_scales: Tensor  # uint8 (..., rows, inputs / 16)
+    scale: Tensor  # float32: (..., 1, 1) for matrices of weights, (rows, 1) for activations
+
+    def values(self) -> Tensor:
+        """In float32. Only the last multiplication rounds."""
+        high = (self.codes.float() * (1 / 16)).floor()
+        pairs = torch.stack([self.codes.float() - 16 * high, high], dim=-1)
+        blocks = E2M1.decode(pairs).view(*self.block_scales.shape, BLOCK)
+        return (blocks * E4M3.decode(self.block_scales)[..., None]).flatten(-2) * self.scale
+
+
+def _round(x: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
+    scale = scale_for(x, LARGEST, dims)
+    blocks = x.float().unflatten(-1, (-1, BLOCK))
+    block_scales = E4M3.round((blocks.abs().amax(-1) * (1 / 6) / scale).clamp(min=2**-6))
+    values = E2M1.round(blocks * (scale.reciprocal() / block_scales)[..., None])
+    return values, block_scales, scale
+
+
+def pack(x: Tensor, dims: tuple[int, ...]) -> Nvfp4:
+    """One float32 scale is shared over `dims`."""
+    values, block_scales, scale = _round(x, dims)
+    # At 2^-14 of its size, an E2M1 value has its bits at the top of a float16.
+    bits = (values.flatten(-2) * 2**-14).half().view(torch.int16)
+    codes = (bits >> 9 & 7 | bits >> 12 & 8).to(torch.uint8)
+    block_codes = block_scales.to(torch.float8_e4m3fn).view(torch.uint8)
+    return Nvfp4(codes[..., 0::2] | codes[..., 1::2] << 4, block_codes, scale)
+
+
+def round_rows(x: Tensor) -> Tensor:
+    """`pack_rows(x).values()`, in operations that ExecuTorch has."""
+    values, block_scales, scale = _round(x, (-1,))
+    return (values * block_scales[..., None]).flatten(-2) * scale
+
+
+@triton.jit
+def in_register_order(values: tl.tensor) -> tl.tensor:
+    # A tensor core gives each of four threads every fourth pair of a row. In this order of the 64
+    # values of a group, a thread's pairs are one block: 8 adjacent bytes under a single scale.
+    ROWS: tl.constexpr = values.shape[0]
+    WIDTH: tl.constexpr = values.shape[1]
+    parts = values.reshape(ROWS, WIDTH // 64, 4, 4, 2, 2)  # block, two bytes, byte, half
+    return parts.permute(0, 1, 3, 5, 2, 4).reshape(ROWS, WIDTH)
+
+
+@triton.jit
+def decode_block(codes: tl.tensor, block_scales: tl.tensor) -> tl.tensor:
+    # Values times their block scales times 2^-7, which float16 holds exactly. A code's bits go to
+    # the top of a float16, where they mean 2^-14 of its value, and a scale's mean 2^-8 of its.
+    ROWS: tl.constexpr = codes.shape[0]
+    BLOCKS: tl.constexpr = codes.shape[1] // 8
+    scales = (block_scales.to(tl.uint16) << 7).to(tl.float16, bitcast=True) * 32768.0
+    scales = scales[:, :, None].broadcast_to(ROWS, BLOCKS, 8).reshape(ROWS, 8 * BLOCKS)
+    if INTERPRETED:  # it runs no assembly
+        bits = codes.to(tl.uint16)
+        low = ((bits & 0x08) << 12 | (bits & 0x07) << 9).to(tl.float16, bitcast=True) * scales
+        high = ((bits & 0x80) << 8 | (bits & 0x70) << 5).to(tl.float16, bitcast=True) * scales
+    else:
+        low, high = tl.inline_asm_elementwise(
+            "{ .reg .b32 a, b, c, d, e, f;"
+            "shl.b32 a, $4, 4; shl.b32 b, $4, 1; and.b32 a, a, 0x80808080;"
+            "lop3.b32 a, b, 0x0E0E0E0E, a, 0xEA;"
+            "shr.u32 c, $4, 3; and.b32 b, $4, 0x80808080;"
+            "lop3.b32 b, c, 0x0E0E0E0E, b, 0xEA;"
+            "prmt.b32 c, a, 0, 0x1404; prmt.b32 d, a, 0, 0x3424;"
+            "prmt.b32 e, b, 0, 0x1404; prmt.b32 f, b, 0, 0x3424;"
+            "mul.f16x2 c, c, $5; mul.f16x2 d, d, $6; mul.f16x2 e, e, $5; mul.f16x2 f, f, $6;"
+            "mov.b32 $0, c; mov.b32 $1, d; mov.b32 $2, e; mov.b32 $3, f; }",
+            "=r,=r,=r,=r,r,r,r",
+            [codes, scales],
+            (tl.float16, tl.float16),
+            is_pure=True,
+            pack=4,
+        )
+    return tl.join(low, high).reshape(ROWS, 16 * BLOCKS)
+
+
+@triton.jit
+def _load_step(
+    x: tl.tensor,
+    table: tl.tensor,
+    entries: tl.tensor,
+    rows: tl.tensor,
+    inside: tl.tensor,
+    start: int,
+    WIDTH: tl.constexpr,
+    STEP: tl.constexpr,
+    MODULATE: tl.constexpr,
+) -> tl.tensor:
+    columns = start + tl.arange(0, STEP)[None, :]
+    inside &= columns < WIDTH
+    values = tl.load(x + rows * WIDTH + columns, inside, 0.0)
+    if MODULATE:
+        entry = table + entries * (2 * WIDTH) + columns
+        values = modulated(values, entry, inside, WIDTH).to(values.dtype)
+    return values.to(tl.float32)
+
+
+@triton.jit
+def nvfp4_pack_kernel(
+    x: tl.tensor,
+    table: tl.tensor,
+    table_rows: tl.tensor,
+    places: tl.tensor,
+    tile_experts: tl.tensor,
+    out: tl.tensor,
+    out_block_scales: tl.tensor,
+    out_scales: tl.tensor,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    COPIES: tl.constexpr,
+    EXPERT_TILE: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+    MODULATE: tl.constexpr,
+    DECODED: tl.constexpr,
+) -> None:
+    count = tl.load(tile_experts) * EXPERT_TILE if EXPERT_TILE > 0 else ROWS
+    if tl.program_id(0) * TILE_ROWS < count:
+        rows = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
+        inside = rows < count
+        entries = tl.load(table_rows + rows, inside, 0) if MODULATE else rows
+        peaks = tl.zeros((TILE_ROWS, STEP), tl.int32)
+        for start in tl.static_range(0, PADDED, STEP):
+            values = _load_step(x, table, entries, rows, inside, start, WIDTH, STEP, MODULATE)
+            peaks = tl.maximum(peaks, magnitude_bits(values))
+        scale = row_scale(peaks, 1 / 2688)
+        reciprocal = tl.div_rn(tl.full((1, 1), 1.0, tl.float32), scale)
+
+        for start in tl.static_range(0, PADDED, STEP):
+            values = _load_step(x, table, entries, rows, inside, start, WIDTH, STEP, MODULATE)
+            blocks = values.reshape(TILE_ROWS, STEP // 16, 16)
+            scales = tl.div_rn(tl.max(tl.abs(blocks), 2) * (1 / 6), scale)
+            scales = round_magnitude(tl.minimum(tl.maximum(scales, 0.015625), 448.0), 3, 0.015625)
+            sizes = tl.abs(blocks) * tl.div_rn(reciprocal, scales)[:, :, None]
+            sizes = round_magnitude(tl.minimum(sizes, 6.0), 1, 1.0)
+            signs = blocks.to(tl.uint32, bitcast=True) >> 31
+            if DECODED:
+                bits = (sizes * scales[:, :, None]).to(tl.uint32, bitcast=True) | signs << 31
+                decoded = bits.to(tl.float32, bitcast=True).to(tl.float16).reshape(TILE_ROWS, STEP)
+                decoded = in_register_order(decoded)
+                store_rows(out, rows, inside, places, decoded, start, PADDED, COPIES)
+            else:
+                bits = (sizes * (1 / 16384)).to(tl.float16).to(tl.uint16, bitcast=True)
+                low, high = (bits >> 9 | signs << 3).reshape(TILE_ROWS, STEP // 2, 2).split()
+                codes = (low | high << 4).to(tl.uint8)
+                store_rows(out, rows, inside, places, codes, start // 2, PADDED // 2, COPIES)
+                codes = ((scales.to(tl.int32, bitcast=True) >> 20) - (120 << 3)).to(tl.uint8)
+                first = start // 16
+                store_rows(
+                    out_block_scales, rows, inside, places, codes, first, PADDED // 16, COPIES
+                )
+        store_rows(out_scales, rows, inside, places, scale, 0, 1, COPIES)
+
+
+class Decoded(NamedTuple):
+    """Activations rounded to NVFP4, for chips whose tensor cores cannot read the packed form."""
+
+    values: Tensor  # float16 (rows, inputs): times their block scales, `in_register_order`
+    scale: Tensor
+
+
+def _launch_pack(
+    x: Tensor,
+    out: Nvfp4 | Decoded,
+    padded: int,
+    placement: Placement,
+    modulation: tuple[Tensor, Tensor] | None = None,
+) -> None:
+    grid, arguments = placement.layout(x, padded)
+    table, table_rows = modulation or (x, x)
+    launch(
+        nvfp4_pack_kernel,
+        grid,
+        warps=4,
+        stages=1,
+        table=table,
+        table_rows=table_rows,
+        out=out[0],
+        out_block_scales=out.block_scales if isinstance(out, Nvfp4) else x,
+        out_scales=out.scale,
+        PADDED=padded,
+        MODULATE=modulation is not None,
+        DECODED=isinstance(out, Decoded),
+        **arguments,
+    )
+
+
+def place_rows(
+    x: Tensor, placement: Placement = IN_PLACE, modulation: tuple[Tensor, Tensor] | None = None
+) -> Nvfp4:
+    """`pack_rows` as a kernel, which can sort the rows by expert as it writes them."""
+    rows, width = placement.result_rows(x), x.shape[1]
+    out = Nvfp4(
+        x.new_empty(rows, width // 2, dtype=torch.uint8),
+        x.new_empty(rows, width // BLOCK, dtype=torch.uint8),
+        x.new_empty(rows, 1, dtype=torch.float32),
+    )
+    _launch_pack(x, out, width, placement, modulation)
+    return out
+
+
+def place_decoded_rows(x: Tensor, placement: Placement = IN_PLACE) -> Decoded:
+    rows, padded = placement.result_rows(x), ceil_div(x.shape[1], GROUP) * GROUP
+    out = Decoded(
+        x.new_empty(rows, padded, dtype=torch.float16), x.new_empty(rows, 1, dtype=torch.float32)
+    )
+    _launch_pack(x, out, padded, placement)
+    return out
+
+
+@with_kernel(lambda x: place_rows(x))
+def pack_rows(x: Tensor) -> Nvfp4:
+    return pack(x, (-1,))
+
+
+@with_kernel(lambda x, table, table_rows: place_rows(x, modulation=(table, table_rows)))
+def modulate_pack(x: Tensor, table: Tensor, table_rows: Tensor) -> Nvfp4:
+    """The kernel never stores the modulated values."""
+    return pack_rows(modulate(x, table, table_rows))
+
+
+@triton.jit
+def nvfp4_unpack_kernel(
+    codes: tl.tensor,
+    block_scales: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    BLOCKS: tl.constexpr,
+    BLOCKS_A_SCALE: tl.constexpr,
+    STEP: tl.constexpr,
+    STEPS: tl.constexpr,
+) -> None:
+    for step in tl.static_range(STEPS):
+        blocks = (tl.program_id(0) * STEPS + step) * STEP + tl.arange(0, STEP)[:, None]
+        inside = blocks < BLOCKS
+        packed = tl.load(codes + blocks * 8 + tl.arange(0, 8)[None, :], inside, 0)
+        values = decode_block(packed, tl.load(block_scales + blocks, inside, 0))
+        scale = tl.load(scales + blocks // BLOCKS_A_SCALE, inside, 0.0)
+        values = values.to(tl.float32) * 128.0 * scale
+        tl.store(out + blocks * 16 + tl.arange(0, 16)[None, :], values, inside)
+
+
+def _unpack_with_kernel(x: Nvfp4, dtype: torch.dtype) -> Tensor:
+    out = x.codes.new_empty(*x.codes.shape[:-1], 2 * x.codes.shape[-1], dtype=dtype)
+    blocks = x.block_scales.numel()
+    launch(
+        nvfp4_unpack_kernel,
+        (ceil_div(blocks, UNPACK["STEP"] * UNPACK["STEPS"]),),
+        stages=1,
+        codes=x.codes,
+        block_scales=x.block_scales,
+        scales=x.scale,
+        out=out,
+        BLOCKS=blocks,
+        BLOCKS_A_SCALE=blocks // x.scale.numel(),
+        **UNPACK,
+    )
+    return out
+
+
+@with_kernel(_unpack_with_kernel)
+def unpack(x: Nvfp4, dtype: torch.dtype) -> Tensor:
+    return x.values().to(dtype)

@@ -1,0 +1,145 @@
+"""FP8 and NVFP4 as number formats: the rounding rule, and the kernels that pack and unpack."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from support.kernels import CHIPS, DEVICE, HALF, both, integers, random
+
+from export_tools.kernels import fp8, nvfp4
+from export_tools.kernels.launch import kernels_for
+from export_tools.kernels.narrow import E2M1, E4M3
+from export_tools.kernels.norm import modulate_norm
+from export_tools.quantize import quantize_experts
+
+E2M1_VALUES = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def awkward_rows(rows, width):
+    """Blocks of very different sizes, a row of zeros, negative zeros and one outlier."""
+    sizes = torch.exp2(torch.randint(-14, 4, (rows, width // 16, 1), device=DEVICE).float())
+    x = (random(rows, width // 16, 16) * sizes).flatten(1).to(HALF)
+    x[0], x[1, :20], x[2, 5] = 0.0, -0.0, 3e4
+    return x
+
+
+def same_bits(first, second):
+    return torch.equal(first.view(torch.uint8), second.view(torch.uint8))
+
+
+@pytest.mark.parametrize("kind", [E4M3, E2M1], ids=["E4M3", "E2M1"])
+def test_rounding_is_that_of_ml_dtypes_for_every_16_bit_value_and_its_neighbours(kind):
+    values = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+    values = values[np.abs(values) <= float(ml_dtypes.finfo(kind.dtype).max)]
+    values = np.concatenate([values, np.nextafter(values, 0), np.nextafter(values, 2 * values)])
+    expected = torch.from_numpy(values.astype(kind.dtype).astype(np.float32))
+    assert same_bits(kind.round(torch.from_numpy(values).to(DEVICE)).cpu(), expected)
+
+
+def test_nvfp4_ties_go_to_even_codes_and_the_even_value_to_the_low_half():
+    ties = [0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0, 6.0]
+    packed = nvfp4.pack(448 * torch.tensor([ties + [-tie for tie in ties]]), (-1,))
+    assert packed.scale.item() == 1.0
+    assert packed.block_scales.tolist() == [[126]]  # 448
+    assert packed.codes.tolist() == [[0x20, 0x42, 0x64, 0x76, 0xA8, 0xCA, 0xEC, 0xFE]]
+
+
+def by_runways_rule(matrix):
+    """The rule step by step in NumPy's float32, with the roundings of `ml_dtypes`."""
+    one = np.float32(1)
+    scale = max(np.abs(matrix).max(), np.float32(1e-12)) * (one / np.float32(2688))
+    blocks = matrix.reshape(len(matrix), -1, 16)
+    block_scales = np.abs(blocks).max(-1) * (one / np.float32(6)) / scale
+    block_scales = block_scales.clip(2**-6, 448).astype(ml_dtypes.float8_e4m3fn)
+    values = blocks * ((one / scale) / block_scales.astype(np.float32))[..., None]
+    codes = values.clip(-6, 6).astype(ml_dtypes.float4_e2m1fn).view(np.uint8)
+    codes = codes.reshape(matrix.shape)
+    return codes[:, 0::2] | codes[:, 1::2] << 4, block_scales.view(np.uint8), scale
+
+
+def test_each_expert_is_packed_by_runways_rule(monkeypatch):
+    monkeypatch.setattr("export_tools.quantize.VALUES_AT_ONCE", 2 * 256 * 512)
+    experts = torch.stack(
+        [random(256, 512, scale=0.02), awkward_rows(256, 512), torch.zeros_like(random(256, 512))]
+    ).bfloat16()
+    packed = quantize_experts(experts, "nvfp4")
+    for index, matrix in enumerate(experts.float().cpu().numpy()):
+        codes, block_scales, scale = by_runways_rule(matrix)
+        assert packed.scale[index].item() == scale
+        assert np.array_equal(packed.codes[index].cpu(), codes)
+        assert np.array_equal(packed.block_scales[index].mT.flatten(0, 1).cpu(), block_scales)
+
+
+def test_nvfp4_packing_is_torchaos():
+    from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize
+
+    matrix = (torch.randn(512, 1024) * 0.02).bfloat16()
+    ours = nvfp4.pack(matrix, (-2, -1))
+    block_scales, codes = nvfp4_quantize(matrix, per_tensor_scale=ours.scale.squeeze())
+    # torchao divides a block's peak by 6, where Runway multiplies it by 1/6. That can decide a tie.
+    peaks = matrix.float().view(512, -1, 16).abs().amax(-1)
+    alike = (peaks / 6 / ours.scale).to(torch.float8_e4m3fn).view(torch.uint8) == (
+        peaks * (1 / 6) / ours.scale
+    ).to(torch.float8_e4m3fn).view(torch.uint8)
+    assert alike.float().mean() > 0.98
+    assert torch.equal(ours.block_scales[alike], block_scales.view(torch.uint8)[alike])
+    assert torch.equal(ours.codes.view(512, -1, 8)[alike], codes.view(512, -1, 8)[alike])
+
+
+@pytest.mark.parametrize("kind", [fp8, nvfp4], ids=["fp8", "nvfp4"])
+@pytest.mark.parametrize("width", [32, 1280, 3072])
+def test_the_kernel_packs_rows_to_the_same_bytes(kind, width):
+    x = awkward_rows(21, width)
+    fast, plain = both(kind.pack_rows, x)
+    assert all(map(same_bits, fast, plain))
+    assert torch.equal(plain.values(), kind.round_rows(x))
+
+
+@pytest.mark.parametrize(("kind", "error"), [(fp8, 0.03), (nvfp4, 0.1)], ids=["fp8", "nvfp4"])
+def test_the_error_of_normal_values_is_the_formats_own(kind, error):
+    x = random(64, 1024, dtype=torch.float32, scale=37)
+    assert 0.8 * error < (kind.round_rows(x) - x).norm() / x.norm() < error
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("kind", [fp8, nvfp4], ids=["fp8", "nvfp4"])
+@pytest.mark.parametrize("bad", [float("nan"), float("inf")])
+def test_packing_hides_no_value_that_is_not_finite(kind, bad):
+    x = random(3, 64)
+    x[1, 7] = bad
+    for packed in both(kind.pack_rows, x):
+        assert packed.values().isfinite().any(1).tolist() == [True, False, True]
+
+
+def test_fused_modulation_gives_the_bytes_of_the_two_steps_apart():
+    x, table, rows = random(19, 3072), random(5, 6144), integers(torch.randint(5, (19,)))
+    fast, plain = both(nvfp4.modulate_pack, x, table, rows)
+    with kernels_for(CHIPS[0]):
+        apart = nvfp4.pack_rows(modulate_norm(x, table, rows, table[0, :3072].float(), 1e-6)[0])
+    assert all(map(same_bits, fast, plain))
+    assert all(map(same_bits, fast, apart))
+
+
+@pytest.mark.parametrize("dtype", [HALF, torch.float32])
+@pytest.mark.parametrize("scale", [317.224, 1.0, 3.1e-5])
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_unpacking_is_bit_exact_for_every_byte_under_every_scale(scale, dtype):
+    codes = torch.arange(256, dtype=torch.uint8, device=DEVICE).repeat(127, 1)
+    block_scales = torch.arange(127, dtype=torch.uint8, device=DEVICE)[:, None].repeat(1, 32)
+    packed = nvfp4.Nvfp4(codes, block_scales, torch.full((1, 1), scale, device=DEVICE))
+    fast, plain = both(nvfp4.unpack, packed, dtype)
+    assert same_bits(fast, plain)
+
+    values = torch.tensor(E2M1_VALUES + [-value for value in E2M1_VALUES], device=DEVICE)
+    pairs = torch.stack([values[codes.long() & 15], values[codes.long() >> 4]], dim=-1).flatten(1)
+    exact = pairs * block_scales[:, :1].view(torch.float8_e4m3fn).float()
+    assert same_bits(plain, (exact * packed.scale).to(dtype))
+
+
+def test_unpacking_gives_each_row_its_own_scale():
+    assert same_bits(*both(nvfp4.unpack, nvfp4.pack_rows(awkward_rows(37, 96)), HALF))

@@ -1,0 +1,32 @@
+"""Running an operation both ways: as kernels, on the GPU or interpreted, and as its definition."""
+
+import torch
+
+from export_tools.kernels.launch import Chip, kernels_for
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+HALF = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter has no bfloat16 arithmetic
+# With few multiprocessors, small tensors get the large tiles and programs loop over them.
+CHIPS = [Chip(90, 1), Chip(90, 132)]
+
+
+def random(*shape, dtype=HALF, scale=1.0):
+    return (torch.randn(shape, device=DEVICE) * scale).to(dtype)
+
+
+def integers(values):
+    return torch.as_tensor(values).to(DEVICE, torch.int32)
+
+
+def both(operation, *args, chip=CHIPS[0], **kwargs):
+    with kernels_for(chip):
+        fast = operation(*args, **kwargs)
+    return fast, operation(*args, **kwargs)
+
+
+def assert_rounding_apart(fast, plain):
+    """Within two roundings of the larger of each value and a typical one."""
+    step = 2 * torch.finfo(HALF).eps
+    typical = plain.float().square().mean().sqrt().item()
+    torch.testing.assert_close(fast, plain, rtol=step, atol=step * typical)
