@@ -20,12 +20,13 @@ class NarrowExperts(NamedTuple):
     down: Fp8 | Nvfp4Weights
 
     @classmethod
-    def named(cls, weights: Mapping[str, Tensor], quantize: str) -> Self:
-        """From a block's weights: `up_codes`, `down_scale` and so on."""
-        kind = Fp8 if quantize == "fp8" else Nvfp4Weights
-        return cls(
-            *(kind(*(weights[f"{name}_{key}"] for key in kind._fields)) for name in cls._fields)
-        )
+    def among(cls, weights: Mapping[str, Tensor]) -> Self | None:
+        """From a block's `up_codes`, `down_scale` and so on, if it has them."""
+        if "up_codes" not in weights:
+            return None
+        kind = Nvfp4Weights if "up_block_scales" in weights else Fp8
+        up, down = ([weights[f"{name}_{key}"] for key in kind._fields] for name in cls._fields)
+        return cls(kind(*up), kind(*down))
 
     def tiles(self) -> tuple[Tile, Tile]:
         name = "fp8" if isinstance(self.up, Fp8) else "nvfp4"

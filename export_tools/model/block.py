@@ -59,13 +59,14 @@ def feed_forward(sizes: Sizes, weights: Weights, x: Tensor, attended: Tensor) ->
     x, normed = add_norm(x, branch, weights["feed_scale"], EPSILON)
     if "router" not in weights:
         return x + linear(linear(normed, weights["up"], gate="silu"), weights["down"])
-    experts = Experts(weights["router"], weights["router_bias"], weights["up"], weights["down"])
-    if sizes.quantize:
-        experts = experts._replace(narrow=NarrowExperts.named(weights, sizes.quantize))
+    matrices = (weights["up"], weights["down"], NarrowExperts.among(weights))
+    experts = Experts(weights["router"], weights["router_bias"], *matrices)
     return mix_experts(x, normed, experts, sizes.chosen_experts, sizes.expert_gain)
 
 
-def block_weights(read: Read, sizes: Sizes, tower: str, index: int, dense: bool) -> Weights:
+def block_weights(
+    read: Read, sizes: Sizes, tower: str, index: int, dense: bool, quantize: str | None
+) -> Weights:
     """Block `index` of `tower`. Norm scales are float32, with the block's depth factor in them."""
 
     def part(name: str) -> Tensor:
@@ -92,10 +93,10 @@ def block_weights(read: Read, sizes: Sizes, tower: str, index: int, dense: bool)
     else:
         for name, stored in (("up", "gate_up"), ("down", "down")):
             stack, shared = part(f"ffn.routed.{stored}_weight"), part(f"ffn.shared.{stored}")[None]
-            if sizes.quantize:
-                packed = quantize_experts(stack.transpose(1, 2), sizes.quantize)
+            if quantize:
+                packed = quantize_experts(stack.transpose(1, 2), quantize)
                 narrow |= {f"{name}_{key}": value for key, value in packed._asdict().items()}
-            stack = shared if sizes.quantize else torch.cat([stack, shared])
+            stack = shared if quantize else torch.cat([stack, shared])
             matrices[name] = stack.transpose(1, 2)
         matrices["up"] = interleave(*matrices["up"].chunk(2, dim=1))
         matrices["router"] = part("ffn.router.weight")

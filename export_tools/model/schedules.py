@@ -4,7 +4,6 @@
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -41,21 +40,26 @@ def trace(
     """The checkpoint's schedules: for the kernels of `chip`, or for the plain definitions."""
     config, settings = checkpoint.model_config, checkpoint.settings
     canvas = (settings.tile_height, len(settings.views) * settings.tile_width)
-    sizes = replace(Sizes.from_config(config, canvas, text_tokens, dtype), quantize=quantize)
+    sizes = Sizes.from_config(config, canvas, text_tokens, dtype)
     graph = Graph(lambda name: torch.empty(checkpoint.shape(name), device="meta"), chip)
     latents = _schedule_vae(graph, sizes, settings.max_context_chunks, clips=chip is not None)
-    _schedule_sampler(graph, sizes, config, settings, latents)
+    _schedule_sampler(graph, sizes, config, settings, latents, quantize)
     return graph
 
 
 def _schedule_sampler(
-    graph: Graph, sizes: Sizes, config: Config, settings: PolicySettings, latents: list[Buffer]
+    graph: Graph,
+    sizes: Sizes,
+    config: Config,
+    settings: PolicySettings,
+    latents: list[Buffer],
+    quantize: str | None,
 ) -> None:
     sampler = settings.sampler
 
     def tower(name: str) -> list[Buffers]:
         shape = config["backbone"][name]
-        make = partial(block_weights, sizes=sizes, tower=name)
+        make = partial(block_weights, sizes=sizes, tower=name, quantize=quantize)
         return [
             graph.weights(
                 f"{name}.{index}",

@@ -34,7 +34,6 @@ class Sizes:
     frame_rows: int  # tokens down one latent frame
     frame_columns: int
     chunk_frames: int  # latent frames in a chunk
-    quantize: str | None = None  # the routed experts' format, if it is not `dtype`
 
     @classmethod
     def from_config(
