@@ -2,8 +2,9 @@
 
 import logging
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
+from difflib import SequenceMatcher
 from pathlib import Path
 from statistics import mean
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 WARM_UP_CHUNKS = 5
 CHUNKS = 5
+ROWS = 24
 HOST = "Host"
 COPIES = "layout copies"
 GAPS = "launch gaps"
@@ -41,6 +43,32 @@ def run_profile(bundle: str, checkpoint: str, task: str, data: str | None) -> It
     policy = Policy.load(bundle, task)
     episode = open_episode(policy.settings, Path(data) if data else None)
 
+    # PyTorch and its tracer slow the host, so whole calls are timed before they are loaded.
+    calls: list[tuple[str, float]] = []
+    plain_call = CudaRunner.call
+
+    def timed_call(runner: CudaRunner, program: str, inputs: Sequence[Any]) -> Sequence[Any]:
+        started = time.perf_counter()
+        results = plain_call(runner, program, inputs)
+        calls.append((program, 1000 * (time.perf_counter() - started)))
+        return results
+
+    def observe(chunk: int) -> float:
+        ticks = [episode[chunk * ROWS + tick] for tick in range(ROWS)]
+        started = time.perf_counter()
+        for tick in ticks:
+            policy.observe(*tick)
+        return 1000 * (time.perf_counter() - started)
+
+    time_chunks(policy, episode, WARM_UP_CHUNKS, 0)
+    predict_ms, observe_ms = [], []
+    with mock.patch.object(CudaRunner, "call", timed_call):
+        for chunk in range(CHUNKS):
+            observe_ms.append(observe(chunk))
+            started = time.perf_counter()
+            policy.predict()
+            predict_ms.append(1000 * (time.perf_counter() - started))
+
     import torch
 
     from export_tools.bench.profile_costs import chunk_costs, stage_of
@@ -50,35 +78,15 @@ def run_profile(bundle: str, checkpoint: str, task: str, data: str | None) -> It
     from export_tools.kernels.by_pointer import SUFFIX
     from export_tools.model.schedules import trace
 
-    # Tracing slows the host, so whole calls are timed without it.
-    calls: list[tuple[str, float]] = []
-    plain_call = CudaRunner.call
-
-    def timed_call(runner: CudaRunner, program: str, inputs: Sequence[Any]) -> Sequence[Any]:
-        started = time.perf_counter()
-        results = plain_call(runner, program, inputs)
-        calls.append((stage_of(program), 1000 * (time.perf_counter() - started)))
-        return results
-
-    time_chunks(policy, episode, WARM_UP_CHUNKS, 0)
-    chunk_ms, observe_ms, kernels = [], [], []
-    for index in range(2 * CHUNKS):
-        ticks = [episode[index * 24 + tick] for tick in range(24)]
-        traced = index % 2 == 1
+    kernels = []
+    for chunk in range(CHUNKS):
+        observe(chunk)
         tracer: Any = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
-        started = time.perf_counter()
-        for tick in ticks:
-            policy.observe(*tick)
-        observed = time.perf_counter()
-        with tracer if traced else mock.patch.object(CudaRunner, "call", timed_call):
+        with tracer:
             policy.predict()
-        if traced:
-            events = [event for event in tracer.events() if event.device_type.name == "CUDA"]
-            events.sort(key=lambda event: event.time_range.start)
-            kernels += [(event.name, event.time_range.elapsed_us() / 1000) for event in events]
-        else:
-            chunk_ms.append(1000 * (time.perf_counter() - started))
-            observe_ms.append(1000 * (observed - started))
+        events = [event for event in tracer.events() if event.device_type.name == "CUDA"]
+        events.sort(key=lambda event: event.time_range.start)
+        kernels += [(event.name, event.time_range.elapsed_us() / 1000) for event in events]
 
     manifest, chip = policy.bundle.manifest, local_chip()
     source, quantize = Checkpoint.open(checkpoint), manifest.precision.partition("+")[2] or None
@@ -86,8 +94,9 @@ def run_profile(bundle: str, checkpoint: str, task: str, data: str | None) -> It
     costs = chunk_costs(graph, chip, manifest.policy.max_context_chunks)
     rates = card_rates(with_fp8=quantize == "fp8")
     kernels = [(name.removesuffix(SUFFIX), ms) for name, ms in kernels]
-    rows = attribute(costs * CHUNKS, kernels, calls, rates, CHUNKS)
-    rest = mean(chunk_ms) - mean(observe_ms) - sum(row.ms for row in rows)
+    stages = [(stage_of(program), ms) for program, ms in calls]
+    rows = attribute(costs * CHUNKS, kernels, stages, rates, CHUNKS)
+    rest = mean(predict_ms) - sum(row.ms for row in rows)
     rows += [
         Row(HOST, "frames to canvas", mean(observe_ms), 0, 0, 0),
         Row(HOST, "other", rest, 0, 0, 0),
@@ -110,18 +119,14 @@ def attribute(
     Kernels that are not ours are Inductor's and CuPy's copies and casts.
     """
     ours = {cost.kernel for cost in costs}
-    if [name for name, _ in kernels if name in ours] != [cost.kernel for cost in costs]:
-        raise PraxisError(
-            "the bundle launches other kernels than this version of praxis_ros would. "
-            "Export it again to profile it."
-        )
+    launched = [name for name, _ in kernels if name in ours]
     sums: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0] * 4)
 
     def add(stage: str, step: str, *values: float) -> None:
         for index, value in enumerate(values):
             sums[stage, step][index] += value / chunks
 
-    expected, stage = iter(costs), costs[0].stage
+    expected, stage = iter(_in_launched_order(costs, launched)), costs[0].stage
     for name, ms in kernels:
         if name in ours:
             stage, step, _, operations, size, operands = next(expected)
@@ -137,6 +142,25 @@ def attribute(
     stages = list(dict.fromkeys(cost.stage for cost in costs))
     rows = [Row(*key, *values) for key, values in sums.items()]
     return sorted(rows, key=lambda row: (stages.index(row.stage), -row.ms))
+
+
+def _in_launched_order(costs: Sequence["Cost"], launched: Sequence[str]) -> list["Cost"]:
+    """Inductor postpones a few launches. Those that moved are paired up by kernel, in order."""
+    expected = [cost.kernel for cost in costs]
+    if sorted(expected) != sorted(launched):
+        raise PraxisError(
+            "the bundle launches other kernels than this version of praxis_ros would. "
+            "Export it again to profile it."
+        )
+    runs = SequenceMatcher(None, expected, launched, autojunk=False).get_matching_blocks()
+    unmoved = {run.b + step: run.a + step for run in runs for step in range(run.size)}
+    moved: dict[str, deque[Cost]] = defaultdict(deque)
+    for index in sorted(set(range(len(costs))) - set(unmoved.values())):
+        moved[expected[index]].append(costs[index])
+    return [
+        costs[unmoved[place]] if place in unmoved else moved[name].popleft()
+        for place, name in enumerate(launched)
+    ]
 
 
 def table(profile: Mapping[str, Any]) -> list[str]:

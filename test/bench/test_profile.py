@@ -31,7 +31,15 @@ def test_time_is_shared_among_steps_copies_and_gaps():
 
 def test_a_bundle_with_other_kernels_is_not_mislabelled():
     with pytest.raises(PraxisError, match="other kernels"):
-        profile.attribute(COSTS, [("norm_kernel", 1), ("convolution_kernel", 1)], [], RATES, 1)
+        profile.attribute(COSTS, [("norm_kernel", 1), ("norm_kernel", 1)], [], RATES, 1)
+
+
+def test_a_postponed_launch_keeps_its_label():
+    steps = {"taps": "matmul", "a": "norm", "b": "rotary", "QKV": "matmul", "c": "attention"}
+    costs = [Cost("Decoder", step, kernel, 0, 0) for step, kernel in steps.items()]
+    kernels = [("norm", 1), ("rotary", 2), ("matmul", 3), ("attention", 4), ("matmul", 5)]
+    rows = profile.attribute(costs, kernels, [("Decoder", 15)], RATES, 1)
+    assert [row.step for row in rows] == ["taps", "c", "QKV", "b", "a", "launch gaps"]
 
 
 def test_the_full_size_experts_are_counted_by_their_chosen_rows(tmp_path):
