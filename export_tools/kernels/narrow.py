@@ -23,14 +23,18 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 class Minifloat(NamedTuple):
     dtype: Any  # of ml_dtypes
 
+    @property
+    def info(self) -> Any:
+        return ml_dtypes.finfo(self.dtype)  # type: ignore[no-untyped-call]
+
     def decode(self, codes: Tensor) -> Tensor:
         """Each code's value, in float32."""
-        count = 1 << ml_dtypes.finfo(self.dtype).bits
+        count = 1 << self.info.bits
         return _look_up(np.arange(count, dtype=np.uint8).view(self.dtype), codes)
 
     def round(self, x: Tensor) -> Tensor:
         """The nearest value, ties to even; the largest for anything beyond it."""
-        info = ml_dtypes.finfo(self.dtype)
+        info = self.info
         x = x.clamp(-float(info.max), float(info.max))
         # Next to a power of two the logarithm may fall either way: both steps round to that power.
         exponents = x.abs().log2().floor().where(x.abs() > 2.0**info.minexp, info.minexp)
@@ -112,12 +116,12 @@ class Placement(NamedTuple):
     """Where a kernel that narrows rows puts them. By default each stays where it is."""
 
     places: Tensor | None = None  # (rows, copies): the rows of the result that each is copied to
-    count: int = 0  # of the result's rows, with `places`
+    capacity: int = 0  # rows of the result, with `places`
     tile_experts: Tensor | None = None  # starts with the number of tiles in use; others are skipped
     tile_rows: int = 0
 
     def result_rows(self, x: Tensor) -> int:
-        return self.count or len(x)
+        return self.capacity or len(x)
 
     def layout(self, x: Tensor, width: int) -> tuple[tuple[int], dict[str, Any]]:
         """The grid and arguments of a kernel that walks rows of `width` values in equal steps."""

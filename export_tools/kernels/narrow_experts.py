@@ -46,7 +46,7 @@ def apply_chosen(x: Tensor, experts: NarrowExperts, routes: Routes) -> Tensor:
     """The kernels: the answer of each choice, at its row of `routes`."""
     up, down = experts.tiles()
     table = routes.tile_experts
-    sort = Placement(places=routes.rows, count=(len(table) - 1) * up.rows)
+    sort = Placement(places=routes.rows, capacity=(len(table) - 1) * up.rows)
     hidden = _multiply(x, sort, experts.up, up, table, x.dtype, gated=True)
     used = Placement(tile_experts=table, tile_rows=up.rows)
     return _multiply(hidden, used, experts.down, down, table, x.dtype, gated=False)

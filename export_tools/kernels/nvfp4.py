@@ -47,7 +47,7 @@ class Nvfp4(NamedTuple):
 
 def _round(x: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
     scale = scale_for(x, LARGEST, dims)
-    blocks = x.float().unflatten(-1, (-1, BLOCK))
+    blocks = torch.unflatten(x.float(), -1, (-1, BLOCK))
     block_scales = E4M3.round((blocks.abs().amax(-1) * (1 / 6) / scale).clamp(min=2**-6))
     values = E2M1.round(blocks * (scale.reciprocal() / block_scales)[..., None])
     return values, block_scales, scale

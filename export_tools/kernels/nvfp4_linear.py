@@ -44,7 +44,8 @@ class Nvfp4Weights(NamedTuple):
     @classmethod
     def of(cls, matrices: Nvfp4) -> Self:
         codes, block_scales, scale = matrices
-        return cls(codes, block_scales.unflatten(1, (2, -1)).transpose(2, 3).contiguous(), scale)
+        halves = torch.unflatten(block_scales, 1, (2, -1))
+        return cls(codes, halves.transpose(2, 3).contiguous(), scale)
 
     def values(self) -> Tensor:
         block_scales = self.block_scales.transpose(2, 3).flatten(1, 2)

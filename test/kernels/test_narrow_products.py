@@ -53,6 +53,10 @@ def interpreter_reads_e4m3_scales(monkeypatch):
         monkeypatch.setattr("triton.runtime.interpreter._dot_scaled_scale_to_f32", decode)
 
 
+def apart(first, second):
+    return ((first.float() - second.float()).norm() / second.float().norm()).item()
+
+
 def weights(*shape):
     """Each matrix has another size, so that a scale taken from the wrong one shows."""
     sizes = torch.linspace(1.4, 0.6, shape[0])[:, None, None] * shape[-1] ** -0.5
@@ -87,7 +91,11 @@ def test_grouped_product(quantize, chip, work):
     if work == "up":
         gates, values = plain.chunk(2, dim=-1)
         plain = functional.silu(gates) * values
-    assert_rounding_apart(fast[: 3 * tile.rows], plain.flatten(0, 1).to(HALF))
+    fast, plain = fast[: 3 * tile.rows], plain.flatten(0, 1).to(HALF)
+    if ON_GPU and quantize == "fp8":  # Hopper's FP8 cores sum in about 14 bits
+        assert max(map(apart, fast.T, plain.T)) < 0.02
+    else:
+        assert_rounding_apart(fast, plain)
 
 
 def mixtures(quantize, routed=8, width=64, hidden=32):
@@ -99,10 +107,6 @@ def mixtures(quantize, routed=8, width=64, hidden=32):
     return whole, Experts(router, bias, whole.up[-1:], whole.down[-1:], narrow)
 
 
-def apart(first, second):
-    return ((first.float() - second.float()).norm() / second.float().norm()).item()
-
-
 @pytest.mark.parametrize(("quantize", "chip"), FORMATS_AND_CHIPS)
 def test_mixture_of_quantized_experts(quantize, chip):
     sizes = (16, 3072, 1280) if ON_GPU else (3, 64, 32)
@@ -111,8 +115,8 @@ def test_mixture_of_quantized_experts(quantize, chip):
     fast, plain = both(mix_experts, torch.zeros_like(x), x, narrow, 2, 2.5, chip=chip)
     cost = apart(plain, mix_experts(torch.zeros_like(x), x, whole, 2, 2.5))
     assert cost < {"fp8": 0.08, "nvfp4": 0.27}[quantize]
-    # A hidden value that differs in its last bit may be narrowed to the next code.
-    assert apart(fast, plain) < cost / 4
+    # A hidden value that differs in its last bits may be narrowed to the next code.
+    assert apart(fast, plain) < cost / (2 if ON_GPU and quantize == "fp8" else 4)
 
 
 @pytest.mark.parametrize("quantize", ["fp8", "nvfp4"])

@@ -1,0 +1,94 @@
+"""Every kernel compiles for every chip that has tiles, and fits it. No GPU is needed."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.absent_gpu import SHARED_MEMORY_BYTES
+
+from export_tools import kernels
+from export_tools.kernels.tiles import HOPPER, TILES
+from export_tools.quantize import require_format
+from export_tools.synthetic.writer import synthesize
+from praxis_ros.errors import PraxisError
+
+every_chip = pytest.mark.parametrize("capability", TILES)
+TENSOR_MEMORY_COLUMNS = 512
+PRODUCTS = {  # what the instruction of each kernel's product must look like
+    80: {"matmul": r"mma\.sync.*bf16", "nvfp4_matmul": r"mma\.sync.*\.f16"},
+    90: {"matmul": "wgmma.*bf16", "fp8_matmul": "wgmma.*e4m3", "nvfp4_matmul": r"wgmma.*\.f16"},
+    110: {
+        "matmul": "tcgen05.*f16",
+        "fp8_matmul": "tcgen05.*f8f6f4",
+        "nvfp4_matmul": "tcgen05.*mxf4nvf4.block_scale",
+    },
+    121: {
+        "matmul": r"mma\.sync.*bf16",
+        "fp8_matmul": r"mma\.sync.*e4m3",
+        "nvfp4_matmul": r"mma\.sync.*mxf4nvf4.block_scale",
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    """For each chip, its kernels at the published widths. Depth adds no new kernel."""
+    depths = {"encoder_depth": 2, "encoder_dense": 1, "decoder_depth": 2, "action_layers": 2}
+    checkpoint = synthesize(tmp_path_factory.mktemp("targets") / "full", "droid", "full", **depths)
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-m", "support.ahead_of_time", str(checkpoint)]
+    results = json.loads(subprocess.check_output(command, env=environment))
+    return {capability: results[str(capability)] for capability in TILES}
+
+
+@every_chip
+def test_every_kernel_compiles(compiled, capability):
+    sources = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
+    written = set(re.findall(r"@triton\.jit\ndef (\w+_kernel)\(", sources))
+    expected = {name for name in written if capability > 80 or not name.startswith("fp8")}
+    assert {kernel["kernel"] for kernel in compiled[capability]} == expected
+    assert all(
+        work in TILES[capability] or (capability, work[:3]) == (80, "fp8") for work in HOPPER
+    )
+
+
+@every_chip
+def test_every_kernel_fits_the_chips_memory(compiled, capability):
+    assert not [
+        kernel
+        for kernel in compiled[capability]
+        if kernel["shared"] > SHARED_MEMORY_BYTES[capability]
+        or kernel["tensor_memory"] > TENSOR_MEMORY_COLUMNS
+    ]
+
+
+@every_chip
+def test_products_reach_the_chips_own_tensor_cores(compiled, capability):
+    for name, pattern in PRODUCTS[capability].items():
+        found = [k["products"] for k in compiled[capability] if k["kernel"] == f"{name}_kernel"]
+        reached = [any(re.match(pattern, product) for product in products) for products in found]
+        # The thinnest 16-bit tiles are too small for the widest instructions.
+        assert any(reached) if name == "matmul" else all(reached)
+
+
+@every_chip
+def test_inductor_describes_blocks_as_triton_reads_them(compiled, capability):
+    """Inductor picks a block's swizzle from its width alone. Any other would scramble the data."""
+    descriptors = [entry for kernel in compiled[capability] for entry in kernel["descriptors"]]
+    assert bool(descriptors) == (capability >= 90)
+    for entry in descriptors:
+        width = entry["block_size"][-1] * entry["elem_size"]
+        assert entry["swizzle"] == {32: 1, 64: 2, 128: 3}[width], entry
+        assert not entry["fp4_padded"]
+
+
+def test_fp8_is_refused_on_ampere_with_the_alternatives():
+    with pytest.raises(PraxisError, match=r"has 8\.0.*--quantize nvfp4.*bfloat16"):
+        require_format("fp8", 80)
+    for capability in TILES:
+        require_format("nvfp4", capability)
+        require_format("fp8" if capability > 80 else None, capability)
