@@ -18,8 +18,8 @@ def import_cupy() -> Any:
         import cupy
     except ImportError as error:
         raise PraxisError(
-            "a cuda bundle needs an NVIDIA GPU and CuPy, and CuPy cannot be imported. "
-            "Install it with: pip install cupy-cuda13x"
+            "this bundle needs an NVIDIA GPU and CuPy, and CuPy cannot be imported. "
+            "Install it with: pip install 'cupy-cuda13x[ctk]'"
         ) from error
     return cupy
 
@@ -32,7 +32,7 @@ def find_gpu() -> GpuInfo:
         free, total = runtime.memGetInfo()
     except runtime.CUDARuntimeError as error:
         raise PraxisError(
-            f"a cuda bundle needs an NVIDIA GPU, and none can be used ({error}). "
+            f"this bundle needs an NVIDIA GPU, and none can be used ({error}). "
             "Check `nvidia-smi`, or export with --backend cpu."
         ) from error
     return GpuInfo(

@@ -1,12 +1,10 @@
 """Lets Triton and Inductor compile for a GPU that is not there. Nothing can be launched."""
 
+import contextlib
 import types
 
 import torch
 import triton
-from torch._inductor import async_compile
-from torch._inductor.codegen.wrapper import PythonWrapperCodegen
-from torch._inductor.runtime import triton_heuristics
 from triton.backends.compiler import GPUTarget
 
 SHARED_MEMORY_BYTES = {80: 166_912, 90: 232_448, 110: 232_448, 121: 101_376}  # for one program
@@ -28,3 +26,56 @@ def pretend_triton(capability):
             utils=utils,
         )
     )
+
+
+def pretend_torch(capability):
+    """For a process of its own: nothing here is undone."""
+    from torch._dynamo.device_interface import CudaInterface
+    from torch._inductor import config
+    from torch._inductor.fx_passes import joint_graph, post_grad
+    from torch._inductor.runtime import triton_helpers
+    from torch._subclasses import fake_tensor
+    from torch.utils._triton import has_triton
+
+    pretend_triton(capability)
+    gpu = types.SimpleNamespace(
+        name="Absent GPU",
+        gcnArchName="",
+        major=capability // 10,
+        minor=capability % 10,
+        multi_processor_count=132,
+        total_memory=80 << 30,
+        regs_per_multiprocessor=65536,
+        max_threads_per_multi_processor=2048,
+        max_threads_per_block=1024,
+        warp_size=32,
+        L2_cache_size=50 << 20,
+        shared_memory_per_block_optin=SHARED_MEMORY_BYTES[capability],
+    )
+    answers = {
+        "is_available": True,
+        "device_count": 1,
+        "current_device": 0,
+        "get_device_properties": gpu,
+        "get_device_capability": (gpu.major, gpu.minor),
+        "get_rng_state": torch.zeros(16, dtype=torch.uint8),
+    } | dict.fromkeys(("_lazy_init", "synchronize", "set_rng_state", "empty_cache", "set_device"))
+    answers |= dict.fromkeys(("exchange_device", "maybe_exchange_device"), 0)
+    answers |= dict.fromkeys(("_exchange_device", "_maybe_exchange_device"), 0)
+    for name, answer in answers.items():
+        for owner in (torch.cuda, CudaInterface):
+            if hasattr(owner, name):
+                setattr(owner, name, staticmethod(lambda *_, answer=answer, **__: answer))
+
+    def nothing(*_, **__):
+        pass
+
+    fake_tensor.init_gpu_context = triton_helpers.set_driver_to_gpu = nothing
+    joint_graph.lazy_init = post_grad.lazy_init = nothing  # these trace patterns on the device
+    fake_tensor.FakeTensorMode.avoid_device_init = True
+    torch._C._ensureCUDADeviceGuardSet()
+    config.joint_graph_constant_folding = False
+    for launcher in ("use_static_cuda_launcher", "use_static_triton_launcher"):
+        with contextlib.suppress(AttributeError):
+            setattr(config, launcher, False)
+    has_triton.cache_clear()

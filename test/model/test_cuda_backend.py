@@ -1,0 +1,62 @@
+"""A stage goes through ExecuTorch's CUDA backend, for a GPU that is not there."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+TOOLKIT = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
+COMPILE_DECODER = """
+import sys
+from pathlib import Path
+import torch
+from export_tools.backends import cuda
+from export_tools.checkpoint import Checkpoint
+from export_tools.kernels.launch import Chip
+from export_tools.model.schedules import trace
+from support.absent_gpu import pretend_torch
+
+chip = Chip(90, 132)
+stage = trace(Checkpoint.open(sys.argv[1]), torch.bfloat16, chip, 64).stages["step_video.0"]
+pretend_torch(chip.capability)
+cuda.compile_stage(stage, Path(sys.argv[2]), chip)
+"""
+
+
+@pytest.mark.skipif(not (TOOLKIT / "include/cuda.h").exists(), reason="no CUDA toolkit")
+def test_the_decoder_compiles_to_our_kernels_without_copying_weights(tiny_checkpoint, tmp_path):
+    # The linker wants a driver library; the program is never loaded.
+    stub = ["gcc", "-shared", "-xc", "/dev/null", "-o", tmp_path / "libcuda.so"]
+    subprocess.run(stub, check=True)
+    environment = os.environ | {
+        "CUDA_HOME": str(TOOLKIT),
+        "TRITON_INTERPRET": "0",
+        "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor"),
+        "LIBRARY_PATH": str(tmp_path),
+        "PYTHONPATH": str(Path(__file__).parents[1]),
+    }
+    command = [sys.executable, "-c", COMPILE_DECODER, tiny_checkpoint, tmp_path]
+    subprocess.run(command, env=environment, check=True)
+
+    assert b"CudaBackend" in (tmp_path / "program.pte").read_bytes()
+    (wrapper,) = (tmp_path / "inductor").rglob("*.wrapper.cpp")
+    source = wrapper.read_text()
+    assert "blockSizeInt[0] = 128 / elemSize" in source
+    body = source[source.index("::run_impl(") :]
+    ours = set(re.findall(r"call_(\w+?)_kernel_\d+\(", body))
+    assert ours == {
+        "matmul",
+        "norm",
+        "rotary",
+        "attention",
+        "route",
+        "place",
+        "scatter",
+        "gate_add",
+    }
+    # In and out of the tower, the dense block's add, and the router's counters. A kernel that
+    # Inductor believed to write to its inputs would add a copy of each.
+    assert len(re.findall(r"call_triton_\w+\(", body)) <= 6

@@ -1,0 +1,54 @@
+"""The schedules, run in PyTorch: work that is left out or reordered changes no action."""
+
+import numpy as np
+import pytest
+import torch
+
+from export_tools.backends.eager import eager_player
+from export_tools.checkpoint import Checkpoint
+from export_tools.episodes import open_episode, play
+from export_tools.kernels.launch import Chip
+from export_tools.reference import Reference
+from export_tools.synthetic.writer import synthesize
+
+TASK = "Open the drawer"
+
+
+def small_checkpoint(folder, **settings):
+    return Checkpoint.open(synthesize(folder / "tiny", "droid", tile=(32, 64), **settings))
+
+
+def ticks_of(checkpoint):
+    episode = open_episode(checkpoint.settings)
+    return type(episode)(episode.ticks, (36, 64), episode.description)
+
+
+def largest_difference(rig, ours, theirs):
+    return np.abs(rig.difference(np.concatenate(ours), np.concatenate(theirs))).max()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"num_steps": 1, "n_action_steps": 10},
+        {"num_steps": 3, "cfg_scale": 2.0, "cfg_video_scale": 1.0, "t_shift": 1.0},
+        {"num_steps": 3, "max_context_chunks": 3},
+    ],
+    ids=["one step, cut short", "action guidance alone", "three chunks of history"],
+)
+def test_other_sampler_settings_match_lerobot(tmp_path, settings):
+    checkpoint = small_checkpoint(tmp_path, **settings)
+    ticks, chunks = ticks_of(checkpoint), checkpoint.settings.max_context_chunks + 2
+    player = eager_player(checkpoint, TASK)
+    expected = play(Reference(checkpoint, TASK, "float32", "cpu"), ticks, chunks)
+    assert largest_difference(player.rig, play(player, ticks, chunks), expected) < 1e-4
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU, float32 products are TF32")
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of rows that nothing wrote or reads
+def test_the_kernels_give_the_same_cold_chunk_as_the_plain_definitions(tmp_path):
+    checkpoint = small_checkpoint(tmp_path)
+    ticks = ticks_of(checkpoint)
+    plain = eager_player(checkpoint, TASK, text_tokens=16)
+    kernels = eager_player(checkpoint, TASK, text_tokens=16, chip=Chip(90, 1))
+    assert largest_difference(plain.rig, play(kernels, ticks, 1), play(plain, ticks, 1)) < 1e-4
