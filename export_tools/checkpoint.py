@@ -194,7 +194,10 @@ def _settings(config: PraxisConfig) -> PolicySettings:
         aspect_tolerance=variant.aspect_tol,
         rate_hz=float(config.model_config["chunking"].get("grid_hz", 15.0)),
         played_rows=config.n_action_steps,
-        max_context_chunks=config.max_context_chunks,
+        # LeRobot keeps no history when it plays only part of each chunk.
+        max_context_chunks=(
+            config.max_context_chunks if config.n_action_steps == config.chunk_size else 0
+        ),
         seed=config.seed,
         normalization=Normalization(
             action_q01=tuple(map(float, statistics["action_q01"])),

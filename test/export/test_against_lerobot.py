@@ -1,5 +1,6 @@
 """Exported CPU bundles against float32 LeRobot, from raw frames to absolute targets."""
 
+import json
 import shutil
 
 import numpy as np
@@ -99,6 +100,17 @@ def test_actions_follow_one_experts_weights(tiny_checkpoint, tmp_path, episode, 
     assert difference(actions, baseline) > VISIBLE
     expected = play(Reference(Checkpoint.open(folder), TASK), episode, 2)
     assert difference(actions, expected) < TOLERANCE
+
+
+def test_a_chunk_that_is_cut_short_is_always_a_cold_start(tiny_checkpoint, tmp_path):
+    folder = shutil.copytree(tiny_checkpoint, tmp_path / "checkpoint")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"n_action_steps": 12}))
+    checkpoint = Checkpoint.open(folder)
+    episode = open_episode(checkpoint.settings)
+    expected = play(Reference(checkpoint, TASK), episode, 3)  # the third has 24 ticks behind it
+    assert [len(chunk) for chunk in expected] == [12] * 3
+    assert difference(play(eager_player(checkpoint, TASK), episode, 3), expected) < TOLERANCE
 
 
 @pytest.mark.parametrize("rig", ["yam", "so101"])

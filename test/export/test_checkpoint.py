@@ -67,12 +67,12 @@ def test_vae_is_rounded_through_float16_as_in_lerobot(folder):
 
 
 def test_settings_are_the_checkpoints_own(folder):
-    changes = {"num_steps": 5, "t_shift": 8.0, "cfg_scale": 3.0, "n_action_steps": 12, "seed": 7}
+    changes = {"num_steps": 5, "t_shift": 8.0, "cfg_scale": 3.0, "seed": 7}
     edit_config(folder, lambda config: config.update(changes, max_context_chunks=3, device="cuda"))
     settings = Checkpoint.open(folder).settings
     sampler = settings.sampler
     assert (sampler.steps, sampler.time_shift, sampler.action_guidance) == (5, 8.0, 3.0)
-    assert (settings.played_rows, settings.seed, settings.max_context_chunks) == (12, 7, 3)
+    assert (settings.played_rows, settings.seed, settings.max_context_chunks) == (24, 7, 3)
     assert (settings.rig, settings.views) == ("droid", ("exterior", "wrist"))
 
 
