@@ -1,10 +1,10 @@
 """Turns a checkpoint's network into a bundle's programs, schedules and weight files."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,19 +12,25 @@ from tqdm import tqdm
 
 from export_tools.arrays import to_numpy, to_torch
 from export_tools.backends.compiler import compile_stages
+from export_tools.backends.tensorrt.engines import Builder
+from export_tools.check import device_for
 from export_tools.checkpoint import Checkpoint
 from export_tools.kernels.launch import Chip
 from export_tools.kernels.tiles import TILES
 from export_tools.model import text
-from export_tools.model.graph import Graph
+from export_tools.model.graph import Stage
 from export_tools.model.schedules import trace
 from export_tools.model.sizes import Read, Weights
 from export_tools.quantize import require_format
-from praxis_ros.bundle.manifest import Backend, Call, Gpu, Program
+from praxis_ros.bundle.manifest import Backend, Call, Gpu, Program, TensorRt
 from praxis_ros.bundle.weights import read_tensors
 from praxis_ros.bundle.writer import BundleWriter, EncodedTask
 from praxis_ros.errors import PraxisError
 
+if TYPE_CHECKING:
+    from export_tools.backends.tensorrt.pieces import OnnxProgram
+
+GPU_DTYPE = torch.bfloat16
 TEXT_PROJECTION_FILE = "weights/text_projection.safetensors"
 WRITERS = 3  # files being made, hashed and written at once
 
@@ -34,6 +40,7 @@ class Network(NamedTuple):
 
     precision: str
     gpu: Gpu | None
+    tensorrt: TensorRt | None
     programs: dict[str, Program]
     schedules: dict[str, tuple[Call, ...]]
     weight_files: tuple[str, ...]
@@ -46,7 +53,7 @@ def require_backend(backend: Backend, quantize: str | None = None) -> None:
         return
     if not torch.cuda.is_available():
         raise PraxisError(
-            "--backend cuda compiles for this machine's GPU, and PyTorch finds none. "
+            f"--backend {backend} compiles for this machine's GPU, and PyTorch finds none. "
             "Export on a machine with the robot's kind of GPU, or use --backend cpu."
         )
     if (capability := local_chip().capability) not in TILES:
@@ -58,7 +65,9 @@ def require_backend(backend: Backend, quantize: str | None = None) -> None:
     require_format(quantize, capability)
     for tool in ("nvcc", "g++"):
         if shutil.which(tool) is None:
-            raise PraxisError(f"--backend cuda needs {tool} on the PATH. Install it and try again.")
+            raise PraxisError(f"--backend {backend} needs {tool} on the PATH. Install it.")
+    if backend == "tensorrt":
+        Builder(_describe(local_chip()))  # finds a TensorRT that builds for this GPU
 
 
 def local_chip() -> Chip:
@@ -74,9 +83,17 @@ def build_network(
     quantize: str | None = None,
 ) -> Network:
     """Compiles the programs while it writes the weights."""
-    chip = local_chip() if backend == "cuda" else None
-    dtype, device = (torch.float32, "cpu") if chip is None else (torch.bfloat16, "cuda")
+    chip = None if backend == "cpu" else local_chip()
+    dtype, device = torch.float32 if chip is None else GPU_DTYPE, device_for(backend)
     graph = trace(checkpoint, dtype, chip, max_task_tokens, quantize)
+    stages, schedules, tensorrt = graph.stages, graph.schedules, None
+    programs: dict[str, Program] = {}
+    if backend == "tensorrt":  # first, while the GPU is idle: TensorRT times its kernels on it
+        from export_tools.backends.tensorrt.pieces import lower  # it needs onnx
+
+        models, stages, schedules = lower(graph)
+        builder = Builder(_describe(local_chip()))
+        programs, tensorrt = _add_engines(models, builder, writer), builder.tensorrt
     files = {f"weights/{group}.safetensors": make for group, make in graph.weight_groups()}
     blank = checkpoint.encode_text([checkpoint.blank_caption])[0]
 
@@ -93,7 +110,7 @@ def build_network(
             writes = [pool.submit(write, *job) for job in jobs.items()]
             for future in writes:
                 future.add_done_callback(lambda _: progress.update())
-            programs = _add_programs(graph, chip, writer)
+            programs |= _add_programs(stages, chip, writer)
             for future in writes:
                 future.result()
     finally:
@@ -102,8 +119,9 @@ def build_network(
     return Network(
         precision=str(dtype).removeprefix("torch.") + (f"+{quantize}" if quantize else ""),
         gpu=None if chip is None else _describe(chip),
+        tensorrt=tensorrt,
         programs=programs,
-        schedules={name: tuple(calls) for name, calls in graph.schedules.items()},
+        schedules={name: tuple(calls) for name, calls in schedules.items()},
         weight_files=tuple(files),
         text_projection_file=TEXT_PROJECTION_FILE,
     )
@@ -113,14 +131,27 @@ def _describe(chip: Chip) -> Gpu:
     return Gpu(name=torch.cuda.get_device_name(), compute_capability=chip.capability)
 
 
-def _add_programs(graph: Graph, chip: Chip | None, writer: BundleWriter) -> dict[str, Program]:
+def _add_engines(
+    models: Mapping[str, "OnnxProgram"], builder: Builder, writer: BundleWriter
+) -> dict[str, Program]:
     programs = {}
-    compiled = compile_stages(graph.stages, chip)
-    for name, folder in tqdm(compiled, "programs", len(graph.stages), unit="program", position=0):
+    for name, (model, inputs, outputs) in tqdm(models.items(), "engines", unit="engine"):
+        file = f"programs/{name}.engine"
+        shutil.copyfile(builder.engine(name, model), writer.path(file))
+        programs[name] = Program(runtime="tensorrt", file=file, inputs=inputs, outputs=outputs)
+    return programs
+
+
+def _add_programs(
+    stages: Mapping[str, Stage], chip: Chip | None, writer: BundleWriter
+) -> dict[str, Program]:
+    programs = {}
+    compiled = compile_stages(stages, chip)
+    for name, folder in tqdm(compiled, "programs", len(stages), unit="program", position=0):
         copies = {file.suffix: f"programs/{name}{file.suffix}" for file in folder.iterdir()}
         for file in folder.iterdir():
             shutil.copyfile(file, writer.path(copies[file.suffix]))
-        stage = graph.stages[name]
+        stage = stages[name]
         programs[name] = Program(
             file=copies[".pte"],
             data_file=copies.get(".ptd"),

@@ -14,7 +14,7 @@ from export_tools.checkpoint import Checkpoint
 from export_tools.compile import build_network, project_task, require_backend
 from export_tools.options import DEFAULT_TASK_TOKENS, MOST_TASK_TOKENS, clean_tasks
 from export_tools.quantize import BYTES_PER_WEIGHT
-from export_tools.self_test import own_tolerance, write_self_test
+from export_tools.self_test import write_self_test
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.bundle.manifest import Backend, Manifest
 from praxis_ros.bundle.writer import BundleWriter
@@ -55,6 +55,7 @@ def export_bundle(
             backend=backend,
             precision=network.precision,
             gpu=network.gpu,
+            tensorrt=network.tensorrt,
             origin=checkpoint.origin,
             policy=checkpoint.settings,
             check=None,
@@ -80,16 +81,17 @@ def _tested(
     tolerance: float | None,
 ) -> Manifest:
     """The manifest with its check and its self-test, which share one run of the bundle."""
-    with writer.preview(manifest) as folder:
-        actions = check.play(folder, manifest)
-    if checked:
+    own_actions = None
+    if checked or manifest.backend != "tensorrt":
+        with writer.preview(manifest) as folder:
+            own_actions = check.play(folder, manifest)
+    if checked and own_actions is not None:
         try:
-            result = check.check_bundle(actions, manifest, checkpoint, tolerance)
+            result = check.check_bundle(own_actions, manifest, checkpoint, tolerance)
             manifest = replace(manifest, check=result)
         except torch.OutOfMemoryError:
             _say("The bundle cannot be checked here: LeRobot ran out of GPU memory.")
-    test = write_self_test(writer, manifest, actions, "export", own_tolerance(manifest))
-    return replace(manifest, self_test=test)
+    return replace(manifest, self_test=write_self_test(writer, manifest, checkpoint, own_actions))
 
 
 def _task_capacity(wanted: int, longest: int) -> int:

@@ -7,7 +7,7 @@ from typing import get_args
 
 from export_tools import options
 from praxis_ros.bundle import lerobot_bundle
-from praxis_ros.bundle.manifest import Backend
+from praxis_ros.bundle.manifest import TENSORRT_STATUS, Backend
 from praxis_ros.bundle.writer import BundleWriter
 from praxis_ros.errors import PraxisError
 
@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--backend.type",
         type=_backend,
         metavar="|".join(get_args(Backend)),
-        help="default: cuda if there is a GPU, else cpu",
+        help=f"default: cuda if there is a GPU, else cpu. tensorrt is {TENSORRT_STATUS}",
     )
     parser.add_argument(
         "--quantize",

@@ -1,6 +1,7 @@
 """A bundle on disk, verified before anything reads it."""
 
 import os
+import shlex
 import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,7 +63,22 @@ class Bundle:
             notices.append(
                 "This bundle is unchecked: its export never compared its actions with LeRobot's."
             )
+        if self.manifest.tensorrt is not None:
+            notices.append(
+                f"The tensorrt backend is {self.manifest.tensorrt.status}. "
+                "Compare this bundle with a cuda one (`praxis compare`) before it moves an arm."
+            )
         return notices
+
+    def export_command(self) -> str:
+        """The line that builds this bundle again, beside it."""
+        manifest = self.manifest
+        words = ["praxis", "export", manifest.origin.checkpoint, "--output", f"{self.path}-rebuilt"]
+        words += [f"--task={task.text}" for task in manifest.tasks]
+        words += ["--backend", manifest.backend, "--max-task-tokens", str(manifest.max_task_tokens)]
+        if quantize := manifest.precision.partition("+")[2]:
+            words += ["--quantize", quantize]
+        return shlex.join(words)
 
     def require_gpu(self, compute_capability: int, name: str) -> None:
         """Refuse a GPU that cannot run the programs. `compute_capability` is major * 10 + minor."""
@@ -71,8 +87,8 @@ class Bundle:
             raise PraxisError(
                 f"the bundle {self.path} was compiled for another GPU: {built_for.name} (compute "
                 f"capability {built_for.compute_capability / 10}), and this one is {name} "
-                f"({compute_capability / 10}). Run `praxis export --backend cuda` on this kind "
-                "of GPU."
+                f"({compute_capability / 10}). Rebuild it on this kind of GPU: "
+                + self.export_command()
             )
 
     def _verify_sizes(self) -> None:

@@ -30,6 +30,7 @@ def summarize(bundle: Bundle) -> dict[str, Any]:
         "backend": manifest.backend,
         "precision": manifest.precision,
         "gpu": to_builtins(manifest.gpu),
+        "tensorrt": to_builtins(manifest.tensorrt),
         "origin": to_builtins(manifest.origin),
         "check": to_builtins(manifest.check),
         "self_test": to_builtins(manifest.self_test),
@@ -49,6 +50,8 @@ def describe(bundle: Bundle) -> str:
     backend = f"{manifest.backend}, {manifest.precision}"
     if gpu := manifest.gpu:
         backend += f", for {gpu.name} (compute capability {gpu.compute_capability / 10})"
+    if built := manifest.tensorrt:
+        backend += f", by {built.package} {built.version}"
     check = "never compared with LeRobot"
     if result := manifest.check:
         check = (
@@ -58,7 +61,7 @@ def describe(bundle: Bundle) -> str:
         )
     self_test = "none"
     if test := manifest.self_test:
-        source = "LeRobot's actions" if test.reference == "lerobot" else "its actions at export"
+        source = "PyTorch's actions" if test.reference == "pytorch" else "its actions at export"
         self_test = (
             f"each load replays {test.chunks} chunks, and must be within {test.tolerance:.2g} "
             f"(mean) of {source}"

@@ -15,7 +15,7 @@ MAX_BYTES = 16 << 20
 BACKENDS = {
     "executorch_xnnpack": "cpu",
     "executorch_cuda": "cuda",
-    "executorch_tensorrt": "cuda",
+    "executorch_tensorrt": "tensorrt",
 }
 
 

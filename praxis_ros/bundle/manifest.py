@@ -7,7 +7,7 @@ from msgspec import Struct
 FORMAT_VERSION = 1
 TENSORRT_STATUS = "built, never run on hardware"
 
-Backend = Literal["cpu", "cuda"]
+Backend = Literal["cpu", "cuda", "tensorrt"]
 DType = Literal["float32", "bfloat16", "float16", "int32", "uint8"]
 
 
@@ -92,7 +92,7 @@ class SelfTest(Record, frozen=True, kw_only=True):
     file: str
     task: str
     chunks: int
-    reference: Literal["export", "lerobot"]  # whose actions: the bundle's own, or LeRobot's
+    reference: Literal["export", "pytorch"]  # the bundle's own actions then, or PyTorch's
     tolerance: float  # of the mean difference over the action range
 
 

@@ -118,6 +118,11 @@ def _check_consistency(manifest: Manifest) -> None:
             f"task {task.text!r} has {task.tokens} tokens, not 1 to {manifest.max_task_tokens}",
         )
     _require(manifest.backend == "cpu" or manifest.gpu is not None, "it names no GPU")
+    has_engines = any(program.runtime == "tensorrt" for program in manifest.programs.values())
+    _require(
+        (manifest.backend == "tensorrt") == (manifest.tensorrt is not None) == has_engines,
+        "its backend, its programs and its TensorRT version do not go together",
+    )
 
     statistics = manifest.policy.normalization
     width = len(statistics.action_q01)

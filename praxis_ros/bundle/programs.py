@@ -8,7 +8,7 @@ from praxis_ros.errors import PraxisError
 
 
 def load_methods(bundle: Bundle) -> dict[str, Any]:
-    """Each program's `forward` method."""
+    """The `forward` method of each program that is not an engine."""
     try:
         with torch_hidden():
             from executorch.runtime import Runtime
@@ -22,6 +22,8 @@ def load_methods(bundle: Bundle) -> dict[str, Any]:
 
     methods = {}
     for name, program in bundle.manifest.programs.items():
+        if program.runtime != "executorch":
+            continue
         data = None if program.data_file is None else bundle.path / program.data_file
         try:
             loaded = runtime.load_program(bundle.path / program.file, data_path=data)

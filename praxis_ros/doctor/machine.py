@@ -7,6 +7,7 @@ from pathlib import Path
 
 from praxis_ros.bundle import gpu
 from praxis_ros.bundle.cuda_runner import weight_bytes
+from praxis_ros.bundle.engines import import_tensorrt
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.bundle.programs import load_methods
 from praxis_ros.doctor.findings import Finding, error, from_message, ok, warning
@@ -34,7 +35,7 @@ def check_machine(bundle: Bundle | None) -> Iterator[Finding]:
     for notice in bundle.notices():
         yield warning("bundle", notice, "For a real arm, export a real checkpoint with its check")
     try:
-        if manifest.backend == "cuda":
+        if manifest.backend != "cpu":
             found = gpu.find_gpu()
             bundle.require_gpu(found.compute_capability, found.name)
             yield ok("gpu", f"{found.name} is the kind that the bundle was compiled for")
@@ -50,6 +51,12 @@ def check_machine(bundle: Bundle | None) -> Iterator[Finding]:
         yield ok("packages", f"ExecuTorch loads all {len(load_methods(bundle))} programs")
     except PraxisError as failure:
         yield from_message("packages", failure, "Install ExecuTorch 1.6")
+    if built := manifest.tensorrt:
+        try:
+            import_tensorrt(bundle)
+            yield ok("packages", f"{built.package} {built.version} is what built the engines")
+        except PraxisError as failure:
+            yield from_message("packages", failure, "Export the bundle again on this machine")
 
 
 def available_memory() -> int:

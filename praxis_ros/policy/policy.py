@@ -11,6 +11,7 @@ from praxis_ros.bundle.cuda_runner import CudaRunner
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.bundle.interpreter import Interpreter
 from praxis_ros.bundle.network import Network, history_ticks
+from praxis_ros.bundle.tensorrt_runner import TensorRtRunner
 from praxis_ros.bundle.weights import read_tensors
 from praxis_ros.policy.canvas import Canvas
 from praxis_ros.policy.canvas_cuda import CudaCanvas
@@ -32,8 +33,9 @@ class Policy(Player):
         self.bundle = bundle
         task = bundle.task(task).text  # refused before the weights are read
         manifest = bundle.manifest
-        on_gpu = manifest.backend == "cuda"
-        runner = CudaRunner(bundle) if on_gpu else CpuRunner(bundle)
+        on_gpu = manifest.backend != "cpu"
+        gpu_runner = TensorRtRunner if manifest.backend == "tensorrt" else CudaRunner
+        runner = gpu_runner(bundle) if on_gpu else CpuRunner(bundle)
         canvas = CudaCanvas(manifest.policy) if on_gpu else Canvas(manifest.policy)
         network = Network(Interpreter(runner, manifest.schedules, runner.weights))
         super().__init__(manifest.policy, network, canvas.compose)

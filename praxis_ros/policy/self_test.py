@@ -32,7 +32,7 @@ def run_self_test(player: Player, bundle: Bundle, test: SelfTest) -> None:
     error = float(player.rig.errors(np.concatenate(chunks), stored[ACTIONS]).mean())
     if error <= test.tolerance:
         return
-    source = "LeRobot's" if test.reference == "lerobot" else "those it gave at export"
+    source = "PyTorch's" if test.reference == "pytorch" else "those it gave at export"
     found = (
         f"differ from {source} by {error:.3g} of the action range on average, and the limit is "
         f"{test.tolerance:.3g}"

@@ -47,7 +47,12 @@ def write_their_bundle(folder, config=None, encoding="utf-8", **changes):
 
 
 @pytest.mark.parametrize(
-    ("theirs", "ours"), [("executorch_xnnpack", "cpu"), ("executorch_cuda", "cuda")]
+    ("theirs", "ours"),
+    [
+        ("executorch_xnnpack", "cpu"),
+        ("executorch_cuda", "cuda"),
+        ("executorch_tensorrt", "tensorrt"),
+    ],
 )
 @pytest.mark.parametrize("weights", ["=true", "=True", " false", ""])
 def test_the_recipes_line_means_the_same_as_ours(understood, theirs, ours, weights):

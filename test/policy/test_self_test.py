@@ -79,4 +79,4 @@ def test_a_damaged_episode_is_named_as_damage(bundle, tmp_path):
 def test_the_limit_follows_the_measured_rounding(bundle, precision, mean_error, expected):
     check = mean_error and replace(bundle.manifest.check, mean_error=mean_error)
     manifest = replace(bundle.manifest, precision=precision, check=check)
-    assert self_test.own_tolerance(manifest) == expected
+    assert self_test.tolerance_for(manifest) == expected
