@@ -22,8 +22,8 @@ from std_msgs.msg import Float64
 from export_tools.demo.arm import SimulatedArm
 from export_tools.demo.cameras import SimulatedCamera
 from praxis_ros.inputs import SECOND
+from praxis_ros.inputs.memory import reuse_frame_memory
 from praxis_ros.inputs.transforms import to_transform
-from praxis_ros.ros.tuning import reuse_frame_memory
 
 PARTS = ("arm", "exterior", "wrist")
 PHYSICS_HZ = 30

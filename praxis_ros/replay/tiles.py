@@ -19,6 +19,7 @@ from functools import cache, partial
 from praxis_ros.bundle.manifest import PolicySettings
 from praxis_ros.errors import PraxisError
 from praxis_ros.inputs import Frame
+from praxis_ros.inputs.memory import reuse_frame_memory
 from praxis_ros.policy.canvas import Canvas
 from praxis_ros.replay import tile_worker
 from praxis_ros.replay.sources import Moment
@@ -85,6 +86,7 @@ class TileProcess:
 
 
 def with_tiles(moments: Iterable[Moment], policy: PolicySettings) -> Iterator[Moment]:
+    reuse_frame_memory()
     views, canvas = policy.views, Canvas(policy)
 
     def with_jobs() -> Iterator[tuple[Moment, Job | None]]:
