@@ -15,8 +15,8 @@ class Board(NamedTuple):
 BOARDS = {"Jetson Thor": Board(2070, 273), "DGX Spark": Board(1000, 273)}
 # Dense products run at half the sparse rate, and at half again for each doubling of the bits.
 SHARE_OF_RATE = {"nvfp4": 1 / 2, "fp8": 1 / 4, "bfloat16": 1 / 8}
-# The share of its published rates at which an H200 runs our bfloat16 chunk, counted the same way.
-EFFICIENCY = 0.55
+# Counted the same way, an H200's published rates give our bfloat16 DROID chunk 66 ms. It takes 131.
+EFFICIENCY = 0.5
 
 
 def floor_ms(costs: Iterable["Cost"], board: Board) -> float:
