@@ -15,7 +15,7 @@ RECIPE_OUTPUT = "outputs/export/praxis"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "A lerobot-export line works as it is: the second spellings are that tool's."
+    parser.epilog = "The spellings with a dot or an underscore are those of lerobot-export."
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument(
         "checkpoint",
@@ -56,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=options.tolerance,
         metavar="T",
         help="allowed error against float32 LeRobot, as a fraction of the action range: the "
-        "largest error on cpu (default 0.001), the mean on cuda (default: twice bfloat16 "
+        "largest error on cpu (default 0.001), the mean on a GPU (default: twice bfloat16 "
         "LeRobot's); with --quantize always the mean, and the default grows by what that costs",
     )
     check.add_argument(

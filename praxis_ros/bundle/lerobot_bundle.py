@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -54,4 +55,5 @@ def _text(content: dict[str, Any], key: str) -> str | None:
     """The value, if it is text that can stand on one line of a terminal."""
     value = content.get(key)
     text = value.strip() if isinstance(value, str) else ""
-    return text if text and text.isprintable() else None
+    unsafe = any(unicodedata.category(letter) in ("Cc", "Cs") for letter in text)
+    return None if unsafe else text or None

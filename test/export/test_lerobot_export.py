@@ -11,7 +11,7 @@ from praxis_ros import Policy
 from praxis_ros.cli import main
 from praxis_ros.errors import PraxisError
 
-TASK = "-put Zoë's $cup; in the bowl"
+TASK = "-put Zoë's $cup; in\u00a0the bowl"
 
 
 @pytest.fixture
