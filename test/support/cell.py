@@ -1,12 +1,12 @@
 """A robot cell without ROS: cameras and an obedient arm around the real inputs and controller."""
 
 import numpy as np
+from support import messages
+from support.fake_policy import FakePolicy
 
 from praxis_ros.control import PERIOD, Controller, LocalInference
 from praxis_ros.inputs import Inputs, resolve_at_root
 from praxis_ros.settings import make_settings
-from support import messages
-from support.fake_policy import FakePolicy
 
 START = 1_700_000_000 * 10**9
 RIG_VALUES = {

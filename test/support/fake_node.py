@@ -4,11 +4,12 @@ import os
 import sys
 import time
 
+from support.fake_policy import FakePolicy
+
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.errors import PraxisError
 from praxis_ros.rigs import get_rig
 from praxis_ros.ros import main, worker
-from support.fake_policy import FakePolicy
 
 WORKER = "support.fake_node"
 

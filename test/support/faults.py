@@ -10,11 +10,11 @@ from collections import deque
 from types import SimpleNamespace as Message
 
 import numpy as np
+from support import messages
+from support.cell import START, cell_settings
 
 from praxis_ros.control import PERIOD, Controller, InferenceError, Phase, Result
 from praxis_ros.inputs import Inputs
-from support import messages
-from support.cell import START, cell_settings
 
 SECOND = 10**9
 # Short limits keep the runs short.
@@ -164,7 +164,9 @@ class Run:
                 stamp += 3600 * SECOND
             message = self.message(topic, stamp)
             self.in_transit.append((self.now + delay, self.now, topic, message))
-            if self.active("reorder") and self.random.random() < 0.3:  # a stale copy, delivered last
+            if (
+                self.active("reorder") and self.random.random() < 0.3
+            ):  # a stale copy, delivered last
                 self.in_transit.append((self.now + 6 * PERIOD - 1, self.now, topic, message))
 
     def deliver(self):

@@ -15,14 +15,14 @@ import rclpy
 from rclpy.executors import SingleThreadedExecutor
 from rclpy.parameter import Parameter
 from rclpy.qos import QoSProfile
+from support.cell import Cell, cell_settings
+from support.manifests import policy_settings, write_bundle
 
 from praxis_ros.inputs import Kind
 from praxis_ros.inputs.transforms import to_transform
 from praxis_ros.rigs import pose
 from praxis_ros.ros.interfaces import interface
 from praxis_ros.settings import dump_settings
-from support.cell import Cell, cell_settings
-from support.manifests import policy_settings, write_bundle
 
 TESTS = Path(__file__).parents[1]
 DOMAIN = 60 + os.getpid() % 40
@@ -210,13 +210,17 @@ class Graph:
 
     def set_parameter(self, name, value):
         change = Parameter(name, value=value).to_parameter_msg()
-        answer = self.call("set_parameters", "rcl_interfaces/srv/SetParameters", parameters=[change])
+        answer = self.call(
+            "set_parameters", "rcl_interfaces/srv/SetParameters", parameters=[change]
+        )
         return answer.results[0]
 
     def transition(self, label):
         transition = interface("lifecycle_msgs/msg/Transition")
         change = transition(id=getattr(transition, f"TRANSITION_{label.upper()}"))
-        return self.call("change_state", "lifecycle_msgs/srv/ChangeState", transition=change).success
+        return self.call(
+            "change_state", "lifecycle_msgs/srv/ChangeState", transition=change
+        ).success
 
     def lifecycle_state(self):
         return self.call("get_state", "lifecycle_msgs/srv/GetState").current_state.label
