@@ -125,7 +125,6 @@ def fp8_matmul_kernel(
     PROGRAMS: tl.constexpr,
     GATED: tl.constexpr,
     FLATTEN: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     # A tile takes columns from both halves of a matrix, which if gated are the gates and values.
     ACROSS: tl.constexpr = OUTPUTS // (2 * HALF)
@@ -134,18 +133,14 @@ def fp8_matmul_kernel(
         expert = tl.load(tile_experts + 1 + tile // ACROSS)
         row = tile // ACROSS * TILE_ROWS
         column = tile % ACROSS * HALF
-        if EARLY:
-            scale = tl.load(x_scales + row + tl.arange(0, TILE_ROWS)[:, None])
-            weight_scale = tl.load(weight_scales + expert)
         total = tl.zeros((TILE_ROWS, 2 * HALF), tl.float32)
         for start in range(0, INPUTS, TILE_DEPTH):
             block = e4m3_x.load([row, start]).to(tl.float8e4nv, bitcast=True)
             weights = e4m3_weight.load([2 * expert, column, start]).reshape(2 * HALF, TILE_DEPTH)
             total = tl.dot(block, weights.to(tl.float8e4nv, bitcast=True).T, total)
 
-        if not EARLY:
-            scale = tl.load(x_scales + row + tl.arange(0, TILE_ROWS)[:, None])
-            weight_scale = tl.load(weight_scales + expert)
+        scale = tl.load(x_scales + row + tl.arange(0, TILE_ROWS)[:, None])
+        weight_scale = tl.load(weight_scales + expert)
         scale *= weight_scale
         first, second = total.reshape(TILE_ROWS, 2, HALF).permute(0, 2, 1).split()
         if GATED:
@@ -184,7 +179,6 @@ def matmul(
         TILE_DEPTH=depth,
         PROGRAMS=programs,
         GATED=gated,
-        FLATTEN=tile.resident > 0 and not getattr(tile, "option", 0) & 1,
-        EARLY=bool(getattr(tile, "option", 0) & 2),
+        FLATTEN=tile.resident > 0,
     )
     return out

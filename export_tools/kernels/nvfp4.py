@@ -29,7 +29,8 @@ from export_tools.kernels.norm import modulate, modulated
 BLOCK = 16  # values under one E4M3 scale
 GROUP = 64  # values that `in_register_order` permutes among themselves
 LARGEST = 6.0 * 448.0
-UNPACK = {"STEP": 64, "STEPS": 8, "warps": 4}
+UNPACK_STEP = 64  # blocks; with 4 warps, a thread stores 16 bytes at a time
+UNPACK_STEPS = 8
 
 
 class Nvfp4(NamedTuple):
@@ -283,7 +284,8 @@ def _unpack_with_kernel(x: Nvfp4, dtype: torch.dtype) -> Tensor:
     blocks = x.block_scales.numel()
     launch(
         nvfp4_unpack_kernel,
-        (ceil_div(blocks, UNPACK["STEP"] * UNPACK["STEPS"]),),
+        (ceil_div(blocks, UNPACK_STEP * UNPACK_STEPS),),
+        warps=4,
         stages=1,
         codes=x.codes,
         block_scales=x.block_scales,
@@ -291,7 +293,8 @@ def _unpack_with_kernel(x: Nvfp4, dtype: torch.dtype) -> Tensor:
         out=out,
         BLOCKS=blocks,
         BLOCKS_A_SCALE=blocks // x.scale.numel(),
-        **UNPACK,
+        STEP=UNPACK_STEP,
+        STEPS=UNPACK_STEPS,
     )
     return out
 

@@ -165,7 +165,7 @@ def matmul(
         GROUPED=tile_experts is not None,
         DECODED=isinstance(x, Decoded),
         BLOCK_SCALED=_has_block_scaled_cores(),
-        FLATTEN=tile.resident > 0 and not getattr(tile, "option", 0) & 1,
+        FLATTEN=tile.resident > 0,
     )
     return out
 
