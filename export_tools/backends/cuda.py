@@ -55,7 +55,7 @@ def _split_wide_blocks() -> None:
 
 
 def _adapt_to_older_torch() -> None:
-    """Two of ExecuTorch's helpers reach into PyTorch 2.15. One is a cache that halves the time."""
+    """Two of ExecuTorch's helpers reach into PyTorch 2.15. One is a cache, replaced here."""
     cuda_backend._pass_float_scalars_to_triton_as_floats = contextlib.nullcontext
     cuda_backend.triton_mutation_cache.enabled = contextlib.nullcontext
     module: Any = triton_kernel_wrap
