@@ -7,6 +7,8 @@ import pytest
 
 # Read when Triton is imported: without a GPU, the kernels run in its interpreter.
 os.environ.setdefault("TRITON_INTERPRET", "0" if Path("/dev/nvidiactl").exists() else "1")
+# Idle OpenMP threads would spin on the core that the other test worker needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 @pytest.fixture(scope="session")
