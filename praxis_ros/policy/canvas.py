@@ -36,10 +36,12 @@ class Canvas:
     def tiles(self, frames: Sequence[Image]) -> list[Image]:
         """The tile of each view. A frame of the tile's size is returned itself, not a copy."""
         self.check_frames(frames)
-        return [
-            frame if frame.shape[:2] == self._tile else self._resizer(frame.shape[:2])(frame)
-            for frame in frames
-        ]
+        return [self.tile(frame) for frame in frames]
+
+    def tile(self, frame: Image) -> Image:
+        """One frame's tile, which is the same for every view."""
+        _check_frame(frame, "camera's")
+        return frame if frame.shape[:2] == self._tile else self._resizer(frame.shape[:2])(frame)
 
     def tile_plans(self, shapes: Sequence[Sequence[int]]) -> list[TilePlan]:
         """What `compose` does to frames of these shapes, (height, width, ...), as data."""

@@ -12,18 +12,15 @@ operations, and scaled camera images hold many such ties. So the order is part o
 3. The result is rounded to the nearest integer, halves to even. It is always within 0 to 255.
 """
 
-from threading import Lock
 from typing import NamedTuple
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from praxis_ros.policy.resize_estimate import Estimator
+
 Image = NDArray[np.uint8]
 
-# OpenBLAS starts threads for a matrix product with more multiplications than this, and they then
-# spin on cores that the robot needs.
-_SINGLE_THREAD_PRODUCT = 1 << 18
 _EXACT_TAPS_AT_ONCE = 1 << 18  # bounds the memory for an image that is all ties
 
 
@@ -90,39 +87,22 @@ class Resizer:
 
     def __init__(self, plan: TilePlan) -> None:
         self.plan = plan
-        rows, columns = plan
-        self._crop = slice(int(columns.indices.min()), int(columns.indices.max()) + 1)
-        self._row_bands = _bands(rows, 3 * (self._crop.stop - self._crop.start))
-        self._column_bands = _bands(
-            columns._replace(indices=columns.indices - np.int32(self._crop.start)),
-            3 * len(rows.indices),
-        )
+        self._estimator = Estimator(*((axis.indices, axis.weights) for axis in plan))
         # In either order, a pass of n taps errs by at most n + 1 half steps of a float32 below 256.
-        taps = rows.indices.shape[1] + columns.indices.shape[1]
+        taps = plan.rows.indices.shape[1] + plan.columns.indices.shape[1]
         self._tie_margin = 2 * (taps + 2) * 2.0**-17
-        # Kept between calls: faulting in fresh pages would take twice as long as the arithmetic.
-        height, width = len(rows.indices), len(columns.indices)
-        self._short = np.empty((height, self._crop.stop - self._crop.start, 3), np.float32)
-        self._turned = np.empty((self._short.shape[1], height, 3), np.float32)
-        self._values, self._rounded = np.empty((2, width, height, 3), np.float32)
-        self._buffers_in_use = Lock()
 
     def __call__(self, frame: Image) -> Image:
         """(height, width, 3) uint8 -> the tile."""
-        with self._buffers_in_use:
-            # In the other order than PyTorch: a pass over whole rows is quick and shrinks the data.
-            _apply_bands(self._row_bands, frame[:, self._crop], self._short)
-            cv2.transpose(self._short, self._turned)
-            values, rounded = self._values, self._rounded
-            _apply_bands(self._column_bands, self._turned, values)
-            values -= np.rint(values, out=rounded)
-            ties = np.flatnonzero(np.abs(values, out=values) >= 0.5 - self._tie_margin)
-            tile = np.asarray(cv2.transpose(rounded.astype(np.uint8)), dtype=np.uint8)
-
+        # Where both ends of the margin round to the same byte, so does PyTorch's value.
+        tile, highest = self._estimator.bounds(frame, self._tie_margin)
+        ties = np.flatnonzero(tile != highest)
+        if len(ties):
+            frame = np.ascontiguousarray(frame)
         step = _EXACT_TAPS_AT_ONCE // self.plan.rows.indices.shape[1]
         step = max(step // self.plan.columns.indices.shape[1], 1)
         for start in range(0, len(ties), step):
-            x, y, channel = np.unravel_index(ties[start : start + step], values.shape)
+            y, x, channel = np.unravel_index(ties[start : start + step], tile.shape)
             tile[y, x, channel] = np.rint(self._exact(frame, y, x, channel))
         return tile
 
@@ -130,55 +110,22 @@ class Resizer:
         self, frame: Image, y: NDArray[np.intp], x: NDArray[np.intp], channel: NDArray[np.intp]
     ) -> NDArray[np.float32]:
         rows, columns = self.plan
-        # (column taps, row taps, values)
-        patches = frame[rows.indices[y].T[None], columns.indices[x].T[:, None], channel]
-        return _sum_taps(_sum_taps(patches.astype(np.float32), columns, x), rows, y)
-
-
-class _Band(NamedTuple):
-    """A few neighbouring outputs, as a dense matrix over the inputs that they read."""
-
-    outputs: slice
-    inputs: slice
-    matrix: NDArray[np.float32]
-
-
-def _bands(plan: AxisPlan, line_length: int) -> list[_Band]:
-    count, taps = plan.indices.shape
-    stride = np.ptp(plan.indices) / count
-    size = 8
-    while size > 1 and size * (size * stride + taps) * line_length > _SINGLE_THREAD_PRODUCT:
-        size -= 1
-    bands = []
-    for start in range(0, count, size):
-        outputs = slice(start, min(start + size, count))
-        indices = plan.indices[outputs]
-        inputs = slice(int(indices.min()), int(indices.max()) + 1)
-        matrix = np.zeros((len(indices), inputs.stop - inputs.start), np.float32)
-        cells = np.arange(len(indices))[:, None], indices - inputs.start
-        np.add.at(matrix, cells, plan.weights[outputs])
-        bands.append(_Band(outputs, inputs, matrix))
-    return bands
-
-
-def _apply_bands(
-    bands: list[_Band], image: Image | NDArray[np.float32], result: NDArray[np.float32]
-) -> None:
-    """Resize the first axis. Bytes become floats one band at a time, which stays in the cache."""
-    result = result.reshape(len(result), -1)
-    for outputs, inputs, matrix in bands:
-        lines = np.ascontiguousarray(image[inputs], dtype=np.float32)
-        np.matmul(matrix, lines.reshape(len(lines), -1), out=result[outputs])
+        row_starts = rows.indices.T.take(y, axis=1) * np.intp(3 * frame.shape[1])
+        within_row = 3 * columns.indices.T.take(x, axis=1) + channel
+        patches = frame.take(row_starts + within_row[:, None])  # (column taps, row taps, values)
+        return _sum_taps(_sum_taps(patches, columns, x), rows, y)
 
 
 def _sum_taps(
-    values: NDArray[np.float32], plan: AxisPlan, outputs: NDArray[np.intp]
+    values: Image | NDArray[np.float32], plan: AxisPlan, outputs: NDArray[np.intp]
 ) -> NDArray[np.float32]:
     """(taps, ..., outputs) -> (..., outputs)."""
-    weights, fused = plan.weights[outputs].T, plan.fused[outputs].T
-    total: NDArray[np.float32] = values[0] * weights[0]
-    for tap in range(1, len(values)):
-        product = values[tap].astype(np.float64) * weights[tap]  # exact: it stands in for an FMA
-        product = np.where(fused[tap], product, product.astype(np.float32))
+    shape = (len(values), *[1] * (values.ndim - 2), len(outputs))
+    weights = plan.weights.T.take(outputs, axis=1).reshape(shape)
+    fused = plan.fused.T.take(outputs, axis=1).reshape(shape)
+    exact = values * weights.astype(np.float64)  # added unrounded, it stands in for an FMA
+    rounded = exact.astype(np.float32)
+    total: NDArray[np.float32] = rounded[0]
+    for product in np.where(fused, exact, rounded)[1:]:
         total = (total + product).astype(np.float32)
     return total

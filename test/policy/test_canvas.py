@@ -9,6 +9,7 @@ from support.manifests import TILES, policy_settings
 
 from praxis_ros.errors import PraxisError
 from praxis_ros.policy.canvas import Canvas
+from praxis_ros.policy.resize import Resizer, TilePlan, plan_axis
 from praxis_ros.rigs import RIGS
 
 pytestmark = pytest.mark.skipif(
@@ -136,8 +137,7 @@ def test_memory_layout_does_not_matter():
     np.testing.assert_array_equal(strided, packed)
 
 
-@pytest.mark.parametrize("changes", [{}, PLAIN], ids=["antialiased", "plain"])
-def test_the_plans_and_the_documented_order_give_the_canvas(changes):
+def in_the_documented_order(frame, plan):
     def one_pass(image, plan):
         values, weights = image[plan.indices], plan.weights[..., None, None]
         total = values[:, 0] * weights[:, 0]
@@ -147,14 +147,38 @@ def test_the_plans_and_the_documented_order_give_the_canvas(changes):
             total = np.where(plan.fused[:, tap, None, None], fused, plain)
         return total.swapaxes(0, 1)
 
+    narrow = one_pass(frame.swapaxes(0, 1).astype(np.float32), plan.columns)
+    return np.rint(one_pass(narrow, plan.rows)).swapaxes(0, 1)
+
+
+@pytest.mark.parametrize("changes", [{}, PLAIN], ids=["antialiased", "plain"])
+def test_the_plans_and_the_documented_order_give_the_canvas(changes):
     settings = policy_settings(**changes)
     canvas = Canvas(settings)
     for sizes in [(720, 1280), (192, 320)], [(settings.tile_height, 416), (480, 640)]:
         frames = [random_frames(size, 1)[0] for size in sizes]
         plans = canvas.tile_plans([frame.shape for frame in frames])
         for frame, plan, tile in zip(frames, plans, canvas.tiles(frames), strict=True):
-            narrow = one_pass(frame.swapaxes(0, 1).astype(np.float32), plan.columns)
-            np.testing.assert_array_equal(np.rint(one_pass(narrow, plan.rows)).swapaxes(0, 1), tile)
+            np.testing.assert_array_equal(in_the_documented_order(frame, plan), tile)
+
+
+def test_any_plan_gives_the_bytes_of_the_documented_order():
+    random = np.random.default_rng(2)
+
+    def axis(antialias):
+        source, target = (int(np.exp(random.uniform(0, top))) for top in (6.5, 5))
+        margin, first = random.integers(0, 9), random.integers(0, target // 4 + 1)
+        plan = plan_axis(source, target, antialias).window(margin, first, target - 2 * first)
+        return source + 2 * margin, plan
+
+    for number in range(150):
+        (height, rows), (width, columns) = axis(number % 3 > 0), axis(number % 3 > 0)
+        resizer = Resizer(TilePlan(rows, columns))
+        noise = random.integers(0, 256, (height, width, 3), np.uint8)
+        for frame in (noise, noise | 254):  # the second is full of ties, where errors are largest
+            tile = resizer(frame)
+            np.testing.assert_array_equal(tile, in_the_documented_order(frame, resizer.plan))
+            assert tile.flags.c_contiguous
 
 
 @pytest.mark.parametrize(
