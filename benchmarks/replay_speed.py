@@ -1,6 +1,6 @@
 """Replay's speed and memory on a bag and on one ten times as long.
 
-    python benchmarks/replay_speed.py --data DIR [--form mcap|sqlite3|jpeg] [--bundle DIR]
+    python benchmarks/replay_speed.py --data DIR [--form mcap|sqlite3|jpeg|zstd] [--bundle DIR]
 
 The bag has two 1280x720 cameras at 30 Hz, filled from the DROID episode under DIR, and joints at
 1 kHz. A raw bag takes 220 MB a second of the temporary folder. Without a bundle, a stand-in policy
@@ -28,6 +28,13 @@ from support.browser import open_page  # noqa: E402
 from support.manifests import write_bundle  # noqa: E402
 
 CAMERA_HZ, JOINT_HZ, DISTINCT_FRAMES = 30, 1000, 16
+# encoding, storage, compression
+FORMS = {
+    "mcap": ("bgra8", "mcap", "none"),
+    "sqlite3": ("bgra8", "sqlite3", "none"),
+    "jpeg": ("jpeg", "mcap", "none"),
+    "zstd": ("bgra8", "mcap", "storage"),
+}
 # `praxis`, then its peak memory in KiB. getrusage would include this script's own.
 MEASURED = """
 import re, sys
@@ -42,9 +49,13 @@ sys.exit(status)
 """
 
 
-def messages(rows, seconds, encoding, size):
+def messages(rows, seconds, encoding, size, grain=0.0):
+    random = np.random.default_rng(0)
+
     def camera(view):
         stills = [cv2.resize(row[0][view], size) for row in rows[:: len(rows) // DISTINCT_FRAMES]]
+        noisy = (still + random.normal(0, grain, (*still.shape[:2], 1)) for still in stills)
+        stills = [still.round().clip(0, 255).astype(np.uint8) for still in noisy]
         images = [bags.image(still, 0, encoding) for still in stills]
         for number in range(round(seconds * CAMERA_HZ)):
             now = bags.START_NS + number * 10**9 // CAMERA_HZ
@@ -79,6 +90,7 @@ def measure(bundle, bag, output):
         "times_real_time_without_inference": round(summary["duration_s"] / own_seconds, 1),
         "processor_s": round(processor, 1),
         "peak_memory_mib": int(printed.split()[-1]) // 1024,
+        "bag_mb": sum(file.stat().st_size for file in bag.iterdir()) // 10**6,
         "report_mb": round(report.stat().st_size / 1e6, 2),
         "browser_start_to_screenshot_s": round(time.perf_counter() - started, 1),
         "load_average": round(os.getloadavg()[0], 1),
@@ -90,16 +102,17 @@ def main():
     parser.add_argument("--bundle", type=Path)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--seconds", type=float, default=6.0, help="of the shorter bag")
-    parser.add_argument("--form", choices=("mcap", "sqlite3", "jpeg"), default="mcap")
+    parser.add_argument("--form", choices=FORMS, default="mcap")
     parser.add_argument("--width", type=int, default=1280)
+    parser.add_argument("--grain", type=float, default=0.0, help="sensor noise, in grey levels")
     arguments = parser.parse_args()
     rows = bags.droid_rows(arguments.data)
-    encoding, storage = ("jpeg", "mcap") if arguments.form == "jpeg" else ("bgra8", arguments.form)
+    encoding, storage, compression = FORMS[arguments.form]
     size = (arguments.width, arguments.width * 9 // 16)
     for seconds in (arguments.seconds, 10 * arguments.seconds):
         with tempfile.TemporaryDirectory() as folder:
-            stream = messages(rows, seconds, encoding, size)
-            bag = bags.write_bag(Path(folder, "bag"), stream, storage)
+            stream = messages(rows, seconds, encoding, size, arguments.grain)
+            bag = bags.write_bag(Path(folder, "bag"), stream, storage, compression)
             os.sync()
             print(json.dumps(measure(arguments.bundle, bag, Path(folder, "output"))), flush=True)
 

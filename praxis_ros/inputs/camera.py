@@ -1,5 +1,6 @@
 """One camera: its newest message, decoded when a tick asks for it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ GLANCE = 4099  # a prime, so the bytes compared first are spread over all rows a
 class CameraInput:
     def __init__(self, topic: str) -> None:
         self.topic = topic
+        self.decode: Callable[[Any], Frame] = decode_image  # replay's works ahead of the ticks
         self.clear()
 
     def clear(self) -> None:
@@ -32,7 +34,7 @@ class CameraInput:
             if newest.message is not self._decoded:
                 if self._decoded is None or not _same_pixels(newest.message, self._decoded):
                     self._changed = newest.arrival
-                    self._frame = decode_image(newest.message)
+                    self._frame = self.decode(newest.message)
                 self._decoded = newest.message
         except PraxisError as error:
             raise PraxisError(f"{self.topic}: {error}") from None

@@ -31,7 +31,9 @@ ENCODINGS: dict[str, tuple[int, int | None]] = {
 }
 DEPTH = re.compile(r"16uc1|16sc1|32fc1|64fc1|mono16|compresseddepth")
 PNG_START, JPEG_START, JPEG_END = b"\x89PNG\r\n\x1a\n", b"\xff\xd8", b"\xff\xd9"
+JPEG_SCAN = b"\xff\xda"
 JPEG_FRAME_MARKERS = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+READ_AS_RGB: Any = getattr(cv2, "IMREAD_COLOR_RGB", None)  # from OpenCV 4.11; saves a pass
 
 
 def decode_image(message: Any) -> Frame:
@@ -88,11 +90,12 @@ def _decode_compressed(message: Any) -> Frame:
         raise PraxisError("this is a raw Bayer mosaic. Use the camera's debayered colour topic")
     data = bytes(message.data)
     _check_size(*_declared_size(data, message.format))
-    flags = cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION
+    is_rgb = READ_AS_RGB is not None and data.startswith(JPEG_START)
+    flags = (READ_AS_RGB if is_rgb else cv2.IMREAD_COLOR) | cv2.IMREAD_IGNORE_ORIENTATION
     pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
     if pixels is None:
         raise PraxisError("the compressed image is damaged. Check the camera's driver")
-    return np.asarray(cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB), np.uint8)
+    return np.asarray(pixels if is_rgb else cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB), np.uint8)
 
 
 def _declared_size(data: bytes, format_name: str) -> tuple[int, int]:
@@ -103,7 +106,8 @@ def _declared_size(data: bytes, format_name: str) -> tuple[int, int]:
             _refuse_depth("mono16")
         return height, width
     # OpenCV fills the rest of a JPEG that was cut short with grey, so look for its end.
-    if data.startswith(JPEG_START) and data.rfind(JPEG_END) > data.rfind(b"\xff\xda"):
+    end = data.rfind(JPEG_END) if data.startswith(JPEG_START) else -1
+    if end >= 0 and data.find(JPEG_SCAN, end) < 0:
         at = 2
         while at + 9 < len(data) and data[at] == 0xFF:
             if data[at + 1] in JPEG_FRAME_MARKERS:

@@ -12,6 +12,7 @@ from praxis_ros.bundle.folder import Bundle
 from praxis_ros.control import PERIOD, RATE_HZ, Cause, Controller, Stop, Tick
 from praxis_ros.errors import PraxisError
 from praxis_ros.inputs import SECOND
+from praxis_ros.inputs.memory import reuse_frame_memory
 from praxis_ros.replay.bags import Bag
 from praxis_ros.replay.recording import Recording, is_recording
 from praxis_ros.replay.sources import OTHER_CLOCK_FIX, BagSource, Moment, recorded_moments, resolver
@@ -90,11 +91,11 @@ class Feed:
 
     def moments(self, bundle: Bundle) -> Iterator[Moment]:
         """From the start, with frames at the size of this bundle's tiles."""
+        reuse_frame_memory()
         if self.recording is None:
             self._reading = self._source()
-            moments = self._reading.moments()
-        else:
-            moments = recorded_moments(self.recording, follow_tasks="task" not in self.changed)
+            return self._reading.moments(bundle.manifest.policy)
+        moments = recorded_moments(self.recording, follow_tasks="task" not in self.changed)
         return with_tiles(moments, bundle.manifest.policy)
 
     def watch(self, ticks: Iterable[Tick], controller: Controller, label: str) -> Iterator[Tick]:

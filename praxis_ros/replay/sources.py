@@ -1,15 +1,19 @@
 """The ticks that a bag or a recording gives to a controller that runs freely."""
 
 import difflib
+from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from contextlib import closing
+from typing import Any, NamedTuple, TypeGuard
 
+from praxis_ros.bundle.manifest import PolicySettings
 from praxis_ros.control import PERIOD
 from praxis_ros.errors import PraxisError
 from praxis_ros.inputs import SECOND, Inputs, Kind, Reading, resolve_at_root
 from praxis_ros.replay.bags import Bag, Message, RawMessage, Topic
 from praxis_ros.replay.journal import Call
 from praxis_ros.replay.recording import Recording
+from praxis_ros.replay.tiles import IMAGES_AHEAD, Tiler
 from praxis_ros.settings import Settings
 
 # After this much silence every input is stale whatever the config says, and ticks skip ahead.
@@ -17,6 +21,7 @@ LONGEST_SILENCE = 6 * SECOND
 STAMP_END = 12  # bytes of a serialised message
 MAX_LAYOUTS = 16
 MAX_WAITING = 256  # messages
+EVENTS_AHEAD = 1024  # bounds the reading ahead while no image comes
 MAX_LISTED_TOPICS = 12
 OTHER_CLOCK_FIX = (
     "If the bag has /clock, set use_sim_time; if it was converted or recorded a second time, "
@@ -32,6 +37,8 @@ SETTING_FOR = {
     Kind.DESCRIPTION: "the arm's pose.description_topic or pose.urdf",
     Kind.STOP: "guard.stop_topic",
 }
+
+type Event = Message | int  # a message to receive, or the time of a tick
 
 
 class Moment(NamedTuple):
@@ -98,10 +105,32 @@ class BagSource:
                 f"`praxis doctor --bag BAG --draft YAML` drafts one that does.{''.join(problems)}"
             )
 
-    def moments(self) -> Iterator[Moment]:
+    def moments(self, policy: PolicySettings | None = None) -> Iterator[Moment]:
+        """With a policy, the frames are its tiles."""
         messages = timed_messages(self._bag, self.inputs.topics, self._use_sim_time)
         required = [name for name, kind in self.inputs.topics.items() if not kind.optional]
-        return tick_through(messages, self.inputs, required, self._bag.decode, self._queue)
+        events = _events(messages, required, self._bag.decode, self._queue)
+        return _moments(events if policy is None else self._tiled(events, policy), self.inputs)
+
+    def _tiled(self, events: Iterable[Event], policy: PolicySettings) -> Iterator[Event]:
+        """The same events, read ahead so that their images are worked on in the meantime."""
+        ahead: deque[Event] = deque()
+        images = 0  # among them
+
+        def is_image(event: Event) -> TypeGuard[Message]:
+            return isinstance(event, Message) and self.inputs.topics[event.topic] is Kind.IMAGE
+
+        with closing(Tiler(policy)) as tiler:
+            for camera in self.inputs.cameras.values():
+                camera.decode = tiler.tile
+            for event in events:
+                if is_image(event):
+                    event, images = event._replace(value=tiler.expect(event.value)), images + 1
+                ahead.append(event)
+                while images > IMAGES_AHEAD or len(ahead) > EVENTS_AHEAD:
+                    images -= is_image(ahead[0])
+                    yield ahead.popleft()
+            yield from ahead
 
     def _queue(self, raw: RawMessage) -> Hashable:
         """As in the node, a tick takes one image a camera and one `JointState` a list of names."""
@@ -151,12 +180,29 @@ def tick_through[Item: (Message, RawMessage)](
 
     Of the messages for which `queue` gives the same key, only the last before a tick is decoded.
     """
+    return _moments(_events(messages, required, decode, queue), inputs)
+
+
+def _moments(events: Iterable[Event], inputs: Inputs) -> Iterator[Moment]:
+    for event in events:
+        if isinstance(event, int):
+            yield Moment(event, inputs.read(event))
+        else:
+            inputs.receive(event.topic, event.value, event.time_ns)
+
+
+def _events[Item: (Message, RawMessage)](
+    messages: Iterable[Item],
+    required: Collection[str],
+    decode: Callable[[Item], Any],
+    queue: Callable[[Item], Hashable],
+) -> Iterator[Event]:
     waiting: dict[Hashable, Item] = {}  # in order of arrival
 
-    def deliver() -> None:
+    def deliver() -> Iterator[Message]:
         for item in waiting.values():
             if (value := decode(item)) is not None:
-                inputs.receive(item.topic, value, item.time_ns)
+                yield Message(item.time_ns, item.topic, value)
         waiting.clear()
 
     unheard = set(required)
@@ -167,21 +213,21 @@ def tick_through[Item: (Message, RawMessage)](
         if due is not None and time < last:
             due = time
         while due is not None and due < time:
-            deliver()
-            yield Moment(due, inputs.read(due))
+            yield from deliver()
+            yield due
             due = due + PERIOD if due - last < LONGEST_SILENCE else time
         last = time
         key = queue(item) or number
         waiting.pop(key, None)
         waiting[key] = item
         if len(waiting) > MAX_WAITING:
-            deliver()
+            yield from deliver()
         unheard.discard(item.topic)
         if due is None and not unheard:
             due = time
-    deliver()
+    yield from deliver()
     if due is not None and due - last < PERIOD // 2:
-        yield Moment(due, inputs.read(due))
+        yield due
 
 
 def recorded_moments(recording: Recording, *, follow_tasks: bool) -> Iterator[Moment]:

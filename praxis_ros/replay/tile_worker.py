@@ -1,39 +1,39 @@
-"""The process behind `tiles.TileProcess`: it replaces the frames in a slot with their tiles."""
+"""The process behind `tile_process.TileProcess`: it replaces a slot's image with its tile."""
 
-import math
 import mmap
 import os
 import pickle
 import sys
-from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from types import SimpleNamespace
 
 import cv2
-import numpy as np
 
+from praxis_ros.errors import PraxisError
+from praxis_ros.inputs.images import decode_image
+from praxis_ros.inputs.memory import reuse_frame_memory
 from praxis_ros.policy.canvas import Canvas
-from praxis_ros.policy.resize import Image
 
-
-def arrays(memory: mmap.mmap, offset: int, shapes: Sequence[Sequence[int]]) -> Iterator[Image]:
-    """Images of these shapes, one after the other from `offset`."""
-    for shape in shapes:
-        yield np.ndarray(shape, np.uint8, memory, offset)
-        offset += math.prod(shape)
+# It writes one byte when it has started, and one for each request.
+READY, DONE, REFUSED = b"r", b".", b"!"
 
 
 def main() -> None:
     cv2.setNumThreads(1)
-    memory = mmap.mmap(int(sys.argv[1]), 0)
+    reuse_frame_memory()
+    memory = memoryview(mmap.mmap(int(sys.argv[1]), 0))
     with suppress(EOFError, BrokenPipeError):
         canvas = Canvas(pickle.load(sys.stdin.buffer))
+        answer = READY
         while True:
-            offset, shapes = pickle.load(sys.stdin.buffer)
-            tiles = [tile.copy() for tile in canvas.tiles(list(arrays(memory, offset, shapes)))]
-            places = arrays(memory, offset, [tile.shape for tile in tiles])
-            for place, tile in zip(places, tiles, strict=True):
-                place[...] = tile
-            os.write(sys.stdout.fileno(), b".")
+            os.write(sys.stdout.fileno(), answer)
+            offset, size, fields = pickle.load(sys.stdin.buffer)
+            message = SimpleNamespace(data=memory[offset : offset + size], **fields)
+            try:
+                tile = canvas.tile(decode_image(message)).tobytes()
+                memory[offset : offset + len(tile)], answer = tile, DONE
+            except PraxisError:
+                answer = REFUSED
 
 
 if __name__ == "__main__":

@@ -1,120 +1,104 @@
-"""Reads and resizes a few ticks ahead of the controller. The policy takes tiles as they are.
-
-Large frames are resized in a second process. A resize is hundreds of short NumPy calls, and on a
-thread, passing the interpreter's lock back and forth between them costs more than the work.
-"""
+"""Turns a bag's images into tiles a few ticks ahead, on two cores. A policy takes tiles as is."""
 
 import dataclasses
-import mmap
-import os
-import pickle
-import subprocess
-import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
-from functools import cache, partial
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 from praxis_ros.bundle.manifest import PolicySettings
 from praxis_ros.errors import PraxisError
-from praxis_ros.inputs import Frame
-from praxis_ros.inputs.memory import reuse_frame_memory
+from praxis_ros.inputs import Frame, decode_image
 from praxis_ros.policy.canvas import Canvas
-from praxis_ros.replay import tile_worker
-from praxis_ros.replay.sources import Moment
+from praxis_ros.replay.tile_process import TileProcess
 
-TICKS_AHEAD = 4
-SLOTS = TICKS_AHEAD + 2
-WORTH_A_PROCESS = 1 << 20  # bytes of one tick's frames
+if TYPE_CHECKING:
+    from praxis_ros.replay.sources import Moment
 
-Job = Callable[[], list[Frame]]
+IMAGES_AHEAD = 8
+WORTH_A_PROCESS = 1 << 19  # bytes of a decoded frame
 
 
-class TileProcess:
-    """Jobs share a ring of slots, so they must be finished in order and before it comes round."""
+class PendingImage:
+    """An image message, with all of its fields, whose tile may be made before it is asked for."""
 
-    def __init__(self, policy: PolicySettings, frame_bytes: int) -> None:
-        self._tile_shapes = [(policy.tile_height, policy.tile_width, 3)] * len(policy.views)
-        self.slot_bytes = max(
-            frame_bytes, 3 * policy.tile_height * policy.tile_width * len(policy.views)
-        )
-        self._jobs = 0
-        descriptor = os.memfd_create("praxis-tiles")
-        try:
-            os.ftruncate(descriptor, SLOTS * self.slot_bytes)
-            self._memory = mmap.mmap(descriptor, 0)
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", tile_worker.__name__, str(descriptor)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                bufsize=0,
-                pass_fds=[descriptor],
-                start_new_session=True,  # Ctrl-C is ours to handle; it ends with its input
-            )
-        finally:
-            os.close(descriptor)
-        self._send(policy)
+    def __init__(self, message: Any) -> None:
+        self.message = message
+        self.outcome: Frame | PraxisError | None = None
 
-    def submit(self, frames: list[Frame], fallback: Job) -> Job:
-        offset, self._jobs = self._jobs % SLOTS * self.slot_bytes, self._jobs + 1
-        shapes = [frame.shape for frame in frames]
-        for place, frame in zip(
-            tile_worker.arrays(self._memory, offset, shapes), frames, strict=True
-        ):
-            place[...] = frame
-        self._send((offset, shapes))
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.message, name)
 
-        def finish() -> list[Frame]:
-            assert self._process.stdout is not None
-            if not self._process.stdout.read(1):  # it has died
-                return fallback()
-            return [
-                tile.copy() for tile in tile_worker.arrays(self._memory, offset, self._tile_shapes)
-            ]
 
-        return finish
+class Tiler:
+    """The second process is kept supplied. Rather than wait for it, this one takes an image too."""
+
+    def __init__(self, policy: PolicySettings) -> None:
+        self._policy, self._canvas = policy, Canvas(policy)
+        self._process: TileProcess | None = None
+        # No tick asks for a frozen or an overtaken image, so the oldest must drop out unasked.
+        self._waiting: deque[PendingImage] = deque(maxlen=2 * IMAGES_AHEAD)
+        self._sent: deque[PendingImage] = deque()
+
+    def expect(self, message: Any) -> PendingImage:
+        """Begin on an image that `tile` will probably be asked for."""
+        image = PendingImage(message)
+        self._waiting.append(image)
+        self._exchange()
+        return image
+
+    def tile(self, image: PendingImage) -> Frame:
+        """Raises what `decode_image` would. A frame that the policy will refuse is left whole."""
+        self._exchange()
+        while image.outcome is None:
+            if image not in self._sent:
+                if image in self._waiting:
+                    self._waiting.remove(image)
+                self._make(image)
+            elif self._waiting:
+                self._make(self._waiting.popleft())
+            else:
+                self._receive()
+            self._exchange()
+        if isinstance(image.outcome, PraxisError):
+            raise PraxisError(*image.outcome.args)
+        return image.outcome
 
     def close(self) -> None:
-        with self._process:
-            self._process.kill()
+        if self._process is not None:
+            self._process.close()
 
-    def _send(self, request: object) -> None:
-        assert self._process.stdin is not None
-        with suppress(BrokenPipeError):
-            self._process.stdin.write(pickle.dumps(request))
+    def _exchange(self) -> None:
+        if (process := self._process) is None:
+            return
+        while self._sent and process.has_answer():
+            self._receive()
+        while self._waiting and process.accepts(self._waiting[0].message):
+            self._sent.append(self._waiting.popleft())
+            process.submit(self._sent[-1].message)
+
+    def _receive(self) -> None:
+        assert self._process is not None
+        self._sent.popleft().outcome = self._process.receive()
+
+    def _make(self, image: PendingImage) -> None:
+        try:
+            image.outcome = frame = decode_image(image.message)
+        except PraxisError as error:
+            image.outcome = PraxisError(*error.args)  # without a traceback, which holds the image
+            return
+        if self._process is None and frame.nbytes > WORTH_A_PROCESS:
+            self._process = TileProcess(self._policy)
+        with suppress(PraxisError):
+            image.outcome = self._canvas.tile(frame)
 
 
-def with_tiles(moments: Iterable[Moment], policy: PolicySettings) -> Iterator[Moment]:
-    reuse_frame_memory()
-    views, canvas = policy.views, Canvas(policy)
-
-    def with_jobs() -> Iterator[tuple[Moment, Job | None]]:
-        process: TileProcess | None = None
-        last: list[Frame] = []
-        job: Job | None = None
-        for moment in moments:
-            frames = [moment.reading.frames[v] for v in views if v in moment.reading.frames]
-            if list(map(id, frames)) != list(map(id, last)):
-                last, job = frames, None
-                with suppress(PraxisError):  # the policy will refuse such frames itself
-                    canvas.check_frames(frames)
-                    job, size = partial(canvas.tiles, frames), sum(f.nbytes for f in frames)
-                    if process is None and size > WORTH_A_PROCESS:
-                        process = TileProcess(policy, size)
-                        resources.callback(process.close)
-                    if process is not None and size <= process.slot_bytes:
-                        job = process.submit(frames, fallback=job)
-                    job = cache(job)
-            yield moment, job
-
-    with ExitStack() as resources, ThreadPoolExecutor(1) as reader:
-        jobs = with_jobs()
-        ahead = deque(reader.submit(lambda: next(jobs, None)) for _ in range(TICKS_AHEAD))
-        while (found := ahead.popleft().result()) is not None:
-            ahead.append(reader.submit(lambda: next(jobs, None)))
-            moment, job = found
-            if job is not None:
-                frames = dict(zip(views, job(), strict=True))
-                moment = moment._replace(reading=dataclasses.replace(moment.reading, frames=frames))
-            yield moment
+def with_tiles(moments: Iterable["Moment"], policy: PolicySettings) -> Iterator["Moment"]:
+    """For frames that are decoded already: resized once, for both the policy and the report."""
+    canvas = Canvas(policy)
+    for moment in moments:
+        frames = moment.reading.frames
+        with suppress(PraxisError):  # the policy will refuse such frames itself
+            tiles = canvas.tiles([frames[view] for view in policy.views if view in frames])
+            frames = dict(zip(policy.views, tiles, strict=True))
+        yield moment._replace(reading=dataclasses.replace(moment.reading, frames=frames))

@@ -49,6 +49,15 @@ def test_the_format_string_never_swaps_channels(name, error, source):
     assert np.abs(decode_image(message).astype(int) - RED).max() <= error
 
 
+@pytest.mark.parametrize("channels", [slice(None), 0], ids=["colour", "grey"])
+def test_a_jpeg_has_the_same_bytes_with_an_older_opencv(monkeypatch, channels):
+    pixels = np.random.default_rng(0).integers(0, 256, (37, 53, 3), np.uint8)[..., channels]
+    message = compressed(0, encode(".jpg", pixels), "jpeg")
+    expected = decode_image(message)
+    monkeypatch.setattr(images, "READ_AS_RGB", None)
+    np.testing.assert_array_equal(decode_image(message), expected, strict=True)
+
+
 def changed(message, **fields):
     vars(message).update(fields)
     return message

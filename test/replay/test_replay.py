@@ -13,7 +13,6 @@ from support.replay import ChecksumPolicy, actions_of, praxis, small_bundle, sum
 
 from praxis_ros import Policy
 from praxis_ros.control import PERIOD
-from praxis_ros.replay import tiles
 from praxis_ros.replay.bags import Bag
 
 CONFIG = Path(__file__).parents[2] / "config"
@@ -166,26 +165,6 @@ def test_joints_split_over_messages_of_one_size_all_arrive(tmp_path, bag, replay
 
     parts = write_bag(tmp_path / "parts", split())
     assert np.array_equal(actions_of(replay(parts)), actions_of(replay(bag)))
-
-
-@pytest.mark.parametrize("helper", ["works", "dies"])
-def test_resizing_in_a_second_process_changes_nothing(tmp_path, replay, monkeypatch, helper):
-    rows = [*made_up_rows(30, (90, 160)), *made_up_rows(9, (180, 320)), *made_up_rows(9, (32, 64))]
-    bag = write_bag(tmp_path / "bag", episode_messages(rows))
-    expected = actions_of(replay(bag))
-    submit, processes = tiles.TileProcess.submit, []
-
-    def watched(self, frames, fallback):
-        processes.append(self._process)
-        if helper == "dies" and len(processes) == 15:
-            self._process.kill()
-        return submit(self, frames, fallback if helper == "dies" else pytest.fail)
-
-    monkeypatch.setattr(tiles, "WORTH_A_PROCESS", 0)
-    monkeypatch.setattr(tiles.TileProcess, "submit", watched)
-    assert np.array_equal(actions_of(replay(bag)), expected)
-    assert len(processes) == 39  # the largest frames do not fit its slots
-    assert processes[0].poll() is not None
 
 
 def test_a_year_of_silence_takes_no_time(tmp_path, replay):

@@ -63,7 +63,7 @@ def joint_state(names, positions, time_ns):
 
 
 def write_bag(path, messages, storage="mcap", compression="none"):
-    """`messages` gives (time in ns, topic, message). `compression`: none, file or message."""
+    """`messages` gives (ns, topic, message). `compression`: none, file, message or storage."""
     writer = Writer(path, version=9, storage_plugin=StoragePlugin[storage.upper()])
     writer.set_compression(CompressionMode[compression.upper()], CompressionFormat.ZSTD)
     connections = {}

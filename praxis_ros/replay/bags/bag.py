@@ -159,4 +159,4 @@ def _decode(topic: Topic, data: bytes | memoryview) -> Any:
         if zstandard.frame_content_size(data) > MAX_MESSAGE_BYTES:
             raise ValueError("too large")
         data = zstandard.decompress(data, MAX_MESSAGE_BYTES)
-    return typestore().deserialize_cdr(data, topic.type)
+    return typestore().deserialize_cdr(memoryview(data), topic.type)  # it would copy `bytes`

@@ -127,15 +127,18 @@ class SqliteFile:
 
 
 class _Rows:
-    """A connection that stays open for as long as a message may still be read through it."""
+    """Connections that stay open for as long as a message may still be read through them."""
 
     def __init__(self, path: Path) -> None:
-        self.database = _connect(path)
+        self.database, self._blobs = _connect(path), _connect(path)
         weakref.finalize(self, self.database.close)
+        weakref.finalize(self, self._blobs.close)
+        # An image's pages are read once. With few buffers, they pass through the processor's cache.
+        self._blobs.execute("PRAGMA cache_size=16")
 
     def read(self, row: int) -> bytes:
         try:
-            with self.database.blobopen("messages", "data", row, readonly=True) as blob:
+            with self._blobs.blobopen("messages", "data", row, readonly=True) as blob:
                 return blob.read()
         except sqlite3.DatabaseError as error:
             raise ValueError(error) from error

@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options.keep_freed_memory()
+    options.tune_process()
     first, second = Bundle.open(arguments.bundle), Bundle.open(arguments.against)
     feed = Feed(Bag(arguments.bag), first, options.read_choices(arguments))
     thresholds = {measure: getattr(arguments, measure) for measure in THRESHOLDS}

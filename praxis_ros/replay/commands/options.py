@@ -1,15 +1,16 @@
 """Options that `replay`, `compare` and `doctor` share."""
 
 import argparse
-import ctypes
 import math
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+import cv2
 import yaml
 
 from praxis_ros.errors import PraxisError
+from praxis_ros.inputs.memory import reuse_frame_memory
 from praxis_ros.replay.feed import Choices
 
 
@@ -58,11 +59,12 @@ def not_negative(text: str) -> float:
 
 
 def keep_freed_memory() -> None:
-    """glibc hands each freed frame back to the kernel, and faulting in the next is slow."""
-    trim_threshold, mmap_threshold = -1, -3  # mallopt's names
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(trim_threshold, 128 << 20)
-        mallopt(mmap_threshold, 32 << 20)
+    reuse_frame_memory()
+
+
+def tune_process() -> None:
+    keep_freed_memory()
+    cv2.setNumThreads(1)  # its idle threads would spin on the core of the resizing process
 
 
 def print_warnings(warnings: Iterable[str]) -> None:

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options.keep_freed_memory()
+    options.tune_process()
     bundle = Bundle.open(arguments.bundle)
     options.print_warnings(bundle.notices())
     feed = Feed(Bag(arguments.bag), bundle, options.read_choices(arguments))
