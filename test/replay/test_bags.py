@@ -2,6 +2,7 @@ import random
 import shutil
 import sqlite3
 import tracemalloc
+from contextlib import closing
 
 import mcap.writer
 import numpy as np
@@ -11,6 +12,8 @@ from support.bags import START_NS, fingerprint, image, text, write_bag
 from praxis_ros.errors import PraxisError
 from praxis_ros.replay.bags import Bag
 from praxis_ros.replay.bags.bag import typestore
+from praxis_ros.replay.bags.sqlite_pages import Pages
+from praxis_ros.replay.bags.storage import RawMessage, merge_by_time
 
 STORAGES = {"mcap": "*.mcap", "sqlite3": "*.db3"}
 
@@ -187,6 +190,47 @@ def test_a_sqlite_file_cut_anywhere_gives_its_whole_messages(tmp_path, length):
         assert "cut short" in warnings[0]
 
 
+@pytest.mark.parametrize("page_size", [512, 4096, 65536])
+def test_rows_read_from_the_pages_are_those_that_sqlite_gives(tmp_path, page_size):
+    dice, path = random.Random(page_size), tmp_path / "a.db3"
+    with closing(sqlite3.connect(path)) as database:
+        database.execute(f"PRAGMA page_size={page_size}")
+        database.execute("CREATE TABLE messages(id INTEGER PRIMARY KEY, topic_id, timestamp, data)")
+        for _ in range(3):  # freed pages are used again, which scatters the chains
+            database.execute("DELETE FROM messages WHERE id % 3 = 0")
+            for number in range(200):
+                size = dice.randrange(dice.choices([200, 3 * page_size, 600_000], [20, 9, 1])[0])
+                row = (START_NS + number, dice.randbytes(size))
+                database.execute("INSERT INTO messages VALUES (NULL, 1, ?, ?)", row)
+        database.commit()
+        rows = dict(database.execute("SELECT id, data FROM messages"))
+        [[root]] = database.execute("SELECT rootpage FROM sqlite_master")
+    with path.open("rb") as file:
+        pages = Pages(file)
+        for row in range(max(rows) + 2):
+            cell = pages.find(root, row)
+            assert (cell and bytes(pages.data(cell))) == rows.get(row)
+
+
+def test_large_messages_are_read_from_a_table_with_another_column(tmp_path):
+    [file] = write_bag(tmp_path / "a", words(count=3, length=80000), "sqlite3").glob("*.db3")
+    with closing(sqlite3.connect(file)) as database:
+        database.executescript("ALTER TABLE messages ADD note; UPDATE messages SET note = x'0102'")
+    assert read(file) == (expected(count=3, length=80000), [])
+
+
+def test_merging_is_a_stable_sort():
+    dice = random.Random(4)
+    for _ in range(300):
+        starts = sorted(dice.randrange(20) for _ in range(dice.randrange(6)))
+        parts = [
+            sorted(RawMessage(start + dice.randrange(8), str(rank), b"") for _ in range(start % 7))
+            for rank, start in enumerate(starts)
+        ]
+        merged = merge_by_time(zip(starts, map(iter, parts), strict=True))
+        assert list(merged) == sorted(message for part in parts for message in part)
+
+
 def test_messages_left_in_a_write_ahead_log_are_read_and_the_log_is_untouched(tmp_path):
     [file] = write_bag(tmp_path / "live", words(count=10), "sqlite3").glob("*.db3")
     database = sqlite3.connect(file)
@@ -222,17 +266,19 @@ def test_random_damage_gives_messages_or_a_clear_error(tmp_path, storage, compre
     assert readable or compression == "file"
 
 
-@pytest.mark.parametrize("storage", STORAGES)
-def test_memory_does_not_grow_with_the_bag(tmp_path, storage):
+@pytest.mark.parametrize(
+    ("storage", "compression"), [("mcap", "none"), ("mcap", "storage"), ("sqlite3", "none")]
+)
+def test_memory_does_not_grow_with_the_bag(tmp_path, storage, compression):
     frame = np.zeros((240, 320, 3), np.uint8)
     frames = ((START_NS + tick, "/camera", image(frame, START_NS)) for tick in range(200))
-    path = write_bag(tmp_path / "bag", frames, storage)  # 46 MB
+    path = write_bag(tmp_path / "bag", frames, storage, compression)  # 46 MB
     tracemalloc.start()
     count = sum(1 for _ in Bag(path).messages(["/camera"]))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == 200
-    assert peak < 6e6
+    assert peak < (6e6 if compression == "none" else 12e6)  # some chunks are unpacked in advance
 
 
 def test_paths_that_are_no_bag_say_what_to_give(tmp_path):

@@ -32,7 +32,7 @@ class ChecksumPolicy:
     def observe(self, frames, state):
         canvas = self._canvas.compose([frames[view] for view in self.settings.views])
         self._state = np.array(state, float)
-        self._checksum = zlib.crc32(canvas.tobytes() + self._state.tobytes(), self._checksum)
+        self._checksum = zlib.crc32(self._state, zlib.crc32(canvas, self._checksum))
         self._ticks += 1
 
     def predict(self):

@@ -24,6 +24,7 @@ from mcap.exceptions import McapError
 from mcap.opcode import Opcode
 from mcap.records import Channel, Schema, Statistics
 
+from praxis_ros.replay.bags.background import Job, in_background
 from praxis_ros.replay.bags.storage import (
     LARGE_BYTES,
     Contents,
@@ -42,6 +43,7 @@ CHUNK = struct.Struct("<QQQII")  # start, end, unpacked size, CRC, length of the
 MESSAGE = struct.Struct("<HIQQ")  # channel, sequence, log time, publish time
 PLAIN_CHUNK_HEADER = RECORD.size + CHUNK.size + 8  # up to the records, without compression
 MAX_CHUNK_BYTES = 1 << 30
+MAX_BYTES_AHEAD = 64 << 20  # of a chunk that is unpacked before its turn
 LOOSE_BLOCK_BYTES = 1 << 20  # messages outside chunks are read in runs of about this size
 DAMAGE = (struct.error, McapError, ValueError, zstandard.ZstdError, RuntimeError)
 
@@ -87,17 +89,18 @@ class McapFile:
         names = {key: absolute_topic(channel.topic) for key, channel in self._channels.items()}
         wanted = {key: name for key, name in names.items() if name in topics}
 
-        def block(offset: int, length: int) -> Iterator[RawMessage]:
+        def block(offset: int, length: int, unpack: Job[memoryview]) -> Iterator[RawMessage]:
             found = [
                 RawMessage(time_ns, wanted[channel], data)
-                for channel, time_ns, data in self._read_block(read, offset, length)
+                for channel, time_ns, data in self._read_block(read, offset, length, unpack)
                 if channel in wanted
             ]
             yield from sorted(found, key=lambda message: message.time_ns)
 
         read, blocks = _reader(path), self._block_table()
         in_order = (blocks[row].tolist() for row in np.argsort(blocks[:, 0], kind="stable"))
-        return merge_by_time((start, block(at, size)) for start, at, size in in_order)
+        begun = in_background(in_order, lambda row: _unpack_job(read, *row[1:]))
+        return merge_by_time((start, block(at, size, job)) for (start, at, size), job in begun)
 
     def _block_table(self) -> np.ndarray:
         return np.frombuffer(self._blocks, np.uint64).reshape(-1, 3)
@@ -154,7 +157,7 @@ class McapFile:
             self._statistics = Statistics.read(stream)
 
     def _read_block(
-        self, read: Read, offset: int, length: int
+        self, read: Read, offset: int, length: int, unpack: Job[memoryview] = None
     ) -> Iterator[tuple[int, int, Payload]]:
         """The channel, time and payload of each whole message in a block."""
         try:
@@ -166,7 +169,7 @@ class McapFile:
                 if CHUNK.unpack_from(head, RECORD.size)[3:] == (0, 0):  # no CRC, no compression
                     position += PLAIN_CHUNK_HEADER
                 else:
-                    records = _unpack_chunk(memoryview(read(offset, length))[RECORD.size :])
+                    records = unpack() if unpack else _unpack_chunk(read, offset, length)
                     position, end, on_disk = 0, len(records), False
             # Large images on disk are stepped over, and read only if a tick asks for them.
             window, start = memoryview(b"") if on_disk else records, 0
@@ -206,8 +209,20 @@ def _reader(path: Path) -> Read:
     return read
 
 
-def _unpack_chunk(body: memoryview) -> memoryview:
+def _unpack_job(read: Read, offset: int, length: int) -> Job[memoryview]:
+    """For a chunk that is compressed or has a CRC, and is small enough to be held in advance."""
+    head = read(offset, min(length, PLAIN_CHUNK_HEADER))
+    if len(head) < PLAIN_CHUNK_HEADER or head[0] != Opcode.CHUNK:
+        return None
+    _, _, size, crc, name_length = CHUNK.unpack_from(head, RECORD.size)
+    if not (crc or name_length) or max(size, length) > MAX_BYTES_AHEAD:
+        return None
+    return partial(_unpack_chunk, read, offset, length)
+
+
+def _unpack_chunk(read: Read, offset: int, length: int) -> memoryview:
     """A chunk's records; of a chunk that is cut short, as many bytes as can be recovered."""
+    body = memoryview(read(offset, length))[RECORD.size :]
     _, _, size, crc, name_length = CHUNK.unpack_from(body)
     name_end = CHUNK.size + name_length
     compression = bytes(body[CHUNK.size : name_end])

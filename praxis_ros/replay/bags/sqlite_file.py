@@ -2,10 +2,11 @@
 
 import shutil
 import sqlite3
+import struct
 import tempfile
 import weakref
 from collections.abc import Collection, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -127,18 +128,25 @@ class SqliteFile:
 
 
 class _Rows:
-    """Connections that stay open for as long as a message may still be read through them."""
+    """A database that stays open for as long as a message may still be read through it."""
 
     def __init__(self, path: Path) -> None:
-        self.database, self._blobs = _connect(path), _connect(path)
+        self.database = _connect(path)
         weakref.finalize(self, self.database.close)
-        weakref.finalize(self, self._blobs.close)
-        # An image's pages are read once. With few buffers, they pass through the processor's cache.
-        self._blobs.execute("PRAGMA cache_size=16")
+        file = path.open("rb")
+        weakref.finalize(self, file.close)
+        self._pages = Pages(file)
+        query = "SELECT rootpage FROM sqlite_master WHERE type = 'table' AND name = 'messages'"
+        self._root = (self.database.execute(query).fetchone() or [0])[0]
 
-    def read(self, row: int) -> bytes:
+    def read(self, row: int) -> bytes | memoryview:
+        # SQLite has the last word on a table with other columns, and on damage.
+        with suppress(ValueError, IndexError, struct.error):
+            cell = self._pages.find(self._root, row)
+            if cell is not None and (data := self._pages.data(cell)) is not None:
+                return data
         try:
-            with self._blobs.blobopen("messages", "data", row, readonly=True) as blob:
+            with self.database.blobopen("messages", "data", row, readonly=True) as blob:
                 return blob.read()
         except sqlite3.DatabaseError as error:
             raise ValueError(error) from error

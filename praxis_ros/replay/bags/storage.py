@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 Warn = Callable[[str], None]
 # A message of LARGE_BYTES or more may come as a function that reads it, or raises ValueError.
-Payload = bytes | memoryview | Callable[[], bytes]
+Payload = bytes | memoryview | Callable[[], bytes | memoryview]
 LARGE_BYTES = 1 << 16
 
 
@@ -61,15 +61,17 @@ def merge_by_time(parts: Iterable[tuple[int, Iterator[RawMessage]]]) -> Iterator
     streams that overlap.
     """
     heads: list[tuple[int, int, RawMessage, Iterator[RawMessage]]] = []
-
-    def advance(rank: int, stream: Iterator[RawMessage]) -> None:
-        if (message := next(stream, None)) is not None:
-            heapq.heappush(heads, (message.time_ns, rank, message, stream))
-
     end: tuple[float, Iterator[RawMessage]] = (float("inf"), iter(()))
     for rank, (start_ns, stream) in enumerate(itertools.chain(parts, [end])):
         while heads and heads[0][0] <= start_ns:
             _, head_rank, message, head_stream = heapq.heappop(heads)
             yield message
-            advance(head_rank, head_stream)
-        advance(rank, stream)
+            # Streams rarely overlap, so most messages need not pass through the heap.
+            others = min(start_ns, heads[0][0]) if heads else start_ns
+            for message in head_stream:
+                if message.time_ns >= others:
+                    heapq.heappush(heads, (message.time_ns, head_rank, message, head_stream))
+                    break
+                yield message
+        if (first := next(stream, None)) is not None:
+            heapq.heappush(heads, (first.time_ns, rank, first, stream))
