@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 from rosgraph_msgs.msg import Clock
-from support import messages
-from support.ros_graph import fill, nanoseconds
+from support import bags, messages
+from support.ros_graph import PATIENT, fill, nanoseconds
 
 from praxis_ros.control import PERIOD
 
@@ -65,3 +65,27 @@ def test_a_paused_clock_takes_a_velocity_back(graph):
     count, player.paused = len(twists), False
     graph.until(lambda: len(twists) > count)
     assert graph.finish()["episodes"] == 1
+
+
+def test_a_bag_played_in_a_fast_loop_gives_an_episode_a_pass(graph, tmp_path):
+    bag = bags.write_bag(tmp_path / "bag", bags.episode_messages(bags.made_up_rows(45)))
+    values = PATIENT | {"guard.max_stamp_lead": 5.0}
+    values |= dict.fromkeys(["dry_run", "autostart", "use_sim_time", "restart_on_rewind"], True)
+    config = [word for name, value in values.items() for word in ("-p", f"{name}:={value}")]
+    graph.launch(config=config, arguments=["-r", "/clock:=clock"])
+    plans = graph.listen("praxis/plan", "nav_msgs/msg/Path")
+    graph.status("inference", message="ready")
+    options = ["--clock", "--loop", "--rate", 2, "--ros-args", "-r", f"__ns:={graph.namespace}"]
+    graph.spawn("support.bag_player", bag, *options)
+
+    def passes():
+        stamps = [nanoseconds(plan.header.stamp) for plan in list(plans)]
+        return 1 + np.count_nonzero(np.diff(stamps) < 0)
+
+    graph.until(lambda: passes() >= 3)
+    summary = graph.finish()
+    jumps = summary["stop_counts"]["clock_jump"]
+    assert summary["stop_counts"].keys() <= {"clock_jump", "requested"}
+    assert 3 <= summary["episodes"] <= jumps + 1
+    times = np.array(graph.actions()[0]) - bags.START_NS
+    assert 0 < times.min() < times.max() < 600e9  # on the bag's clock
