@@ -5,12 +5,18 @@
 The bag has two 1280x720 cameras at 30 Hz, filled from the DROID episode under DIR, and joints at
 1 kHz. A raw bag takes 220 MB a second of the temporary folder. Without a bundle, a stand-in policy
 that takes the published 224x416 tiles leaves everything but the network to be timed.
+
+Each run prints a line. It had the cores and the page cache to itself if `others_processor_s` and
+`read_from_disk_mb` are near 0.
 """
 
 import argparse
+import hashlib
 import heapq
 import json
 import os
+import resource
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -19,6 +25,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+import psutil
 
 TESTS = str(Path(__file__).parents[1] / "test")
 sys.path.insert(0, TESTS)
@@ -73,13 +80,20 @@ def messages(rows, seconds, encoding, size, grain=0.0):
     return heapq.merge(camera("exterior"), camera("wrist"), joints(), key=lambda item: item[0])
 
 
+def usage():
+    """So far: processor seconds of the children and of the machine, and the children's reads."""
+    children, machine = resource.getrusage(resource.RUSAGE_CHILDREN), psutil.cpu_times()
+    busy = machine.user + machine.nice + machine.system + machine.steal
+    return np.array([children.ru_utime + children.ru_stime, busy, 512 * children.ru_inblock])
+
+
 def measure(bundle, bag, output):
     command = [sys.executable, "-c", MEASURED, "" if bundle else TESTS, "replay", bag]
-    command += ["--bundle", bundle or write_bundle(output.with_name("bundle")).path]
+    command += ["--bundle", bundle or output.with_name("bundle")]
     command += ["--output", output, "--ignore-limits"]
-    before = os.times()
+    before = usage()
     printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    processor = sum(os.times()[2:4]) - sum(before[2:4])  # of children, start-up included
+    processor, busy, read = usage() - before  # start-up included
     summary = json.loads((output / "summary.json").read_text())
     report = output / "report.html"
     started = time.perf_counter()
@@ -93,7 +107,9 @@ def measure(bundle, bag, output):
         "bag_mb": sum(file.stat().st_size for file in bag.iterdir()) // 10**6,
         "report_mb": round(report.stat().st_size / 1e6, 2),
         "browser_start_to_screenshot_s": round(time.perf_counter() - started, 1),
-        "load_average": round(os.getloadavg()[0], 1),
+        "others_processor_s": round(max(busy - processor, 0), 1),
+        "read_from_disk_mb": round(read / 1e6),
+        "actions_digest": hashlib.sha256((output / "actions.csv").read_bytes()).hexdigest()[:12],
     }
 
 
@@ -105,6 +121,7 @@ def main():
     parser.add_argument("--form", choices=FORMS, default="mcap")
     parser.add_argument("--width", type=int, default=1280)
     parser.add_argument("--grain", type=float, default=0.0, help="sensor noise, in grey levels")
+    parser.add_argument("--runs", type=int, default=1, help="on each bag")
     arguments = parser.parse_args()
     rows = bags.droid_rows(arguments.data)
     encoding, storage, compression = FORMS[arguments.form]
@@ -114,7 +131,11 @@ def main():
             stream = messages(rows, seconds, encoding, size, arguments.grain)
             bag = bags.write_bag(Path(folder, "bag"), stream, storage, compression)
             os.sync()
-            print(json.dumps(measure(arguments.bundle, bag, Path(folder, "output"))), flush=True)
+            write_bundle(Path(folder, "bundle"))
+            for _ in range(arguments.runs):
+                output = Path(folder, "output")
+                print(json.dumps(measure(arguments.bundle, bag, output)), flush=True)
+                shutil.rmtree(output)
 
 
 if __name__ == "__main__":
