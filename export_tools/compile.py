@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
+from msgspec import UNSET, UnsetType
 from torch import Tensor
 from tqdm import tqdm
 
 from export_tools.arrays import to_numpy, to_torch
 from export_tools.backends.compiler import compile_stages
+from export_tools.backends.graph.workspace import in_place_stages, plan_workspace
 from export_tools.backends.tensorrt.engines import Builder
 from export_tools.check import device_for
 from export_tools.checkpoint import Checkpoint
@@ -22,7 +24,8 @@ from export_tools.model.graph import Stage
 from export_tools.model.schedules import trace
 from export_tools.model.sizes import Read, Weights
 from export_tools.quantize import require_format
-from praxis_ros.bundle.manifest import Backend, Call, Gpu, Program, TensorRt
+from praxis_ros.bundle.launch_list import read_launch_list
+from praxis_ros.bundle.manifest import Backend, Call, Gpu, Program, Runtime, TensorRt, Workspace
 from praxis_ros.bundle.weights import read_tensors
 from praxis_ros.bundle.writer import BundleWriter, EncodedTask
 from praxis_ros.errors import PraxisError
@@ -32,6 +35,7 @@ if TYPE_CHECKING:
 
 GPU_DTYPE = torch.bfloat16
 TEXT_PROJECTION_FILE = "weights/text_projection.safetensors"
+SUFFIXES = {"executorch": (".pte", ".ptd"), "graph": (".json", ".cubins")}  # program, data
 WRITERS = 3  # files being made, hashed and written at once
 
 
@@ -45,9 +49,20 @@ class Network(NamedTuple):
     schedules: dict[str, tuple[Call, ...]]
     weight_files: tuple[str, ...]
     text_projection_file: str
+    workspace: Workspace | UnsetType = UNSET
 
 
-def require_backend(backend: Backend, quantize: str | None = None) -> None:
+def runtime_for(backend: Backend, wanted: Runtime | None) -> Runtime:
+    if wanted == "graph" and backend != "cuda":
+        raise PraxisError(
+            f"--runtime graph goes with --backend cuda, and the backend is {backend}. Leave it out."
+        )
+    return wanted or ("graph" if backend == "cuda" else "executorch")
+
+
+def require_backend(
+    backend: Backend, quantize: str | None = None, runtime: Runtime = "executorch"
+) -> None:
     """Refuses a backend that this machine cannot compile for."""
     if backend == "cpu":
         return
@@ -63,9 +78,9 @@ def require_backend(backend: Backend, quantize: str | None = None) -> None:
             f"kernels are laid out for {known}. Use one of those, or --backend cpu."
         )
     require_format(quantize, capability)
-    for tool in ("nvcc", "g++"):
+    for tool in ("nvcc", "g++") if runtime == "executorch" else ():
         if shutil.which(tool) is None:
-            raise PraxisError(f"--backend {backend} needs {tool} on the PATH. Install it.")
+            raise PraxisError(f"ExecuTorch's GPU programs need {tool} on the PATH. Install it.")
     if backend == "tensorrt":
         Builder(_describe(local_chip()))  # finds a TensorRT that builds for this GPU
 
@@ -81,6 +96,7 @@ def build_network(
     backend: Backend,
     max_task_tokens: int,
     quantize: str | None = None,
+    runtime: Runtime = "executorch",
 ) -> Network:
     """Compiles the programs while it writes the weights."""
     chip = None if backend == "cpu" else local_chip()
@@ -94,6 +110,8 @@ def build_network(
         models, stages, schedules = lower(graph)
         builder = Builder(_describe(local_chip()))
         programs, tensorrt = _add_engines(models, builder, writer), builder.tensorrt
+    elif runtime == "graph":
+        stages = in_place_stages(graph)
     files = {f"weights/{group}.safetensors": make for group, make in graph.weight_groups()}
     blank = checkpoint.encode_text([checkpoint.blank_caption])[0]
 
@@ -110,12 +128,16 @@ def build_network(
             writes = [pool.submit(write, *job) for job in jobs.items()]
             for future in writes:
                 future.add_done_callback(lambda _: progress.update())
-            programs |= _add_programs(stages, chip, writer)
+            programs |= _add_programs(stages, chip, runtime, writer)
             for future in writes:
                 future.result()
     finally:
         pool.shutdown(cancel_futures=True)
     torch.cuda.empty_cache()
+    workspace: Workspace | UnsetType = UNSET
+    if runtime == "graph":
+        lists = {name: read_launch_list(writer.folder / p.file) for name, p in programs.items()}
+        workspace = plan_workspace(graph, {name: x.scratch_bytes for name, x in lists.items()})
     return Network(
         precision=str(dtype).removeprefix("torch.") + (f"+{quantize}" if quantize else ""),
         gpu=None if chip is None else _describe(chip),
@@ -124,6 +146,7 @@ def build_network(
         schedules={name: tuple(calls) for name, calls in schedules.items()},
         weight_files=tuple(files),
         text_projection_file=TEXT_PROJECTION_FILE,
+        workspace=workspace,
     )
 
 
@@ -143,18 +166,19 @@ def _add_engines(
 
 
 def _add_programs(
-    stages: Mapping[str, Stage], chip: Chip | None, writer: BundleWriter
+    stages: Mapping[str, Stage], chip: Chip | None, runtime: Runtime, writer: BundleWriter
 ) -> dict[str, Program]:
     programs = {}
-    compiled = compile_stages(stages, chip)
+    compiled, (suffix, data_suffix) = compile_stages(stages, chip, runtime), SUFFIXES[runtime]
     for name, folder in tqdm(compiled, "programs", len(stages), unit="program", position=0):
         copies = {file.suffix: f"programs/{name}{file.suffix}" for file in folder.iterdir()}
         for file in folder.iterdir():
             shutil.copyfile(file, writer.path(copies[file.suffix]))
         stage = stages[name]
         programs[name] = Program(
-            file=copies[".pte"],
-            data_file=copies.get(".ptd"),
+            runtime=runtime,
+            file=copies[suffix],
+            data_file=copies.get(data_suffix),
             inputs=stage.inputs,
             outputs=stage.outputs,
         )

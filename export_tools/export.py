@@ -11,12 +11,18 @@ from msgspec.structs import replace
 
 from export_tools import check
 from export_tools.checkpoint import Checkpoint
-from export_tools.compile import build_network, project_task, require_backend
+from export_tools.compile import build_network, project_task, require_backend, runtime_for
 from export_tools.options import DEFAULT_TASK_TOKENS, MOST_TASK_TOKENS, clean_tasks
 from export_tools.quantize import BYTES_PER_WEIGHT
 from export_tools.self_test import write_self_test
 from praxis_ros.bundle.folder import Bundle
-from praxis_ros.bundle.manifest import Backend, Manifest
+from praxis_ros.bundle.manifest import (
+    FIRST_FORMAT_VERSION,
+    FORMAT_VERSION,
+    Backend,
+    Manifest,
+    Runtime,
+)
 from praxis_ros.bundle.writer import BundleWriter
 from praxis_ros.errors import PraxisError
 
@@ -33,11 +39,13 @@ def export_bundle(
     tolerance: float | None = None,
     checked: bool = True,
     max_task_tokens: int = DEFAULT_TASK_TOKENS,
+    runtime: Runtime | None = None,
 ) -> Bundle:
     """Write a bundle at `output`, or nothing. The default backend is `cuda` if there is a GPU."""
     tasks = clean_tasks(tasks)
     backend = backend or ("cuda" if torch.cuda.is_available() else "cpu")
-    require_backend(backend, quantize)
+    runtime = runtime_for(backend, runtime)
+    require_backend(backend, quantize, runtime)
     with BundleWriter(output) as writer:
         checkpoint = Checkpoint.open(source)
         _require_disk_space(checkpoint, backend, quantize, writer.folder.parent)
@@ -49,9 +57,10 @@ def export_bundle(
             _say(f"The bundle cannot be checked here: {reason}. Its manifest will say so.")
             checked = False
 
-        network = build_network(checkpoint, writer, backend, max_task_tokens, quantize)
+        network = build_network(checkpoint, writer, backend, max_task_tokens, quantize, runtime)
         projection = writer.folder / network.text_projection_file
         manifest = Manifest(
+            format_version=FORMAT_VERSION if network.workspace else FIRST_FORMAT_VERSION,
             backend=backend,
             precision=network.precision,
             gpu=network.gpu,
@@ -66,6 +75,7 @@ def export_bundle(
             ),
             programs=network.programs,
             schedules=network.schedules,
+            workspace=network.workspace,
             weight_files=network.weight_files,
             text_projection_file=network.text_projection_file,
             files={},  # the writer lists them

@@ -20,44 +20,47 @@ from types import ModuleType
 from export_tools.cache import cache_folder
 from export_tools.kernels.launch import Chip
 from export_tools.model.graph import Stage
+from praxis_ros.bundle.manifest import Runtime
 from praxis_ros.errors import PraxisError
 
-type Job = tuple[str, Stage, Chip | None, Path]
+type Job = tuple[str, Stage, Chip | None, Runtime, Path]
 
 SOURCES = ("model", "kernels", "backends")  # all that a program's code comes from
 DONE = "compiled: "
 LOG_TAIL_LINES = 25
 
 
-def compile_stages(stages: Mapping[str, Stage], chip: Chip | None) -> Iterator[tuple[str, Path]]:
+def compile_stages(
+    stages: Mapping[str, Stage], chip: Chip | None, runtime: Runtime = "executorch"
+) -> Iterator[tuple[str, Path]]:
     """Yields each stage's name and the folder with its files, as they become ready.
 
     With a `chip` the programs are for CUDA, without one for the CPU.
     """
     programs = cache_folder() / "programs"
     programs.mkdir(parents=True, exist_ok=True)
-    toolchain = _toolchain_digest(chip)
+    toolchain = _toolchain_digest(chip, runtime)
     folders = {name: programs / _digest(toolchain, stage) for name, stage in stages.items()}
     missing = [name for name, folder in folders.items() if not folder.is_dir()]
     yield from ((name, folder) for name, folder in folders.items() if name not in missing)
     if missing:
         missing.sort(key=lambda name: -len(stages[name].inputs))  # the slowest start first
-        for name in _run_compilers([(name, stages[name], chip, folders[name]) for name in missing]):
-            yield name, folders[name]
+        jobs = [(name, stages[name], chip, runtime, folders[name]) for name in missing]
+        yield from ((name, folders[name]) for name in _run_compilers(jobs))
 
 
-def _toolchain_digest(chip: Chip | None) -> bytes:
-    packages = ("torch", "executorch") if chip is None else ("torch", "executorch", "triton")
+def _toolchain_digest(chip: Chip | None, runtime: Runtime) -> bytes:
+    packages = ["torch", *["executorch"] * (runtime != "graph"), *["triton"] * (chip is not None)]
     versions = [importlib.metadata.version(package) for package in packages]
-    digest = hashlib.sha256(repr((versions, platform.machine(), chip)).encode())
+    digest = hashlib.sha256(repr((versions, platform.machine(), chip, runtime)).encode())
     for folder in SOURCES:
-        for source in sorted((Path(__file__).parents[1] / folder).glob("*.py")):
+        for source in sorted((Path(__file__).parents[1] / folder).rglob("*.py")):
             digest.update(source.read_bytes())
     return digest.digest()
 
 
 def _digest(toolchain: bytes, stage: Stage) -> str:
-    described = repr((stage.function.__qualname__, stage.arguments))
+    described = repr((stage.function.__qualname__, stage.arguments, stage.replaces))
     return hashlib.sha256(toolchain + described.encode()).hexdigest()[:32]
 
 
@@ -97,12 +100,12 @@ def _run_compilers(jobs: list[Job]) -> Iterator[str]:
 
 
 def _compile(job: Job) -> None:
-    name, stage, chip, folder = job
+    name, stage, chip, runtime, folder = job
     scratch = Path(tempfile.mkdtemp(dir=folder.parent, prefix="unfinished-"))
     # Inductor deletes object files that a compiler beside it, sharing its folder, still needs.
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = inductor = tempfile.mkdtemp(prefix="praxis-inductor-")
     try:
-        _backend(chip).compile_stage(stage, scratch, *([] if chip is None else [chip]))
+        _backend(chip, runtime).compile_stage(stage, scratch, *([] if chip is None else [chip]))
         try:
             scratch.rename(folder)
         except OSError:
@@ -114,14 +117,17 @@ def _compile(job: Job) -> None:
     print(f"\n{DONE}{name}", flush=True)
 
 
-def _backend(chip: Chip | None) -> ModuleType:
-    return importlib.import_module(f"export_tools.backends.{'cpu' if chip is None else 'cuda'}")
+def _backend(chip: Chip | None, runtime: Runtime) -> ModuleType:
+    name = "cpu" if chip is None else "graph.program" if runtime == "graph" else "cuda"
+    return importlib.import_module(f"export_tools.backends.{name}")
 
 
 def _main() -> None:
     waiting: list[Job] = pickle.load(sys.stdin.buffer)
-    if waiting[0][2] is None:  # importing the CUDA backend may start CUDA, which no fork survives
-        _backend(None)
+    _, _, chip, runtime, _ = waiting[0]
+    # Importing ExecuTorch's CUDA backend may start CUDA, which no fork survives.
+    if chip is None or runtime == "graph":
+        _backend(chip, runtime)
     running: list[BaseProcess] = []
     while waiting or running:
         while waiting and len(running) < len(os.sched_getaffinity(0)):

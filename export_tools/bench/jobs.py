@@ -16,7 +16,7 @@ from export_tools.bench.timing import time_chunks, time_reactions
 from export_tools.cache import cache_folder
 from export_tools.comparison import compare
 from export_tools.episodes import Episode, Player, iterate_chunks, open_episode, play
-from praxis_ros.bundle.manifest import Backend, PolicySettings
+from praxis_ros.bundle.manifest import Backend, PolicySettings, Runtime
 
 if TYPE_CHECKING:  # the bundle's process cannot import torch
     from export_tools.reference import Precision
@@ -26,7 +26,13 @@ WARM_UP_CHUNKS = 3
 
 
 def export_synthetic(
-    folder: str, size: str, rig: str, backend: Backend | None, task: str, quantize: str | None
+    folder: str,
+    size: str,
+    rig: str,
+    backend: Backend | None,
+    task: str,
+    quantize: str | None,
+    runtime: Runtime | None = None,
 ) -> Results:
     started = time.monotonic()
     from export_tools.export import export_bundle
@@ -37,7 +43,13 @@ def export_synthetic(
     checkpoint = synthesize(Path(folder, "checkpoint"), rig, size)
     synthesis = time.monotonic() - imported
     export_bundle(
-        checkpoint, Path(folder, "bundle"), [task], backend, quantize=quantize, checked=False
+        checkpoint,
+        Path(folder, "bundle"),
+        [task],
+        backend,
+        quantize=quantize,
+        checked=False,
+        runtime=runtime,
     )
     yield "seconds", time.monotonic() - started - synthesis
 

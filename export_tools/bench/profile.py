@@ -43,7 +43,7 @@ def run_profile(bundle: str, checkpoint: str, task: str, data: str | None) -> It
     policy = Policy.load(bundle, task)
     episode = open_episode(policy.settings, Path(data) if data else None)
 
-    # PyTorch and its tracer slow the host, so whole calls are timed before they are loaded.
+    # PyTorch and its tracer slow the host, so chunks and ExecuTorch's calls are timed before that.
     calls: list[tuple[str, float]] = []
     plain_call = CudaRunner.call
 
@@ -85,8 +85,8 @@ def run_profile(bundle: str, checkpoint: str, task: str, data: str | None) -> It
         with tracer:
             policy.predict()
         events = [event for event in tracer.events() if event.device_type.name == "CUDA"]
-        events.sort(key=lambda event: event.time_range.start)
-        kernels += [(event.name, event.time_range.elapsed_us() / 1000) for event in events]
+        spans = [(e.time_range.start / 1000, e.time_range.end / 1000, e.name) for e in events]
+        kernels += [span for span in with_gaps(spans) if span[0] != GAPS or not calls]
 
     manifest, chip = policy.bundle.manifest, local_chip()
     source, quantize = Checkpoint.open(checkpoint), manifest.precision.partition("+")[2] or None
@@ -107,6 +107,15 @@ def run_profile(bundle: str, checkpoint: str, task: str, data: str | None) -> It
     yield "profile", result
 
 
+def with_gaps(spans: Sequence[tuple[float, float, str]]) -> Iterator[tuple[str, float]]:
+    """From each kernel's start, end and name: the kernels in order, and the idle time between."""
+    busy_until = min(spans)[0]
+    for start, end, name in sorted(spans):
+        yield GAPS, max(0.0, start - busy_until)
+        yield name, max(0.0, end - max(start, busy_until))
+        busy_until = max(busy_until, end)
+
+
 def attribute(
     costs: Sequence["Cost"],
     kernels: Sequence[tuple[str, float]],
@@ -116,7 +125,8 @@ def attribute(
 ) -> list[Row]:
     """One chunk's rows, from several chunks' kernels (name, ms) and calls (stage, ms).
 
-    Kernels that are not ours are Inductor's and CuPy's copies and casts.
+    Kernels without a cost are copies and casts. The gaps are what the calls take beyond their
+    kernels. A CUDA graph has no calls, and its gaps are among the kernels.
     """
     ours = {cost.kernel for cost in costs}
     launched = [name for name, _ in kernels if name in ours]
@@ -135,8 +145,9 @@ def attribute(
             limit = 1000 * max(tflop / rate, gigabytes / rates["gigabytes_per_s"])
             add(stage, step, ms, limit, tflop, gigabytes)
         else:
-            add(stage, COPIES, ms)
-        add(stage, GAPS, -ms)
+            add(stage, GAPS if name == GAPS else COPIES, ms)
+        if calls:
+            add(stage, GAPS, -ms)
     for stage, ms in calls:
         add(stage, GAPS, ms)
     stages = list(dict.fromkeys(cost.stage for cost in costs))

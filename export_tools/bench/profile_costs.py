@@ -26,6 +26,7 @@ STEPS = {  # by kernel
     "route_kernel": "router",
     "place_kernel": "router",
     "scatter_kernel": "layout copies",
+    "pool_kernel": "layout copies",
     "gate_add_kernel": "gate-add",
     "fp8_pack_kernel": "packing activations",
     "nvfp4_pack_kernel": "packing activations",
@@ -81,10 +82,9 @@ def _call_costs(graph: Graph, chip: Chip, call: Call) -> Iterator[Cost]:
         if kernel == "place_kernel":
             capacity = given["TILES"] * given["TILE_ROWS"]
             filled = given["TOKENS"] * (given["CHOSEN"] + (given["SHARED_TILES"] > 0))
-        tensors = {_whole(value) for value in given.values() if isinstance(value, Tensor)}
-        size = sum(
-            t.nbytes * filled // capacity if len(t) == capacity else t.nbytes for t in tensors
-        )
+        size, rows = _bytes(kernel, given, capacity, filled), filled
+        if given.get("GROUPED"):  # parts share the filled rows evenly
+            rows = filled * given["ROWS"] // capacity
         step = STEPS.get(kernel, kernel.removesuffix("_kernel").replace("_", " "))
         if kernel == "matmul_kernel":
             products = GROUPED_PRODUCTS if given["GROUPED"] else PRODUCTS
@@ -99,9 +99,23 @@ def _call_costs(graph: Graph, chip: Chip, call: Call) -> Iterator[Cost]:
             size = 2 * given["out"].nbytes
         elif kernel == "attention_kernel":  # one gate a head is nothing beside the rest
             size = sum(given[name].nbytes for name in ("queries", "keys_values", "out"))
-        operations = 2 * _multiply_adds(kernel, given, filled)
+        operations = 2 * _multiply_adds(kernel, given, rows)
         operands = NARROW_PRODUCTS.get(kernel, "bfloat16")
         yield Cost(stage_of(call.program), step, kernel, operations, size, operands)
+
+
+def _bytes(kernel: str, given: Mapping[str, Any], capacity: int, filled: int) -> int:
+    """A mixture that is made in parts reads its weights, and its residual, once over all parts."""
+    grouped = given.get("GROUPED")
+    in_tiles = ("out",) if kernel == "scatter_kernel" else ("x", "out") if grouped else ()
+    some_tiles, size = {_whole(given[name]) for name in in_tiles}, 0.0
+    for tensor in {_whole(value) for value in given.values() if isinstance(value, Tensor)}:
+        if tensor in some_tiles or len(tensor) == capacity:
+            size += tensor.nbytes * filled / capacity
+        else:
+            share = given["ROWS"] / capacity if grouped else 1
+            size += tensor.nbytes * share / given.get("PARTS", 1)
+    return round(size)
 
 
 def _whole(tensor: Tensor) -> Tensor:

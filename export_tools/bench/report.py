@@ -32,6 +32,7 @@ class Report:
     actions: dict[str, list[Any]] = field(default_factory=dict)  # "bundle", "float32", "bfloat16"
     reused: str | None = None  # the report that LeRobot's actions were taken from
     complete: bool = False
+    runtime: str = "executorch"
 
     def valid_passes(self, side: str) -> list[Json]:
         passes = self.passes[side]
@@ -116,6 +117,7 @@ class Report:
         return [
             f"Machine  {gpu}{machine['cores']} {machine['processor']} cores",
             f"Bundle   {self.inputs['policy']['rig']}, {bundle['backend']}, {bundle['precision']}"
+            + (f", {self.runtime} runtime" if bundle["backend"] == "cuda" else "")
             + (f", routed experts in {self.quantize}" if self.quantize else ""),
             f"Weights  {'SYNTHETIC' if bundle['synthetic'] else 'from'} {bundle['checkpoint']}",
             f"Inputs   {self.inputs['episode']}, at {width}x{height}",

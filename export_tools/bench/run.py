@@ -14,7 +14,7 @@ from export_tools.bench.report import Json, Report
 from export_tools.episodes import open_episode
 from export_tools.isolated import run_isolated
 from praxis_ros.bundle.folder import Bundle
-from praxis_ros.bundle.manifest import Backend
+from praxis_ros.bundle.manifest import Backend, Runtime
 
 JOBS = "export_tools.bench.jobs"
 MOST_REPEATS = 2  # of invalid passes, for each side
@@ -37,11 +37,17 @@ class Plan:
 
 
 def export_synthetic(
-    folder: Path, size: str, rig: str, backend: Backend | None, task: str, quantize: str | None
+    folder: Path,
+    size: str,
+    rig: str,
+    backend: Backend | None,
+    task: str,
+    quantize: str | None,
+    runtime: Runtime | None = None,
 ) -> Json:
     """Write `checkpoint` and `bundle` into `folder`, and measure the export."""
     arguments = {"folder": folder, "size": size, "rig": rig, "backend": backend, "task": task}
-    arguments["quantize"] = quantize
+    arguments |= {"quantize": quantize, "runtime": runtime}
     with machine.watch(machine.children_bytes, 1.0) as peak:
         result = dict(run_isolated(f"{JOBS}:export_synthetic", with_torch=True, **arguments))
     return result | {"host_gib": peak.gib or 0.0}
@@ -64,6 +70,7 @@ class Benchmark:
                 "checkpoint": manifest.origin.checkpoint,
             },
             quantize=quantize or None,
+            runtime="graph" if manifest.workspace else "executorch",
             disk_gib=sum(file.size for file in manifest.files.values()) / machine.GIB,
             inputs={
                 "policy": msgspec.json.decode(msgspec.json.encode(manifest.policy)),

@@ -11,7 +11,7 @@ from export_tools.bench.run import Benchmark, Plan, export_synthetic
 from export_tools.episodes import find_recordings
 from export_tools.options import whole_number
 from praxis_ros.bundle.folder import Bundle
-from praxis_ros.bundle.manifest import Backend
+from praxis_ros.bundle.manifest import Backend, Runtime
 from praxis_ros.errors import PraxisError
 from praxis_ros.rigs import RIGS
 
@@ -59,6 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     synthetic = parser.add_argument_group("with --synthetic")
     synthetic.add_argument("--rig", choices=list(RIGS), help="default: droid")
     synthetic.add_argument("--backend", choices=get_args(Backend), help="default: cuda if present")
+    synthetic.add_argument("--runtime", choices=get_args(Runtime), help="as for `praxis export`")
     synthetic.add_argument("--quantize", choices=["fp8", "nvfp4"], help="as for `praxis export`")
     synthetic.add_argument(
         "--keep", type=Path, metavar="DIR", help="leave DIR/checkpoint and DIR/bundle behind"
@@ -72,9 +73,8 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.synthetic:
             folder = arguments.keep or Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
             task, rig = plan.task or SYNTHETIC_TASK, arguments.rig or "droid"
-            export = export_synthetic(
-                folder, arguments.synthetic, rig, arguments.backend, task, arguments.quantize
-            )
+            options = (arguments.backend, task, arguments.quantize, arguments.runtime)
+            export = export_synthetic(folder, arguments.synthetic, rig, *options)
             benchmark = Benchmark(Bundle.open(folder / "bundle"), str(folder / "checkpoint"), plan)
             benchmark.report.export = export
         else:
@@ -123,12 +123,9 @@ def _validate(arguments: argparse.Namespace, plan: Plan) -> None:
     """Whatever can be refused before minutes of export."""
     if arguments.synthetic and arguments.checkpoint:
         raise PraxisError("--synthetic makes its own checkpoint. Leave out --checkpoint.")
-    if arguments.bundle and (
-        arguments.rig or arguments.backend or arguments.quantize or arguments.keep
-    ):
-        raise PraxisError(
-            "--rig, --backend, --quantize and --keep go with --synthetic. Leave them out."
-        )
+    for option in ("rig", "backend", "runtime", "quantize", "keep"):
+        if arguments.bundle and getattr(arguments, option):
+            raise PraxisError(f"--{option} can only go with --synthetic. Leave it out.")
     if arguments.bundle and not arguments.checkpoint and _needs_lerobot(plan):
         raise PraxisError(
             "LeRobot's side, the profile and the projection need --checkpoint. To measure the "

@@ -7,7 +7,7 @@ from typing import get_args
 
 from export_tools import options
 from praxis_ros.bundle import lerobot_bundle
-from praxis_ros.bundle.manifest import TENSORRT_STATUS, Backend
+from praxis_ros.bundle.manifest import TENSORRT_STATUS, Backend, Runtime
 from praxis_ros.bundle.writer import BundleWriter
 from praxis_ros.errors import PraxisError
 
@@ -43,6 +43,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_backend,
         metavar="|".join(get_args(Backend)),
         help=f"default: cuda if there is a GPU, else cpu. tensorrt is {TENSORRT_STATUS}",
+    )
+    parser.add_argument(
+        "--runtime",
+        type=str.lower,
+        choices=get_args(Runtime),
+        help="what runs a cuda bundle: CUDA graphs (the default, and faster) or ExecuTorch",
     )
     parser.add_argument(
         "--quantize",
@@ -125,6 +131,7 @@ def run(arguments: argparse.Namespace) -> int:
         tolerance=arguments.tolerance,
         checked=not arguments.no_check,
         max_task_tokens=arguments.max_task_tokens,
+        runtime=arguments.runtime,
     )
     size = sum(file.size for file in bundle.manifest.files.values())
     print(f"Wrote {bundle.path} ({size / 1e6:,.0f} MB).")

@@ -8,14 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from export_tools.kernels.launch import (
-    Blocks,
-    ceil_div,
-    current_chip,
-    launch,
-    power_of_two,
-    with_kernel,
-)
+from export_tools.kernels.launch import Blocks, ceil_div, launch, power_of_two, with_kernel
 from export_tools.kernels.narrow import (
     E4M3,
     IN_PLACE,
@@ -28,7 +21,7 @@ from export_tools.kernels.narrow import (
     store_rows,
     swiglu,
 )
-from export_tools.kernels.tiles import Tile
+from export_tools.kernels.tiles import WHOLE, Part, Tile
 
 LARGEST = 448.0
 
@@ -124,6 +117,8 @@ def fp8_matmul_kernel(
     TILE_DEPTH: tl.constexpr,
     PROGRAMS: tl.constexpr,
     GATED: tl.constexpr,
+    PART: tl.constexpr,
+    PARTS: tl.constexpr,
     FLATTEN: tl.constexpr,
 ) -> None:
     # A tile takes columns from both halves of a matrix, which if gated are the gates and values.
@@ -131,12 +126,13 @@ def fp8_matmul_kernel(
     tiles = tl.load(tile_experts) * ACROSS
     for tile in tl.range(tl.program_id(0), tiles, PROGRAMS, flatten=FLATTEN):
         expert = tl.load(tile_experts + 1 + tile // ACROSS)
+        halves = 2 * (expert * PARTS + PART)
         row = tile // ACROSS * TILE_ROWS
         column = tile % ACROSS * HALF
         total = tl.zeros((TILE_ROWS, 2 * HALF), tl.float32)
         for start in range(0, INPUTS, TILE_DEPTH):
             block = e4m3_x.load([row, start]).to(tl.float8e4nv, bitcast=True)
-            weights = e4m3_weight.load([2 * expert, column, start]).reshape(2 * HALF, TILE_DEPTH)
+            weights = e4m3_weight.load([halves, column, start]).reshape(2 * HALF, TILE_DEPTH)
             total = tl.dot(block, weights.to(tl.float8e4nv, bitcast=True).T, total)
 
         scale = tl.load(x_scales + row + tl.arange(0, TILE_ROWS)[:, None])
@@ -151,16 +147,21 @@ def fp8_matmul_kernel(
 
 
 def matmul(
-    x: Fp8, weight: Fp8, tile: Tile, tile_experts: Tensor, dtype: torch.dtype, *, gated: bool
+    x: Fp8,
+    weight: Fp8,
+    tile: Tile,
+    tile_experts: Tensor,
+    dtype: torch.dtype,
+    *,
+    gated: bool,
+    part: Part = WHOLE,
 ) -> Tensor:
     """Each row tile of `x` times its expert's matrix, as in `linear.matmul`."""
-    rows, (_, outputs, inputs) = len(x.codes), weight.codes.shape
+    (rows, inputs), outputs = x.codes.shape, weight.codes.shape[1] // part.among
     half = math.gcd(tile.columns, outputs) // 2
     depth = min(tile.depth, max(32, power_of_two(inputs)))
     out = x.codes.new_empty(rows, outputs // 2 if gated else outputs, dtype=dtype)
-    programs = ceil_div(rows, tile.rows) * (outputs // (2 * half))
-    if tile.resident:
-        programs = min(programs, tile.resident * current_chip().multiprocessors)
+    programs = tile.programs(ceil_div(rows, tile.rows) * (outputs // (2 * half)))
     launch(
         fp8_matmul_kernel,
         (programs,),
@@ -179,6 +180,8 @@ def matmul(
         TILE_DEPTH=depth,
         PROGRAMS=programs,
         GATED=gated,
+        PART=part.number,
+        PARTS=part.among,
         FLATTEN=tile.resident > 0,
     )
     return out

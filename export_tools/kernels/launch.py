@@ -73,16 +73,17 @@ def compile_only(call: Launch) -> Any:
     return call.kernel.run(grid=call.grid, warmup=True, **_triton_arguments(call))
 
 
-def _triton_arguments(call: Launch) -> dict[str, Any]:
-    def describe(name: str, blocks: Blocks) -> Any:
-        tensor = blocks.tensor
-        typed = tensor.view(torch.float8_e4m3fn) if name.startswith(E4M3_PREFIX) else tensor
-        return TensorDescriptor.from_tensor(typed, list(blocks.shape))
+def triton_argument(name: str, value: Any) -> Any:
+    if not isinstance(value, Blocks):
+        return value
+    tensor = value.tensor
+    typed = tensor.view(torch.float8_e4m3fn) if name.startswith(E4M3_PREFIX) else tensor
+    return TensorDescriptor.from_tensor(typed, list(value.shape))
 
-    return {
-        name: describe(name, value) if isinstance(value, Blocks) else value
-        for name, value in call.arguments.items()
-    } | {"num_warps": call.warps, "num_stages": call.stages}
+
+def _triton_arguments(call: Launch) -> dict[str, Any]:
+    arguments = {name: triton_argument(name, value) for name, value in call.arguments.items()}
+    return arguments | {"num_warps": call.warps, "num_stages": call.stages}
 
 
 def add_to_graph(call: Launch) -> None:

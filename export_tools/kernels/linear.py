@@ -16,7 +16,7 @@ from export_tools.kernels.launch import (
     power_of_two,
     with_kernel,
 )
-from export_tools.kernels.tiles import Tile, tile_for
+from export_tools.kernels.tiles import WHOLE, Part, Tile, tile_for
 
 type Gate = Literal["silu", "gelu"] | None
 
@@ -38,16 +38,22 @@ def matmul_kernel(
     BIASED: tl.constexpr,
     GATE: tl.constexpr,
     GROUPED: tl.constexpr,
+    FIRST_TILE: tl.constexpr,
+    PART: tl.constexpr,
+    PARTS: tl.constexpr,
     FLATTEN: tl.constexpr,
 ) -> None:
     ACROSS: tl.constexpr = (OUTPUTS + TILE_COLUMNS - 1) // TILE_COLUMNS
     HALF: tl.constexpr = TILE_COLUMNS // 2
-    down = tl.load(tile_experts) if GROUPED else (ROWS + TILE_ROWS - 1) // TILE_ROWS
+    down = (ROWS + TILE_ROWS - 1) // TILE_ROWS
+    if GROUPED:
+        down = tl.minimum(tl.maximum(tl.load(tile_experts) - FIRST_TILE, 0), down)
     for tile in tl.range(tl.program_id(0), down * ACROSS, PROGRAMS, flatten=FLATTEN):
         if GROUPED:
             row_tile = tile // ACROSS
             column = tile % ACROSS * TILE_COLUMNS
-            weight_row = tl.load(tile_experts + 1 + row_tile) * OUTPUTS + column
+            expert = tl.load(tile_experts + 1 + FIRST_TILE + row_tile)
+            weight_row = (expert * PARTS + PART) * OUTPUTS + column
         else:
             # Bands of 8 row tiles, column by column: what runs together shares the L2 cache.
             band = tile // (8 * ACROSS) * 8
@@ -86,20 +92,21 @@ def matmul(
     gate: Gate = None,
     dtype: torch.dtype | None = None,
     tile_experts: Tensor | None = None,
+    first_tile: int = 0,
+    part: Part = WHOLE,
 ) -> Tensor:
     """Launches the kernel.
 
     With `tile_experts`, `weight` is (experts, outputs, inputs). The table's first entry counts the
-    row tiles in use, and the others name the expert of each.
+    row tiles in use, and the others name the expert of each. `x` then holds the tiles from
+    `first_tile` on, and only `part` of the columns is computed.
     """
     rows = len(x)
-    outputs, inputs = weight.shape[-2:]
+    outputs, inputs = weight.shape[-2] // part.among, weight.shape[-1]
     columns = min(tile.columns, max(32, power_of_two(outputs)))
     depth = min(tile.depth, power_of_two(inputs))
     out = x.new_empty(rows, outputs // 2 if gate else outputs, dtype=dtype or x.dtype)
-    programs = ceil_div(rows, tile.rows) * ceil_div(outputs, columns)
-    if tile.resident:
-        programs = min(programs, tile.resident * current_chip().multiprocessors)
+    programs = tile.programs(ceil_div(rows, tile.rows) * ceil_div(outputs, columns))
     launch(
         matmul_kernel,
         (programs,),
@@ -120,6 +127,9 @@ def matmul(
         BIASED=bias is not None,
         GATE=(None, "silu", "gelu").index(gate),
         GROUPED=tile_experts is not None,
+        FIRST_TILE=first_tile,
+        PART=part.number,
+        PARTS=part.among,
         FLATTEN=tile.resident > 0,
     )
     return out

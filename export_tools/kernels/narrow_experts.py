@@ -1,9 +1,9 @@
 """Routed experts in FP8 or NVFP4. The activations that enter both products are narrowed too."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple, Self
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -12,7 +12,9 @@ from export_tools.kernels.fp8 import Fp8
 from export_tools.kernels.narrow import Placement
 from export_tools.kernels.nvfp4_linear import Nvfp4Weights
 from export_tools.kernels.routing import Routes
-from export_tools.kernels.tiles import Tile, tile_for
+from export_tools.kernels.tiles import Part, Tile, tile_for
+
+type Product = Callable[[], Tensor]
 
 
 class NarrowExperts(NamedTuple):
@@ -42,26 +44,23 @@ def apply_all(x: Tensor, experts: NarrowExperts) -> Tensor:
     return (hidden.transpose(0, 1) @ experts.down.values().transpose(1, 2)).to(x.dtype)
 
 
-def apply_chosen(x: Tensor, experts: NarrowExperts, routes: Routes) -> Tensor:
-    """The kernels: the answer of each choice, at its row of `routes`."""
-    up, down = experts.tiles()
-    table = routes.tile_experts
+def apply_chosen(
+    x: Tensor, experts: NarrowExperts, routes: Routes, parts: int = 1
+) -> list[Product]:
+    """The kernels: the answer of each choice, at its row of `routes`, in up to `parts` of columns.
+
+    The first product runs now, and each part of the second when it is called.
+    """
+    (up, down), table = experts.tiles(), routes.tile_experts
     sort = Placement(places=routes.rows, capacity=(len(table) - 1) * up.rows)
-    hidden = _multiply(x, sort, experts.up, up, table, x.dtype, gated=True)
     used = Placement(tile_experts=table, tile_rows=up.rows)
-    return _multiply(hidden, used, experts.down, down, table, x.dtype, gated=False)
+    if isinstance(experts.up, Fp8):
+        assert isinstance(experts.down, Fp8)
+        hidden = fp8.matmul(fp8.place_rows(x, sort), experts.up, up, table, x.dtype, gated=True)
+        second = partial(fp8.matmul, fp8.place_rows(hidden, used), experts.down, down, table)
+        return [partial(second, x.dtype, gated=False, part=Part(i, parts)) for i in range(parts)]
 
-
-def _multiply(
-    x: Tensor,
-    placement: Placement,
-    weight: Fp8 | Nvfp4Weights,
-    tile: Tile,
-    table: Tensor,
-    dtype: torch.dtype,
-    gated: bool,
-) -> Tensor:
-    if isinstance(weight, Fp8):
-        return fp8.matmul(fp8.place_rows(x, placement), weight, tile, table, dtype, gated=gated)
-    placed = nvfp4_linear.place_operand(x, placement)
-    return nvfp4_linear.matmul(placed, weight, tile, table, dtype, gated=gated)
+    assert isinstance(experts.down, Nvfp4Weights)  # whose block scales are laid out for one part
+    place, matmul = nvfp4_linear.place_operand, nvfp4_linear.matmul
+    hidden = matmul(place(x, sort), experts.up, up, table, x.dtype, gated=True)
+    return [partial(matmul, place(hidden, used), experts.down, down, table, x.dtype, gated=False)]

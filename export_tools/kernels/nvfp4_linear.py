@@ -138,9 +138,7 @@ def matmul(
     rows, outputs, inputs = len(x.scale), weight.codes.shape[1], 2 * weight.codes.shape[2]
     half, depth = math.gcd(tile.columns, outputs) // 2, tile.depth
     out = x.scale.new_empty(rows, outputs // 2 if gated else outputs, dtype=dtype)
-    programs = ceil_div(rows, tile.rows) * (outputs // (2 * half))
-    if tile.resident:
-        programs = min(programs, tile.resident * current_chip().multiprocessors)
+    programs = tile.programs(ceil_div(rows, tile.rows) * (outputs // (2 * half)))
     launch(
         nvfp4_matmul_kernel,
         (programs,),

@@ -13,6 +13,20 @@ class Tile(NamedTuple):
     stages: int  # loads in flight
     resident: int = 0  # programs on a multiprocessor that loop over tiles; 0: a program a tile
 
+    def programs(self, tiles: int) -> int:
+        """How many programs to launch for this many tiles."""
+        return min(tiles, self.resident * current_chip().multiprocessors or tiles)
+
+
+class Part(NamedTuple):
+    """One of several equal runs of a product's output columns."""
+
+    number: int
+    among: int
+
+
+WHOLE = Part(0, 1)
+
 
 HOPPER = {
     "linear": Tile(128, 256, 64, 8, 4, resident=1),

@@ -111,7 +111,8 @@ def _run_blocks(
             None if earlier is None else earlier["keys_values"][index, :count],
         )
         if branches.later_steps:
-            kept.append(keys_values.view(count, length, -1)[: branches.later_steps, :before_chunk])
+            window = keys_values.view(count, length, -1)[: branches.later_steps, :before_chunk]
+            kept.append(window.clone())  # now, so that the rest can be freed
         last = index == len(encoder.blocks) - 1
         if last:
             x, attended = still_read(x), still_read(attended)

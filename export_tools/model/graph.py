@@ -42,6 +42,7 @@ class Stage:
     function: Callable[..., Weights]
     arguments: tuple[Any, ...]  # nested as the function takes them; a TensorSpec for each tensor
     outputs: tuple[TensorSpec, ...]
+    replaces: tuple[tuple[int, int], ...] = ()  # an input, and the output that may share its memory
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -75,6 +76,7 @@ class Graph:
     def __init__(self, read_shape: Read, chip: Chip | None) -> None:
         self._read_shape, self._chip = read_shape, chip
         self._makers: dict[str, Callable[[Read], Weights]] = {}
+        self._weight_names: set[str] = set()
         self.stages: dict[str, Stage] = {}
         self.schedules: dict[str, list[Call]] = {}
 
@@ -82,7 +84,12 @@ class Graph:
         """Declares weights that are made together, from the checkpoint, and share a file."""
         self._makers[group] = make
         shapes = make(self._read_shape)
-        return {key: Buffer(f"{group}.{key}", spec_of(value)) for key, value in shapes.items()}
+        buffers = {key: Buffer(f"{group}.{key}", spec_of(value)) for key, value in shapes.items()}
+        self._weight_names.update(buffer.name for buffer in buffers.values())
+        return buffers
+
+    def is_weight(self, name: str) -> bool:
+        return name in self._weight_names
 
     def call(
         self,

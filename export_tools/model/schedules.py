@@ -168,7 +168,7 @@ def _schedule_vae(graph: Graph, sizes: Sizes, max_depth: int, clips: bool) -> li
 
 
 def _group_buffer(group: int, key: str) -> str:
-    return f"latent.{group}" if key == "latent.0" else f"carried.{key}"
+    return f"{network.LATENT_PREFIX}{group}" if key == "latent.0" else f"carried.{key}"
 
 
 def _input(name: str, dtype: DType, *shape: int) -> Buffer:

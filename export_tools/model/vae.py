@@ -12,12 +12,14 @@ from torch.nn import functional
 from export_tools.kernels.convolution import convolve
 from export_tools.kernels.frame_attention import frame_attention
 from export_tools.kernels.norm import norm
+from export_tools.kernels.pooling import pool
 from export_tools.model.sizes import Read, Weights
 
 LEVELS = 4
 HALVES_TIME = (1, 2)  # levels; all but the last halve height and width
 INPUT_CHANNELS = 16  # 2 x 2 pixels of RGB, padded for tensor cores
 EPSILON = 1e-26  # only keeps an all-zero pixel finite
+FULL_SIZE_FRAMES = 7  # in the first level at once; a whole clip there would set the peak memory
 
 
 def encode_frames(
@@ -27,17 +29,23 @@ def encode_frames(
 
     `carried` is None at the start of a clip. With `carry`, the result also holds the next one.
     """
-    network = _Pass(weights, carried, carry)
-    pixels = (_patches(frames).float() / 255 * 2 - 1).to(weights["conv1"].dtype)
-    x = network.causal("conv1", functional.pad(pixels, (0, INPUT_CHANNELS - pixels.shape[-1])))
-    for level in range(LEVELS):
+    network = _Pass(weights, carried)
+    halved = []
+    for start in range(0, len(frames), FULL_SIZE_FRAMES):
+        stop = start + FULL_SIZE_FRAMES
+        network.carry = carry or stop < len(frames)
+        pixels = (_patches(frames[start:stop]).float() / 255 * 2 - 1).to(weights["conv1"].dtype)
+        pixels = functional.pad(pixels, (0, INPUT_CHANNELS - pixels.shape[-1]))
+        halved.append(network.level(0, network.causal("conv1", pixels)))
+    x = torch.cat(halved) if len(halved) > 1 else halved[0]
+    for level in range(1, LEVELS):
         x = network.level(level, x)
     x = network.residual_block("middle.0", x)
     attended = frame_attention(network.single("middle.1.to_qkv", network.norm("middle.1.norm", x)))
     x = network.residual_block("middle.2", network.single("middle.1.proj", attended, residual=x))
     latents = _patches(network.causal("head.2", network.norm("head.0", x, silu=True)))
     tokens = {f"latent.{index}": frame.flatten(0, 1).clone() for index, frame in enumerate(latents)}
-    return tokens | network.next_carried
+    return tokens | network.past if carry else tokens
 
 
 def _patches(x: Tensor) -> Tensor:
@@ -50,9 +58,10 @@ def _patches(x: Tensor) -> Tensor:
 class _Pass:
     """The layers, for one call of `encode_frames`."""
 
-    def __init__(self, weights: Weights, carried: Weights | None, carry: bool) -> None:
-        self.weights, self.carried, self.carry = weights, carried, carry
-        self.next_carried: Weights = {}
+    def __init__(self, weights: Weights, carried: Weights | None) -> None:
+        self.weights = weights
+        self.past = dict(carried or {})  # for each layer, the last frames that it has read
+        self.carry = False  # whether more frames follow, so that `past` is kept up
 
     def norm(self, name: str, x: Tensor, silu: bool = False) -> Tensor:
         return norm(x, self.weights[name], EPSILON, silu=silu)
@@ -67,18 +76,18 @@ class _Pass:
     def causal(self, name: str, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """A convolution over each frame and the two before it."""
         weight, bias = self.weights[name], self.weights[f"{name}.bias"]
-        missing = 2 if self.carried is None else 0
+        missing = 0 if name in self.past else 2
         return convolve(
             self._with_past(name, x, 2), weight, bias, missing=missing, residual=residual
         )
 
     def _with_past(self, name: str, x: Tensor, frames: int) -> Tensor:
-        if self.carried is not None:
-            x = torch.cat([self.carried[name], x])
+        if name in self.past:
+            x = torch.cat([self.past[name], x])
         if self.carry:
             last = x[-frames:]
             zeros = x.new_zeros(frames - len(last), *x.shape[1:])
-            self.next_carried[name] = torch.cat([zeros, last]) if len(zeros) else last.clone()
+            self.past[name] = torch.cat([zeros, last]) if len(zeros) else last.clone()
         return x
 
     def residual_block(self, name: str, x: Tensor) -> Tensor:
@@ -91,7 +100,7 @@ class _Pass:
     def level(self, level: int, x: Tensor) -> Tensor:
         name = f"downsamples.{level}.downsamples"
         last = level == LEVELS - 1
-        skipped = x if last else self._pool(x, halve_time=level in HALVES_TIME)
+        skipped = x if last else pool(x, halve_time=level in HALVES_TIME)
         x = self.residual_block(f"{name}.1", self.residual_block(f"{name}.0", x))
         if last:
             return x + skipped
@@ -102,21 +111,12 @@ class _Pass:
 
     def _halve_time(self, name: str, x: Tensor) -> Tensor:
         """A clip's first frame passes unchanged; each pair after it becomes one frame."""
+        starts_clip = name not in self.past
         x = self._with_past(name, x, 1)
         if len(x) == 1:
             return x
         pairs = convolve(x, self.weights[name], self.weights[f"{name}.bias"], time_stride=2)
-        return torch.cat([x[:1], pairs]) if self.carried is None else pairs
-
-    def _pool(self, x: Tensor, halve_time: bool) -> Tensor:
-        """The mean of each 2 x 2 patch; then each pair of frames as alternating channels."""
-        frames, height, width, channels = x.shape
-        rows = x.view(-1, 2, width * channels).float()
-        pairs = (rows[:, 0] + rows[:, 1]).view(-1, 2, channels)
-        x = ((pairs[:, 0] + pairs[:, 1]) / 4).to(x.dtype).view(frames, -1)
-        if halve_time:
-            x = functional.pad(x, (0, 0, frames % 2, 0)).view(-1, 2, x.shape[1]).transpose(1, 2)
-        return x.reshape(len(x), height // 2, width // 2, -1)
+        return torch.cat([x[:1], pairs]) if starts_clip else pairs
 
 
 def vae_weights(read: Read, dtype: torch.dtype) -> Weights:

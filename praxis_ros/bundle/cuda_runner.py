@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,13 @@ from numpy.typing import NDArray
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.bundle.gpu import find_gpu, import_cupy
 from praxis_ros.bundle.interpreter import Array
+from praxis_ros.bundle.launch_list import VECTOR_BYTES
 from praxis_ros.bundle.programs import load_methods
-from praxis_ros.bundle.weights import list_tensors
+from praxis_ros.bundle.weights import ALIGNMENT, list_tensors
 from praxis_ros.errors import PraxisError
 
 READERS = 8
 PIECE_BYTES = 16 << 20  # host memory while loading is READERS pieces
-VECTOR_BYTES = 16  # kernels assume that tensors start on such a boundary
 
 
 def weight_bytes(bundle: Bundle) -> int:
@@ -34,11 +35,16 @@ class CudaRunner:
         self._drops_page_cache = gpu.shares_host_memory
         self._staging = threading.local()
         self.weights: dict[str, Array] = {}
+        cuda, paths = self._cupy.cuda, [bundle.path / f for f in bundle.manifest.weight_files]
+        sizes = (path.stat().st_size for path in paths)
+        *starts, total = accumulate((size + -size % ALIGNMENT for size in sizes), initial=0)
         try:
+            # One block, for the driver rounds each up to 2 MiB. It is freed with the last view.
+            block = cuda.MemoryPointer(cuda.Memory(total), 0)
             with ThreadPoolExecutor(READERS) as readers:
-                for file in bundle.manifest.weight_files:
-                    self.weights |= self._load(bundle.path / file, readers)
-        except self._cupy.cuda.runtime.CUDARuntimeError as error:
+                for path, start in zip(paths, starts, strict=True):
+                    self.weights |= self._load(path, block + start, readers)
+        except cuda.runtime.CUDARuntimeError as error:
             self.weights.clear()
             raise PraxisError(
                 f"the weights take {weight_bytes(bundle) / 2**30:.1f} GiB and {gpu.name} had "
@@ -61,10 +67,9 @@ class CudaRunner:
     def stack(self, arrays: Sequence[Array]) -> Array:
         return self._cupy.stack(arrays)
 
-    def _load(self, path: Path, readers: ThreadPoolExecutor) -> dict[str, Array]:
-        """Copies the file to one block of GPU memory, and returns views of its tensors."""
+    def _load(self, path: Path, block: Any, readers: ThreadPoolExecutor) -> dict[str, Array]:
+        """Copies the file to `block` in GPU memory, and returns views of its tensors."""
         cuda, size = self._cupy.cuda, path.stat().st_size
-        block = cuda.MemoryPointer(cuda.Memory(size), 0)  # not pooled: freed with the last view
         with path.open("rb", buffering=0) as file:
 
             def copy(start: int) -> None:

@@ -9,12 +9,10 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.bundle.interpreter import Array
-from praxis_ros.bundle.manifest import TensorSpec
 from praxis_ros.errors import PraxisError
 
 ALIGNMENT = 256  # bytes; TensorRT asks it of every address
@@ -107,7 +105,7 @@ class Engines:
             aligned(x if isinstance(x, cupy.ndarray) else cupy.from_dlpack(x)) for x in inputs
         ]
         specs = self._bundle.manifest.programs[program].outputs
-        results = [cupy.empty(spec.shape, _dtype(spec)) for spec in specs]
+        results = [cupy.empty(spec.shape, spec.numpy_dtype) for spec in specs]
         bound = all(
             context.set_tensor_address(name(index), array.data.ptr)
             for name, tensors in ((input_name, arrays), (output_name, results))
@@ -141,7 +139,3 @@ class Engines:
 
 def aligned(array: Array) -> Array:
     return array.copy() if array.data.ptr % ALIGNMENT else array
-
-
-def _dtype(spec: TensorSpec) -> np.dtype[Any]:
-    return np.dtype(ml_dtypes.bfloat16 if spec.dtype == "bfloat16" else spec.dtype)

@@ -28,6 +28,8 @@ def summarize(bundle: Bundle) -> dict[str, Any]:
         "format_version": manifest.format_version,
         "rig": manifest.policy.rig,
         "backend": manifest.backend,
+        "runtimes": sorted({program.runtime for program in manifest.programs.values()}),
+        "workspace_bytes": manifest.workspace.size if manifest.workspace else None,
         "precision": manifest.precision,
         "gpu": to_builtins(manifest.gpu),
         "tensorrt": to_builtins(manifest.tensorrt),
@@ -52,6 +54,9 @@ def describe(bundle: Bundle) -> str:
         backend += f", for {gpu.name} (compute capability {gpu.compute_capability / 10})"
     if built := manifest.tensorrt:
         backend += f", by {built.package} {built.version}"
+    programs = f"{len(manifest.programs)}, in {len(manifest.schedules)} schedules"
+    if workspace := manifest.workspace:
+        programs += f", run as CUDA graphs in a workspace of {workspace.size / 2**20:.0f} MiB"
     check = "never compared with LeRobot"
     if result := manifest.check:
         check = (
@@ -82,7 +87,7 @@ def describe(bundle: Bundle) -> str:
         "check": check,
         "self-test": self_test,
         "tasks": f"\n{'':10}".join(repr(task.text) for task in manifest.tasks),
-        "programs": f"{len(manifest.programs)}, in {len(manifest.schedules)} schedules",
+        "programs": programs,
         "files": (
             f"{len(manifest.files)}, "
             f"{f'{size / 1e9:.1f} GB' if size >= 1e9 else f'{size / 1e6:.1f} MB'}; "

@@ -1,13 +1,18 @@
 """What `manifest.json` holds. `docs/bundle-format.md` describes the folder around it."""
 
-from typing import Literal
+import math
+from typing import Any, Literal
 
-from msgspec import Struct
+import ml_dtypes
+import numpy as np
+from msgspec import UNSET, Struct, UnsetType
 
-FORMAT_VERSION = 1
+# Version 2 adds the `graph` runtime. A bundle that does not use it is written as version 1.
+FIRST_FORMAT_VERSION, FORMAT_VERSION = 1, 2
 TENSORRT_STATUS = "built, never run on hardware"
 
 Backend = Literal["cpu", "cuda", "tensorrt"]
+Runtime = Literal["graph", "executorch"]  # what runs the programs of a `cuda` bundle
 DType = Literal["float32", "bfloat16", "float16", "int32", "uint8"]
 
 
@@ -111,15 +116,27 @@ class TensorSpec(Record, frozen=True, kw_only=True):
     dtype: DType
     shape: tuple[int, ...]
 
+    @property
+    def numpy_dtype(self) -> np.dtype[Any]:
+        return np.dtype(ml_dtypes.bfloat16 if self.dtype == "bfloat16" else self.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.numpy_dtype.itemsize
+
 
 class Program(Record, frozen=True, kw_only=True):
     """A compiled function of tensors. It holds no weights."""
 
-    runtime: Literal["executorch", "tensorrt"] = "executorch"
+    runtime: Literal["executorch", "tensorrt", "graph"] = "executorch"
     file: str
-    data_file: str | None = None  # the CUDA backend keeps part of a program beside it
+    data_file: str | None = None  # on a GPU, the machine code is kept beside the program
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
+
+    @property
+    def tensors(self) -> tuple[TensorSpec, ...]:
+        return self.inputs + self.outputs
 
 
 class Call(Record, frozen=True, kw_only=True):
@@ -130,8 +147,24 @@ class Call(Record, frozen=True, kw_only=True):
     outputs: tuple[str, ...]
 
 
+class Span(Record, frozen=True, kw_only=True):
+    offset: int  # bytes
+    size: int
+
+    def overlaps(self, other: "Span") -> bool:
+        return max(self.offset, other.offset) < min(s.offset + s.size for s in (self, other))
+
+
+class Workspace(Record, frozen=True, kw_only=True):
+    """The one block of GPU memory that `graph` programs work in."""
+
+    size: int  # bytes
+    buffers: dict[str, Span]  # all that the schedules name, but the weights
+    scratch: dict[str, Span]  # for each program's values between its launches
+
+
 class Manifest(Record, frozen=True, kw_only=True):
-    format_version: int = FORMAT_VERSION
+    format_version: int = FIRST_FORMAT_VERSION
     backend: Backend
     precision: str  # "float32" or "bfloat16"; quantized experts add "+fp8" or "+nvfp4"
     gpu: Gpu | None
@@ -144,6 +177,7 @@ class Manifest(Record, frozen=True, kw_only=True):
     tasks: tuple[Task, ...]
     programs: dict[str, Program]
     schedules: dict[str, tuple[Call, ...]]
+    workspace: Workspace | UnsetType = UNSET  # with `graph` programs, and only then
     weight_files: tuple[str, ...]  # safetensors that the schedules read, by tensor name
     text_projection_file: str  # only `praxis add-task` reads it
     files: dict[str, File]  # every file but the manifest, by path inside the bundle

@@ -11,7 +11,8 @@ from typing import Any
 
 import msgspec
 
-from praxis_ros.bundle.manifest import FORMAT_VERSION, Manifest
+from praxis_ros.bundle.contents import Contents
+from praxis_ros.bundle.manifest import FIRST_FORMAT_VERSION, FORMAT_VERSION, Manifest, Workspace
 from praxis_ros.errors import PraxisError
 
 MANIFEST_NAME = "manifest.json"
@@ -29,12 +30,12 @@ def read_manifest(folder: Path) -> tuple[Manifest, str]:
         raise PraxisError(
             f"{path} is not the manifest of a bundle. Give a folder that `praxis export` wrote."
         )
-    if version != FORMAT_VERSION:
+    if not FIRST_FORMAT_VERSION <= version <= FORMAT_VERSION:
         fix = "Update praxis_ros" if version > FORMAT_VERSION else "Export the bundle again"
         raise PraxisError(
             f"{folder} has format version {version}, which is "
             f"{'newer' if version > FORMAT_VERSION else 'older'} than this praxis_ros reads "
-            f"({FORMAT_VERSION}). {fix}."
+            f"({FIRST_FORMAT_VERSION} to {FORMAT_VERSION}). {fix}."
         )
     recorded, digest = content.pop("sha256", None), _digest(content)
     if recorded != digest:
@@ -124,6 +125,11 @@ def _check_consistency(manifest: Manifest) -> None:
         "its backend, its programs and its TensorRT version do not go together",
     )
 
+    graphs = {program.runtime == "graph" for program in manifest.programs.values()}
+    _require(graphs <= {bool(manifest.workspace)}, "its programs and its workspace do not match")
+    if manifest.workspace:
+        _check_workspace(manifest, manifest.workspace)
+
     statistics = manifest.policy.normalization
     width = len(statistics.action_q01)
     others = (statistics.action_q99, statistics.proprio_mean, statistics.proprio_std)
@@ -132,6 +138,27 @@ def _check_consistency(manifest: Manifest) -> None:
         and all(0 <= dimension < width for dimension in statistics.q99_dims),
         "its normalisation statistics differ in length",
     )
+
+
+def _check_workspace(manifest: Manifest, workspace: Workspace) -> None:
+    _require(
+        manifest.backend == "cuda"
+        and workspace.scratch.keys() == manifest.programs.keys()
+        and all(program.data_file for program in manifest.programs.values()),
+        "its programs and its workspace do not match",
+    )
+    for name, span in (*workspace.buffers.items(), *workspace.scratch.items()):
+        _require(0 <= span.offset <= workspace.size - span.size, f"{name!r} leaves the workspace")
+    for call in (call for calls in manifest.schedules.values() for call in calls):
+        tensors = manifest.programs[call.program].tensors
+        for name, spec in zip(call.inputs + call.outputs, tensors, strict=True):
+            place = workspace.buffers.get(name)
+            fits = spec.nbytes <= place.size if place else name not in call.outputs
+            _require(fits, f"the workspace has no room for {name!r}")
+    try:
+        Contents(manifest, workspace)
+    except ValueError as error:
+        raise msgspec.ValidationError(str(error)) from error
 
 
 def _require(condition: bool, problem: str) -> None:

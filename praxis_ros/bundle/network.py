@@ -15,6 +15,7 @@ VIDEO_NOISE = "video_noise"  # float32 (192, 6, height / 32, width / 32)
 ACTION_NOISE = "action_noise"  # float32 (6, 4 * values)
 STATE = "state"  # float32 (values,), normalised
 ACTIONS = "actions"  # like the action noise
+LATENT_PREFIX = "latent."  # and the number of a latent frame
 
 TICKS_PER_LATENT = 4  # but a clip's first latent frame holds one tick
 LATENTS_PER_CHUNK = 6
@@ -55,6 +56,14 @@ class Network:
     def encodes_clips(self, depth: int) -> bool:
         """Whether the backend has a faster way than group by group."""
         return clip_schedule(depth) in self._interpreter.schedules
+
+    def can_continue_with(self, group: int) -> bool:
+        """Whether what the group before it carried over is still there. A plan may overwrite it."""
+        return self._interpreter.has_results_for(group_schedule(group))
+
+    def can_finish(self, depth: int) -> bool:
+        """Whether the last plan is still there. Encoding may overwrite it."""
+        return self._interpreter.has_results_for(finish_schedule(depth))
 
     def encode_clip(self, depth: int, canvases: Sequence[Array]) -> None:
         self._interpreter[FRAMES] = self._runner.stack(canvases)

@@ -7,8 +7,14 @@ from praxis_ros.bundle.no_torch import torch_hidden
 from praxis_ros.errors import PraxisError
 
 
+def needs_executorch(bundle: Bundle) -> bool:
+    return any(program.runtime == "executorch" for program in bundle.manifest.programs.values())
+
+
 def load_methods(bundle: Bundle) -> dict[str, Any]:
-    """The `forward` method of each program that is not an engine."""
+    """The `forward` method of each program that is ExecuTorch's."""
+    if not needs_executorch(bundle):
+        return {}
     try:
         with torch_hidden():
             from executorch.runtime import Runtime

@@ -9,12 +9,14 @@ from praxis_ros.bundle import gpu
 from praxis_ros.bundle.cuda_runner import weight_bytes
 from praxis_ros.bundle.engines import import_tensorrt
 from praxis_ros.bundle.folder import Bundle
-from praxis_ros.bundle.programs import load_methods
+from praxis_ros.bundle.launch_list import read_launch_list
+from praxis_ros.bundle.programs import load_methods, needs_executorch
 from praxis_ros.doctor.findings import Finding, error, from_message, ok, warning
 from praxis_ros.errors import PraxisError
 
 GIB = 2**30
-WORKING_BYTES = 2.5 * GIB  # activations and caches of the full-size network
+WORKING_BYTES = 2.5 * GIB  # activations and caches of the full-size network under ExecuTorch
+CONTEXT_BYTES = GIB // 2
 PACKAGES = ("executorch", "numpy", "ml-dtypes", "rosbags", "mcap")
 ROS_MODULES = (
     "rclpy",
@@ -26,7 +28,7 @@ ROS_MODULES = (
 
 
 def check_machine(bundle: Bundle | None) -> Iterator[Finding]:
-    yield from _packages()
+    yield from _packages(with_executorch=bundle is None or needs_executorch(bundle))
     if bundle is None:
         return
     manifest = bundle.manifest
@@ -48,7 +50,11 @@ def check_machine(bundle: Bundle | None) -> Iterator[Finding]:
         yield from_message("gpu", failure, "Export the bundle again on this machine")
         return
     try:
-        yield ok("packages", f"ExecuTorch loads all {len(load_methods(bundle))} programs")
+        if needs_executorch(bundle):
+            yield ok("packages", f"ExecuTorch loads all {len(load_methods(bundle))} programs")
+        else:
+            lists = [read_launch_list(bundle.path / p.file) for p in manifest.programs.values()]
+            yield ok("packages", f"all {len(lists)} programs can be read, and need no ExecuTorch")
     except PraxisError as failure:
         yield from_message("packages", failure, "Install ExecuTorch 1.6")
     if built := manifest.tensorrt:
@@ -67,15 +73,17 @@ def available_memory() -> int:
 def _memory(bundle: Bundle, owner: str, free: int) -> Finding:
     needed = weight_bytes(bundle)
     text = f"the weights take {needed / GIB:.2f} GiB, and {owner} has {free / GIB:.1f} GiB free"
-    if free >= needed + min(needed, WORKING_BYTES):
+    workspace = bundle.manifest.workspace
+    working = workspace.size + CONTEXT_BYTES if workspace else min(needed, WORKING_BYTES)
+    if free >= needed + working:
         return ok("memory", text)
     fix = "Stop what else uses the memory, or use a machine with more"
     return (error if free < needed else warning)("memory", text, fix)
 
 
-def _packages() -> Iterator[Finding]:
+def _packages(with_executorch: bool) -> Iterator[Finding]:
     versions = []
-    for name in PACKAGES:
+    for name in (name for name in PACKAGES if with_executorch or name != "executorch"):
         try:
             versions.append(f"{name} {importlib.metadata.version(name)}")
         except importlib.metadata.PackageNotFoundError:

@@ -112,7 +112,7 @@ class Player:
     def _plan(self, now: int, seed: int) -> int:
         depth = self._depth(now)
         first = now - history_ticks(depth)
-        if self._planned != (first, depth, seed):
+        if self._planned != (first, depth, seed) or not self._network.can_finish(depth):
             self._planned = None
             self._encode(first, depth)
             self._network.plan(depth, self._video_noise(depth, seed).result())
@@ -137,6 +137,8 @@ class Player:
         window = list(islice(self._canvases, first - oldest, None))[: history_ticks(depth) or 1]
         latents = (len(window) + TICKS_PER_LATENT - 1) // TICKS_PER_LATENT
         done = self._encoded[1] if self._encoded[0] == first else 0
+        if 0 < done < latents and not self._network.can_continue_with(done):
+            done = 0
         self._encoded = (-1, 0)  # stays so after a clip, which carries nothing over, or a failure
         whole = depth > 0 and len(window) == history_ticks(depth)
         if whole and done < latents / 2 and self._network.encodes_clips(depth):

@@ -9,6 +9,7 @@ import numpy as np
 from praxis_ros.bundle.cpu_runner import CpuRunner
 from praxis_ros.bundle.cuda_runner import CudaRunner
 from praxis_ros.bundle.folder import Bundle
+from praxis_ros.bundle.graphs import GraphInterpreter
 from praxis_ros.bundle.interpreter import Interpreter
 from praxis_ros.bundle.network import Network, history_ticks
 from praxis_ros.bundle.tensorrt_runner import TensorRtRunner
@@ -19,6 +20,15 @@ from praxis_ros.policy.player import Player
 from praxis_ros.policy.self_test import run_self_test
 
 logger = logging.getLogger("praxis_ros")
+
+
+def _interpreter_for(bundle: Bundle) -> Interpreter:
+    manifest = bundle.manifest
+    if manifest.workspace:
+        return GraphInterpreter(CudaRunner(bundle), bundle, manifest.workspace)
+    gpu_runner = TensorRtRunner if manifest.backend == "tensorrt" else CudaRunner
+    runner = CpuRunner(bundle) if manifest.backend == "cpu" else gpu_runner(bundle)
+    return Interpreter(runner, manifest.schedules, runner.weights)
 
 
 class Policy(Player):
@@ -33,11 +43,8 @@ class Policy(Player):
         self.bundle = bundle
         task = bundle.task(task).text  # refused before the weights are read
         manifest = bundle.manifest
-        on_gpu = manifest.backend != "cpu"
-        gpu_runner = TensorRtRunner if manifest.backend == "tensorrt" else CudaRunner
-        runner = gpu_runner(bundle) if on_gpu else CpuRunner(bundle)
-        canvas = CudaCanvas(manifest.policy) if on_gpu else Canvas(manifest.policy)
-        network = Network(Interpreter(runner, manifest.schedules, runner.weights))
+        network = Network(_interpreter_for(bundle))
+        canvas = (Canvas if manifest.backend == "cpu" else CudaCanvas)(manifest.policy)
         super().__init__(manifest.policy, network, canvas.compose)
         if manifest.self_test is not None:
             self.set_task(manifest.self_test.task)

@@ -29,6 +29,17 @@ def test_time_is_shared_among_steps_copies_and_gaps():
     ]
 
 
+def test_a_graphs_gaps_are_the_idle_time_between_its_kernels():
+    spans = [(15.0, 20.0, "norm_kernel"), (10.0, 14.0, "convolution_kernel"), (13.0, 14.5, "copy")]
+    rows = profile.attribute(COSTS, list(profile.with_gaps(spans)), [], RATES, chunks=1)
+    assert [row[:3] for row in rows] == [
+        ("VAE", "convolution", 4.0),
+        ("VAE", "launch gaps", 0.5),
+        ("VAE", "layout copies", 0.5),
+        ("Decoder", "norm", 5.0),
+    ]
+
+
 def test_a_bundle_with_other_kernels_is_not_mislabelled():
     with pytest.raises(PraxisError, match="other kernels"):
         profile.attribute(COSTS, [("norm_kernel", 1), ("norm_kernel", 1)], [], RATES, 1)
@@ -46,7 +57,13 @@ def test_the_full_size_experts_are_counted_by_their_chosen_rows(tmp_path):
     chip = Chip(90, 132)
     checkpoint = Checkpoint.open(synthesize(tmp_path / "full", "droid", "full"))
     costs = chunk_costs(trace(checkpoint, torch.bfloat16, chip, 64), chip, depth=1)
-    down = [c for c in costs if (c.stage, c.step) == ("Decoder", "expert down-projection")]
-    rows = 2 * (4 + 4368) * 9
-    assert [cost.operations for cost in down] == [2 * rows * 1280 * 3072] * 5
-    assert down[0].bytes == pytest.approx(2 * (129 * 1280 * 3072 + rows * (1280 + 3072)), rel=1e-4)
+    rows, blocks, matrix = 2 * (4 + 4368) * 9, 5, 1280 * 3072
+    for step, multiply_adds, values in [
+        ("up-projection and SwiGLU", rows * 2 * matrix, 129 * 2 * matrix + rows * (3072 + 1280)),
+        ("down-projection", rows * matrix, 129 * matrix + rows * (2 * 1280 + 3072)),  # two parts
+    ]:
+        parts = [c for c in costs if (c.stage, c.step) == ("Decoder", f"expert {step}")]
+        assert sum(c.operations for c in parts) == pytest.approx(
+            blocks * 2 * multiply_adds, rel=1e-4
+        )
+        assert sum(c.bytes for c in parts) == pytest.approx(blocks * 2 * values, rel=1e-4)

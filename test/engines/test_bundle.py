@@ -40,7 +40,7 @@ def exported(tiny_checkpoint, tmp_path_factory):
     (folder / "compiled").mkdir()
     (folder / "compiled" / "program.pte").touch()
 
-    def compile_stages(stages, chip):
+    def compile_stages(stages, chip, runtime):
         experts.update(stages)
         return ((name, folder / "compiled") for name in stages)
 
@@ -78,7 +78,7 @@ def bundle(exported, monkeypatch):
 
         return SimpleNamespace(execute=execute)
 
-    def load(_, path, readers):
+    def load(_, path, block, readers):
         return {name: pretend.asarray(x, offset=16) for name, x in read_tensors(path).items()}
 
     methods = {name: method(stage) for name, stage in experts.items()}

@@ -5,6 +5,7 @@ import torch
 from support.kernels import CHIPS, DEVICE, HALF, assert_rounding_apart, both, integers, random
 from torch.nn import functional
 
+from export_tools.kernels import experts as mixture
 from export_tools.kernels.attention import Pattern, attention
 from export_tools.kernels.convolution import convolve
 from export_tools.kernels.experts import Experts, gate_add, mix_experts
@@ -12,8 +13,10 @@ from export_tools.kernels.frame_attention import frame_attention
 from export_tools.kernels.launch import kernels_for
 from export_tools.kernels.linear import linear
 from export_tools.kernels.norm import add_norm, modulate_norm, norm
+from export_tools.kernels.pooling import pool
 from export_tools.kernels.rotary import rotate_norm
 from export_tools.kernels.routing import route, route_into_tiles
+from export_tools.kernels.strided import assign, sum_rows
 
 both_tiles = pytest.mark.parametrize("chip", CHIPS, ids=["large tiles", "small tiles"])
 # The interpreter warns of the rows that nothing wrote or reads.
@@ -143,6 +146,36 @@ def test_plain_convolution_is_pytorch_convolution(shape, kernel, options):
     torch.testing.assert_close(convolve(x, weight, bias, **options), expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize(("frames", "halve_time"), [(2, False), (1, True), (4, True), (5, True)])
+def test_pooling_is_bit_identical(frames, halve_time):
+    assert torch.equal(*both(pool, random(frames, 6, 20, 40), halve_time))
+
+
+@pytest.mark.parametrize("operation", ["add", "sub", "mul", "div"])
+def test_arithmetic_on_views_is_pytorchs_bit_for_bit(operation):
+    x, column, out = random(9, 70, 5).permute(2, 0, 1)[:, 1:], random(8, 1), random(5, 8, 140)
+    untouched = out[..., 1::2].clone()
+    for other in (column, 4.0):
+        with kernels_for(CHIPS[0]):
+            assign(out[..., ::2], operation, x, other)
+        assert torch.equal(out[..., ::2], getattr(torch, operation)(x, other))
+    assert torch.equal(out[..., 1::2], untouched)
+
+
+def test_casts_functions_and_sums():
+    x = random(37, 50, dtype=torch.float32).abs()
+    outs = [random(37, 50) for _ in range(4)]
+    with kernels_for(CHIPS[0]):
+        for out, operation in zip(outs, ("copy", "rsqrt", "silu"), strict=False):
+            assign(out, operation, x)
+        assign(outs[3], "copy", 1.5)
+        sum_rows(means := x.new_empty(37), x, 1 / 50)
+    assert torch.equal(outs[0], x.to(HALF)) and (outs[3] == 1.5).all()
+    assert_rounding_apart(outs[1], x.rsqrt().to(HALF))
+    assert_rounding_apart(outs[2], functional.silu(x).to(HALF))
+    torch.testing.assert_close(means, x.mean(-1))
+
+
 def experts_of(routed, width=64, hidden=32, bias=None):
     return Experts(
         random(routed, width, scale=width**-0.5),
@@ -160,6 +193,18 @@ def experts_of(routed, width=64, hidden=32, bias=None):
 def test_mixture_of_experts(tokens, bias):
     residual, x = random(tokens, 64), random(tokens, 64)
     assert_rounding_apart(*both(mix_experts, residual, x, experts_of(8, bias=bias), 2, 2.5))
+
+
+def test_a_mixture_made_in_parts_has_the_same_bits(monkeypatch):
+    residual, x, experts = random(150, 128), random(150, 128), experts_of(4, width=128)
+    with kernels_for(CHIPS[0]):
+        whole = mix_experts(residual, x, experts, 2, 2.5)
+        monkeypatch.setattr(mixture, "MOST_BYTES_AT_ONCE", 1)
+        assert torch.equal(mix_experts(residual, x, experts, 2, 2.5), whole)
+    launches = []
+    with kernels_for(CHIPS[0], launches.append):
+        mix_experts(residual, x, experts, 2, 2.5)
+    assert sum(call.arguments.get("GROUPED", False) for call in launches) == 4
 
 
 @pytest.mark.parametrize(("tokens", "routed", "chosen"), [(1, 8, 2), (150, 128, 8), (77, 20, 3)])

@@ -119,6 +119,14 @@ def test_mixture_of_quantized_experts(quantize, chip):
     assert apart(fast, plain) < cost / (2 if ON_GPU and quantize == "fp8" else 4)
 
 
+def test_an_fp8_mixture_made_in_parts_has_the_same_bits(monkeypatch):
+    x, (_, experts) = random(20, 128), mixtures("fp8", routed=3, width=128)
+    with kernels_for(CHIPS[0]):
+        whole = mix_experts(x, x, experts, 2, 2.5)
+        monkeypatch.setattr("export_tools.kernels.experts.MOST_BYTES_AT_ONCE", 1)
+        assert torch.equal(mix_experts(x, x, experts, 2, 2.5), whole)
+
+
 @pytest.mark.parametrize("quantize", ["fp8", "nvfp4"])
 def test_no_token_depends_on_the_others_in_its_batch(quantize):
     x, (_, experts) = random(20, 64), mixtures(quantize, routed=4)

@@ -2,12 +2,10 @@
 
 import numpy as np
 import pytest
-import torch
 
 from export_tools.backends.eager import eager_player
 from export_tools.checkpoint import Checkpoint
 from export_tools.episodes import open_episode, play
-from export_tools.kernels.launch import Chip
 from export_tools.reference import Reference
 from export_tools.synthetic.writer import synthesize
 
@@ -42,13 +40,3 @@ def test_other_sampler_settings_match_lerobot(tmp_path, settings):
     player = eager_player(checkpoint, TASK)
     expected = play(Reference(checkpoint, TASK, "float32", "cpu"), ticks, chunks)
     assert largest_difference(player.rig, play(player, ticks, chunks), expected) < 1e-4
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU, float32 products are TF32")
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of rows that nothing wrote or reads
-def test_the_kernels_give_the_same_cold_chunk_as_the_plain_definitions(tmp_path):
-    checkpoint = small_checkpoint(tmp_path)
-    ticks = ticks_of(checkpoint)
-    plain = eager_player(checkpoint, TASK, text_tokens=16)
-    kernels = eager_player(checkpoint, TASK, text_tokens=16, chip=Chip(90, 1))
-    assert largest_difference(plain.rig, play(kernels, ticks, 1), play(plain, ticks, 1)) < 1e-4

@@ -13,27 +13,39 @@ from praxis_ros.policy.player import Player
 
 
 class Network:
-    """A canvas is a tick's number. The actions are a digest of everything that was given."""
+    """A canvas is a tick's number. The actions are a digest of everything that was given.
+
+    As in a workspace, a plan and what the groups carry over destroy each other.
+    """
 
     def __init__(self, clips):
-        self.clips, self.latents, self.carried = clips, {}, None
+        self.clips, self.latents, self.carried, self.planned = clips, {}, None, None
         self.encoded = self.plans = 0
+
+    def can_continue_with(self, group):
+        return self.carried is not None
+
+    def can_finish(self, depth):
+        return self.planned is not None
 
     def encodes_clips(self, depth):
         return self.clips
 
     def encode_clip(self, depth, canvases):
         self.latents |= {n: tuple(canvases[: 4 * n + 1]) for n in range(6 * depth)}
+        self.carried = self.planned = None
         self.encoded += len(canvases)
 
     def encode_group(self, group, canvases):
         assert len(canvases) == (4 if group else 1)
         self.latents[group] = self.carried = (*(self.carried if group else ()), *canvases)
+        self.planned = None
         self.encoded += len(canvases)
 
     def plan(self, depth, video_noise):
         latents = [self.latents[n] for n in range(max(1, 6 * depth))]
         self.window, self.planned = latents[-1], (depth, latents, video_noise.sum())
+        self.carried = None
         self.plans += 1
 
     def finish(self, depth, action_noise, state):

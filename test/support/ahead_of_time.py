@@ -11,15 +11,16 @@ import re
 import sys
 
 import torch
-from support.absent_gpu import pretend_triton
 
+from export_tools.backends.graph.program import arguments_for, compile_variant, variant_of
+from export_tools.backends.graph.record import record, tensors_of
 from export_tools.checkpoint import Checkpoint
 from export_tools.kernels import nvfp4, nvfp4_linear
-from export_tools.kernels.launch import Blocks, Chip, compile_only, kernels_for
+from export_tools.kernels.launch import Blocks, Chip, kernels_for
 from export_tools.kernels.tiles import TILES
-from export_tools.model.graph import empty
 from export_tools.model.schedules import trace
 from export_tools.quantize import FIRST_CAPABILITY, quantize_experts
+from praxis_ros.bundle.launch_list import Address
 
 MULTIPROCESSORS = {80: 108, 90: 132, 110: 20, 121: 48}
 SHAPING = re.compile("TILE_.*|EXTRA_COLUMNS|GATED?|GROUPED|DECODED")
@@ -30,10 +31,9 @@ def launches(chip, checkpoint):
     formats = [name for name, first in FIRST_CAPABILITY.items() if chip.capability >= first]
     for quantize in (None, *formats):
         stages = trace(checkpoint, torch.bfloat16, chip, 64, quantize).stages
-        with kernels_for(chip, calls.append):
-            for name, stage in stages.items():
-                if quantize is None or name.startswith("step_video"):
-                    stage(*(empty(spec, "meta") for spec in stage.inputs))
+        for name, stage in stages.items():
+            if quantize is None or name.startswith("step_video"):
+                calls += record(stage, chip).launches
 
     x = torch.empty(512, 3072, dtype=torch.bfloat16, device="meta")
     weight = quantize_experts(x[None], "nvfp4")
@@ -48,14 +48,15 @@ def kind_of(call):
     """Launches of one kind differ in their tensors' sizes, but not in their tiles."""
     given = call.arguments
     if call.stages == 1:  # no tiles wait in shared memory
-        return call.kernel, given.get("DECODED"), given.get("MODULATE")
+        return call.kernel, given.get("DECODED"), given.get("MODULATE"), given.get("OPERATION")
     blocks = [(v.shape, v.tensor.dtype) for v in given.values() if isinstance(v, Blocks)]
     shaping = [value for name, value in given.items() if SHAPING.fullmatch(name)]
     return call.kernel, call.warps, call.stages, *blocks, *shaping
 
 
-def describe(call):
-    compiled = compile_only(call)
+def describe(call, capability):
+    compiled = compile_variant(variant_of(call), capability)
+    arguments_for(call, {name: Address(0, 0) for name, _ in tensors_of(call)}, compiled)
     return {
         "kernel": call.kernel.fn.__name__,
         "tiles": {name: v.shape for name, v in call.arguments.items() if isinstance(v, Blocks)},
@@ -67,9 +68,8 @@ def describe(call):
 
 
 def compile_for(capability, folder):
-    pretend_triton(capability)
     calls = launches(Chip(capability, MULTIPROCESSORS[capability]), Checkpoint.open(folder))
-    return [describe(call) for call in {kind_of(call): call for call in calls}.values()]
+    return [describe(call, capability) for call in {kind_of(call): call for call in calls}.values()]
 
 
 if __name__ == "__main__":

@@ -62,6 +62,8 @@ CUPY = SimpleNamespace(
     stack=lambda arrays: asarray(np.stack(arrays)),
     from_dlpack=lambda x: x.array if isinstance(x, Borrowed) else x,
     cuda=SimpleNamespace(
+        Memory=lambda size: None,
+        MemoryPointer=lambda memory, offset: offset,
         Stream=lambda non_blocking: SimpleNamespace(ptr=7),
         runtime=SimpleNamespace(deviceSynchronize=lambda: None, CUDARuntimeError=OSError),
     ),

@@ -1,0 +1,139 @@
+"""Compiles a stage's launches with Triton, and writes them as a `LaunchList` and its code."""
+
+import os
+import re
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+from triton.compiler import ASTSource
+from triton.runtime.jit import mangle_type
+
+from export_tools.backends.graph.record import record
+from export_tools.kernels.launch import Blocks, Chip, Launch, triton_argument
+from export_tools.model.graph import Stage
+from praxis_ros.bundle import launch_list
+from praxis_ros.bundle.launch_list import (
+    VECTOR_BYTES,
+    Address,
+    Argument,
+    Integer,
+    Kernel,
+    LaunchList,
+    TensorMap,
+)
+
+THREADS_A_WARP = 32
+COMPILERS = 4  # threads; Triton releases the GIL in its passes and while ptxas runs
+LIST_FILE, CODE_FILE = "program.json", "program.cubins"
+
+
+class Variant(NamedTuple):
+    """All that decides a kernel's machine code."""
+
+    kernel: Any
+    types: tuple[str, ...]  # of every parameter
+    constants: tuple[tuple[str, Any], ...]
+    aligned: tuple[int, ...]  # the pointers that start on a vector's boundary
+    warps: int
+    stages: int
+
+
+def variant_of(call: Launch, unaligned: Collection[str] = ()) -> Variant:
+    call = call.for_its_chip()
+    types, constants, aligned = [], [], []
+    for index, name in enumerate(call.kernel.arg_names):
+        if name.isupper():
+            types.append("constexpr")
+            constants.append((name, call.arguments[name]))
+        else:
+            types.append(mangle_type(triton_argument(name, call.arguments[name])))
+            if types[-1].startswith("*") and name not in unaligned:
+                aligned.append(index)
+    return Variant(
+        call.kernel, tuple(types), tuple(constants), tuple(aligned), call.warps, call.stages
+    )
+
+
+def compile_variant(variant: Variant, capability: int) -> Any:
+    """Triton's compiled kernel."""
+    source = ASTSource(
+        variant.kernel,
+        dict(zip(variant.kernel.arg_names, variant.types, strict=True)),
+        dict(variant.constants),
+        {(index,): [["tt.divisibility", VECTOR_BYTES]] for index in variant.aligned},
+    )
+    options = {"num_warps": variant.warps, "num_stages": variant.stages}
+    return triton.compile(source, GPUTarget("cuda", capability, THREADS_A_WARP), options)
+
+
+def arguments_for(call: Launch, addresses: dict[str, Address], compiled: Any) -> list[Argument]:
+    """The compiled kernel's parameters. They are held against its PTX, in case Triton changes."""
+    metadata = compiled.metadata
+    arguments = list(_arguments(call.for_its_chip(), addresses, metadata))
+    entry = compiled.asm["ptx"].partition(".entry")[2].partition(")")[0]
+    declared = re.findall(r"\.param.* \.[ubs](\d+) .*?(?:\[(\d+)\])?,?$", entry, re.MULTILINE)
+    sizes = [int(bits) // 8 * int(count or 1) for bits, count in declared]
+    extras = (metadata.global_scratch_size, metadata.profile_scratch_size, metadata.num_ctas - 1)
+    assert sizes == [argument.size for argument in arguments] and not any(extras), (
+        f"Triton {triton.__version__} launches {metadata.name} in a way that is not known here"
+    )
+    return arguments
+
+
+def _arguments(call: Launch, addresses: dict[str, Address], metadata: Any) -> Iterator[Argument]:
+    layouts = iter(metadata.tensordesc_meta or ())
+    for name in (name for name in call.kernel.arg_names if not name.isupper()):
+        if not isinstance(blocks := call.arguments[name], Blocks):
+            yield addresses[name]
+            continue
+        layout, tensor = next(layouts), blocks.tensor
+        assert not layout["fp4_padded"] and addresses[name].offset % VECTOR_BYTES == 0
+        yield TensorMap(
+            address=addresses[name],
+            dtype=TMA_DTYPE_DEVICE_TO_HOST[layout["elem_type"]],
+            shape=tuple(tensor.shape[::-1]),
+            strides=tuple(stride * tensor.element_size() for stride in tensor.stride()[::-1]),
+            block=tuple(layout["block_size"][::-1]),
+            swizzle=layout["swizzle"],
+        )
+        yield from (Integer(size, 4) for size in tensor.shape)
+        yield from (Integer(stride, 8) for stride in tensor.stride())
+    yield from [Integer(0, 8)] * 2  # Triton's own scratch memory and its profiler's: none
+
+
+def compile_stage(stage: Stage, folder: Path, chip: Chip) -> None:
+    recording = record(stage, chip)
+    calls = list(zip(recording.launches, recording.addresses, strict=True))
+    variants = [
+        variant_of(call, [name for name, at in addresses.items() if at.offset % VECTOR_BYTES])
+        for call, addresses in calls
+    ]
+    distinct = list(dict.fromkeys(variants))
+    with triton.knobs.compilation.scope():
+        triton.knobs.compilation.disable_line_info = True  # it holds this machine's paths
+        with ThreadPoolExecutor(min(COMPILERS, len(os.sched_getaffinity(0)))) as pool:
+            compiled = list(
+                pool.map(partial(compile_variant, capability=chip.capability), distinct)
+            )
+
+    kernels = []
+    with (folder / CODE_FILE).open("wb") as code:
+        for binary in compiled:
+            facts, start = binary.metadata, code.tell()
+            size = code.write(binary.asm["cubin"])
+            threads = facts.num_warps * THREADS_A_WARP
+            kernels.append(Kernel(facts.name, start, size, threads, facts.shared))
+    launches = []
+    for (call, addresses), variant in zip(calls, variants, strict=True):
+        kernel, (x, y, z) = distinct.index(variant), (*call.grid, 1, 1)[:3]
+        arguments = arguments_for(call, addresses, compiled[kernel])
+        launches.append(launch_list.Launch(kernel, (x, y, z), tuple(arguments)))
+    program = LaunchList(tuple(kernels), tuple(launches), recording.scratch_bytes)
+    (folder / LIST_FILE).write_bytes(msgspec.json.encode(program))

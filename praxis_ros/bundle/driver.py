@@ -1,0 +1,103 @@
+"""The few calls of NVIDIA's driver that CuPy does not offer: cubins, tensor maps, raw launches."""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
+from typing import Any
+
+from praxis_ros.bundle.launch_list import Address, Argument, Integer, Kernel, Launch, TensorMap
+from praxis_ros.errors import PraxisError
+
+MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # of CUfunction_attribute
+L2_PROMOTION_128B = 2  # of CUtensorMapL2promotion
+TENSOR_MAP_ALIGNMENT = 64
+# Drivers up to 13.1 set a bit in the map of a tensor under 128 KiB that can make its reads fault.
+# Triton and CUTLASS clear it too.
+LAST_DRIVER_WITH_MAP_FAULT, SMALL_TENSOR_BYTES, FAULTY_MAP_BIT = 13010, 128 << 10, 64 + 21
+
+
+def open_library() -> Any:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+class Driver:
+    """Works in the calling thread's context, so CuPy must have used the GPU on that thread."""
+
+    def __init__(self) -> None:
+        self._library, version = open_library(), c_int()
+        self._call("cuDriverGetVersion", byref(version))
+        self._mends_maps = version.value <= LAST_DRIVER_WITH_MAP_FAULT
+        self._modules: dict[bytes, c_void_p] = {}  # by cubin: programs have many in common
+
+    def load(self, kernel: Kernel, code: bytes) -> c_void_p:
+        """The kernel's function. `code` is its program's data file."""
+        cubin, function = code[kernel.start : kernel.start + kernel.size], c_void_p()
+        if cubin not in self._modules:
+            module = c_void_p()
+            self._call("cuModuleLoadData", byref(module), cubin)
+            self._modules[cubin] = module
+        self._call(
+            "cuModuleGetFunction", byref(function), self._modules[cubin], kernel.name.encode()
+        )
+        self._call(
+            "cuFuncSetAttribute", function, MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes
+        )
+        return function
+
+    def unload(self) -> None:
+        while self._modules:
+            self._library.cuModuleUnload(self._modules.popitem()[1])
+
+    def launch(
+        self, kernel: Kernel, function: c_void_p, launch: Launch, bases: Sequence[int], stream: int
+    ) -> None:
+        """`bases` are the addresses of the program's inputs, its outputs and its scratch memory."""
+        values = [self._bytes(argument, bases) for argument in launch.arguments]
+        shape = (*launch.grid, kernel.threads, 1, 1, kernel.shared_bytes)
+        parameters = (c_char_p * len(values))(*values)
+        self._call("cuLaunchKernel", function, *shape, c_void_p(stream), parameters, None)
+
+    def _bytes(self, argument: Argument, bases: Sequence[int]) -> bytes:
+        match argument:
+            case Address(tensor, offset):
+                value = bases[tensor] + offset
+            case Integer():
+                value = argument.value
+            case TensorMap(Address(tensor, offset)):
+                value = self._encode(argument, bases[tensor] + offset)
+        return value.to_bytes(argument.size, "little")
+
+    def _encode(self, wanted: TensorMap, address: int) -> int:
+        room = ctypes.create_string_buffer(wanted.size + TENSOR_MAP_ALIGNMENT)
+        start, axes = -ctypes.addressof(room) % TENSOR_MAP_ALIGNMENT, len(wanted.shape)
+        self._call(
+            "cuTensorMapEncodeTiled",
+            c_void_p(ctypes.addressof(room) + start),
+            wanted.dtype,
+            axes,
+            c_void_p(address),
+            (c_uint64 * axes)(*wanted.shape),
+            (c_uint64 * axes)(*wanted.strides[1:]),
+            (c_uint32 * axes)(*wanted.block),
+            (c_uint32 * axes)(*[1] * axes),  # every element
+            0,  # not interleaved
+            wanted.swizzle,
+            L2_PROMOTION_128B,
+            0,  # zeros outside the tensor
+        )
+        encoded = int.from_bytes(room.raw[start : start + wanted.size], "little")
+        reach = 1 + sum(
+            (n - 1) * step for n, step in zip(wanted.shape, wanted.strides, strict=True)
+        )
+        if self._mends_maps and reach < SMALL_TENSOR_BYTES:
+            encoded &= ~(1 << FAULTY_MAP_BIT)
+        return encoded
+
+    def _call(self, name: str, *arguments: Any) -> None:
+        if status := getattr(self._library, name)(*arguments):
+            text = c_char_p()
+            self._library.cuGetErrorString(status, byref(text))
+            raise PraxisError(
+                f"NVIDIA's driver refused {name}: {(text.value or b'').decode() or status}. "
+                "The bundle needs a driver for CUDA 13; check `nvidia-smi`."
+            )

@@ -1,0 +1,73 @@
+"""A program of the `graph` runtime: kernels as machine code, and the launches that call them."""
+
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from praxis_ros.errors import PraxisError
+
+VECTOR_BYTES = 16  # kernels assume that tensors start on such a boundary
+
+
+class _Entry(Struct, frozen=True, array_like=True):
+    """A program has thousands of these, so they are stored as arrays."""
+
+
+class Address(_Entry, frozen=True, tag="address"):
+    tensor: int  # counts through the inputs, then the outputs; the next is the scratch memory
+    offset: int  # bytes
+
+    @property
+    def size(self) -> int:
+        return 8
+
+
+class Integer(_Entry, frozen=True, tag="integer"):
+    value: int
+    size: int  # bytes
+
+
+class TensorMap(_Entry, frozen=True, tag="map"):
+    """For the copy engine: the arguments of `cuTensorMapEncodeTiled`, innermost axis first."""
+
+    address: Address
+    dtype: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # bytes
+    block: tuple[int, ...]
+    swizzle: int
+
+    @property
+    def size(self) -> int:
+        return 128
+
+
+type Argument = Address | Integer | TensorMap
+
+
+class Kernel(_Entry, frozen=True):
+    name: str
+    start: int  # of its cubin, in the program's data file
+    size: int
+    threads: int
+    shared_bytes: int
+
+
+class Launch(_Entry, frozen=True):
+    kernel: int
+    grid: tuple[int, int, int]
+    arguments: tuple[Argument, ...]
+
+
+class LaunchList(Struct, frozen=True, forbid_unknown_fields=True):
+    kernels: tuple[Kernel, ...]
+    launches: tuple[Launch, ...]
+    scratch_bytes: int
+
+
+def read_launch_list(path: Path) -> LaunchList:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=LaunchList)
+    except msgspec.DecodeError as error:
+        raise PraxisError(f"{path} is not valid: {error}. Export the bundle again.") from error

@@ -1,0 +1,142 @@
+"""A `graph` bundle from export to actions: on the GPU if there is one, else on a pretended one."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from msgspec import UNSET
+from msgspec.structs import replace
+from support import pretend_gpu
+
+from export_tools import compile, export
+from export_tools.backends.eager import eager_player
+from export_tools.backends.graph.program import compile_stage
+from export_tools.checkpoint import Checkpoint
+from export_tools.episodes import open_episode, play
+from export_tools.synthetic.writer import synthesize
+from praxis_ros import Policy, PraxisError
+from praxis_ros.bundle.folder import Bundle
+from praxis_ros.bundle.inspect import describe
+from praxis_ros.bundle.manifest import Span
+from praxis_ros.bundle.manifest_file import read_manifest, write_manifest
+from praxis_ros.doctor import machine
+
+TASK = "Open the drawer"
+ON_GPU = torch.cuda.is_available()
+pretended = pytest.mark.skipif(ON_GPU, reason="the kernels are not interpreted beside a GPU")
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="no GPU")
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of rows that nothing reads
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return Checkpoint.open(synthesize(tmp_path_factory.mktemp("graphs") / "tiny", tile=(32, 64)))
+
+
+@pytest.fixture(scope="module")
+def ticks(checkpoint):
+    episode = open_episode(checkpoint.settings)
+    return type(episode)(episode.ticks, (36, 64), episode.description)
+
+
+@pytest.fixture(scope="module")
+def bundle(checkpoint, tmp_path_factory):
+    """In float32, and without a self-test, which would take the interpreter minutes."""
+
+    def compile_stages(stages, chip, runtime):
+        for name, stage in stages.items():
+            compile_stage(stage, folder := tmp_path_factory.mktemp("program"), chip)
+            yield name, folder
+
+    with pytest.MonkeyPatch.context() as patch:
+        pretend_gpu.Gpu().install(patch)
+        patch.setattr(compile, "compile_stages", compile_stages)
+        patch.setattr(compile, "device_for", lambda _: "cpu")
+        patch.setattr(export, "require_backend", lambda *_: None)
+        patch.setattr(export, "_tested", lambda _, manifest, *__: manifest)
+        output = tmp_path_factory.mktemp("exported") / "bundle"
+        yield export.export_bundle(
+            checkpoint.folder, output, [TASK], "cuda", checked=False, max_task_tokens=16
+        )
+
+
+def largest_difference(rig, ours, theirs):
+    return np.abs(rig.difference(np.concatenate(ours), np.concatenate(theirs))).max()
+
+
+@pretended
+def test_a_cold_chunk_is_that_of_the_plain_definitions(bundle, checkpoint, ticks):
+    plain = eager_player(checkpoint, TASK, text_tokens=16)
+    actions = play(Policy(bundle), ticks, 1)
+    assert largest_difference(plain.rig, actions, play(plain, ticks, 1)) < 1e-4
+
+
+@pretended
+def test_it_is_format_2_and_says_what_runs_it(bundle, monkeypatch):
+    assert bundle.manifest.format_version == 2 and "run as CUDA graphs" in describe(bundle)
+    monkeypatch.setattr(machine.gpu, "find_gpu", pretend_gpu.cuda_runner.find_gpu)
+    findings = " ".join(map(str, machine.check_machine(bundle)))
+    assert "need no ExecuTorch" in findings and "executorch" not in findings
+
+
+@pretended
+def test_a_schedule_whose_inputs_are_not_there_is_not_run(bundle):
+    network = Policy(bundle)._network
+    assert not network.can_finish(1) and not network.can_continue_with(1)
+    with pytest.raises(PraxisError, match=r"'plan\.1' reads .* not been set"):
+        network.plan(1, np.zeros(1, np.float32))
+    with pytest.raises(PraxisError, match="'state' has 40 bytes, not 44"):
+        network.finish(0, np.zeros(1, np.float32), np.zeros(11, np.float32))
+
+
+def moved(manifest, name, **changes):
+    workspace = manifest.workspace
+    buffers = workspace.buffers | {name: replace(workspace.buffers[name], **changes)}
+    return replace(manifest, workspace=replace(workspace, buffers=buffers))
+
+
+def with_scratch_over_everything(manifest):
+    scratch = dict.fromkeys(manifest.programs, Span(offset=0, size=manifest.workspace.size))
+    return replace(manifest, workspace=replace(manifest.workspace, scratch=scratch))
+
+
+@pretended
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (partial(replace, workspace=UNSET), "programs and its workspace do not match"),
+        (partial(moved, name="video", offset=1 << 40), "'video' leaves the workspace"),
+        (partial(moved, name="frames", size=16), "no room for 'frames'"),
+        (with_scratch_over_everything, "overwrites .* too early"),
+    ],
+)
+def test_a_workspace_that_would_spoil_data_is_refused(bundle, tmp_path, damage, cause):
+    write_manifest(tmp_path, damage(bundle.manifest))
+    with pytest.raises(PraxisError, match=cause):
+        read_manifest(tmp_path)
+
+
+def test_other_bundles_stay_format_1_and_refuse_the_graph_runtime(tiny_bundle, tmp_path):
+    assert Bundle.open(tiny_bundle).manifest.format_version == 1
+    assert "workspace" not in (tiny_bundle / "manifest.json").read_text()
+    with pytest.raises(PraxisError, match="--runtime graph goes with --backend cuda"):
+        export.export_bundle("unread", tmp_path / "bundle", [TASK], "cpu", runtime="graph")
+
+
+@needs_gpu
+@pytest.mark.parametrize("quantize", [None, "fp8", "nvfp4"])
+def test_on_the_gpu_it_passes_the_check_and_no_forecast_changes_it(
+    tiny_checkpoint, tmp_path, quantize
+):
+    bundle = export.export_bundle(tiny_checkpoint, tmp_path / "b", [TASK], quantize=quantize)
+    assert bundle.manifest.workspace and bundle.manifest.check
+    policy, episode = Policy(bundle), open_episode(bundle.manifest.policy)
+    expected, random, tick = play(policy, episode, 4), np.random.default_rng(0), 0
+    policy.reset(0)
+    for chunk, rows in enumerate([1, *map(len, expected[:-1])]):
+        for ticks_left in reversed(range(rows)):
+            policy.observe(*episode[tick])
+            policy.work_ahead(ticks_left if random.random() < 0.8 else int(random.integers(24)))
+            tick += 1
+        np.testing.assert_array_equal(policy.predict(), expected[chunk])
