@@ -75,6 +75,8 @@ class Controller:
         # A start that is content to wait, as autostart is, also waits out the first `/clock`.
         waits = self.phase is Phase.STARTING and self._start_ticks >= 1
         jump = None if waits else self.input_guard.clock_jump(clock.gap)
+        if jump and clock.gap < 0 and self._expects_rewinds:
+            jump = Stop(jump.cause, f"the clock was rewound by {-clock.gap / SECOND:.3f} s")
 
         if jump and self.phase is not Phase.STOPPED:
             self._halt(jump)
@@ -90,8 +92,12 @@ class Controller:
         tick.stop, self._unreported = self._unreported, None
         return tick
 
+    @property
+    def _expects_rewinds(self) -> bool:
+        return self.settings.restart_on_rewind and self.settings.use_sim_time
+
     def _restarts_on_rewind(self) -> bool:
-        if not (self.settings.restart_on_rewind and self.settings.use_sim_time and self.last_stop):
+        if not (self._expects_rewinds and self.last_stop):
             return False
         return self.last_stop.cause not in (Cause.REQUESTED, Cause.STOP_TOPIC)
 

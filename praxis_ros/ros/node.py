@@ -165,7 +165,8 @@ class PolicyNode(LifecycleNode):  # type: ignore[misc]
             log.warning(tick.note)
         if tick.stop is not None:
             self._diagnostics.publish(session)
-            if tick.stop.cause is Cause.REQUESTED:
+            loops = tick.stop.cause is Cause.CLOCK_JUMP and tick.phase is Phase.STARTING
+            if tick.stop.cause is Cause.REQUESTED or loops:
                 log.info(f"stopped: {tick.stop.message}")
             else:
                 log.error(f"stopped: {tick.stop}")

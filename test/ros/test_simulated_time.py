@@ -86,6 +86,7 @@ def test_a_bag_played_in_a_fast_loop_gives_an_episode_a_pass(graph, tmp_path):
     summary = graph.finish()
     jumps = summary["stop_counts"]["clock_jump"]
     assert summary["stop_counts"].keys() <= {"clock_jump", "requested"}
+    assert "[ERROR]" not in graph.log.read_text()
     assert 3 <= summary["episodes"] <= jumps + 1
     times = np.array(graph.actions()[0]) - bags.START_NS
     assert 0 < times.min() < times.max() < 600e9  # on the bag's clock
