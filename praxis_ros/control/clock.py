@@ -28,3 +28,17 @@ class TickClock:
         self.missed, self.lateness = divmod(max(now - self._due, 0), PERIOD)
         self._due = now - self.lateness + PERIOD
         self._last = now
+
+
+class SteadyClock:
+    """Follows a clock, but carries on by one period when it goes back, as a looping bag's does."""
+
+    def __init__(self) -> None:
+        self._offset = 0
+        self._last = -1
+
+    def __call__(self, time: int) -> int:
+        if time + self._offset <= self._last:
+            self._offset = self._last + PERIOD - time
+        self._last = time + self._offset
+        return self._last

@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from praxis_ros.control.clock import SteadyClock
 from praxis_ros.control.events import Tick
 from praxis_ros.errors import PraxisError
 from praxis_ros.inputs import SECOND
@@ -28,8 +29,12 @@ class Statistics:
         self._total_chunk_seconds = 0.0
         self._moving_time = self._moving_steps = 0
         self._last_action_time: int | None = None  # if the tick before had an action
+        self._clock, self._start = SteadyClock(), 0
 
     def add(self, tick: Tick) -> None:
+        now = self._clock(tick.time)
+        if not self.ticks:
+            self._start = now
         self.ticks += 1
         self.missed_ticks += tick.missed
         self.episodes = tick.episode
@@ -51,7 +56,7 @@ class Statistics:
             self.stop_counts[cause] += 1
             if len(self._stops) < MAX_LISTED_STOPS:
                 entry = {"time": tick.time / SECOND, "cause": cause, "message": tick.stop.message}
-                self._stops.append(entry)
+                self._stops.append(entry | {"elapsed_s": round((now - self._start) / SECOND, 3)})
 
     def lateness_ms(self, quantile: float) -> float:
         count = 0

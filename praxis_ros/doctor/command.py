@@ -45,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
 
 
+@options.tidy_when_terminated()
 def run(arguments: argparse.Namespace) -> int:
     _check_arguments(arguments)
     bundle = Bundle.open(arguments.bundle) if arguments.bundle else None

@@ -12,7 +12,8 @@ import numpy as np
 
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.bundle.manifest import PolicySettings
-from praxis_ros.control import PERIOD, Controller, Tick
+from praxis_ros.control import Controller, Tick
+from praxis_ros.control.clock import SteadyClock as SteadyClock  # gives the records their times
 from praxis_ros.settings import Settings, flatten
 
 FORMAT_VERSION = 1
@@ -89,20 +90,6 @@ class Entry(msgspec.Struct, kw_only=True, omit_defaults=True):
     frames: Frames = "none"
     task: str | None = None  # with a request
     seed: int | None = None  # of that request's noise
-
-
-class SteadyClock:
-    """Follows a clock, but carries on by one period when it goes back, as a looping bag's does."""
-
-    def __init__(self) -> None:
-        self._offset = 0
-        self._last = -1
-
-    def __call__(self, time: int) -> int:
-        if time + self._offset <= self._last:
-            self._offset = self._last + PERIOD - time
-        self._last = time + self._offset
-        return self._last
 
 
 def encode(record: Run | Entry) -> str:

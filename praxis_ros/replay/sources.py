@@ -73,10 +73,8 @@ def topic_problem(
     others = [key for key, topic in topics.items() if topic.type in kind.types and topic.count]
     if not others:
         types = " or ".join(kind.types)
-        return (
-            f"{problem}, and no topic of type {types}",
-            f"Provide one and set {setting}",
-        )
+        word = ", or" if kind in (Kind.TF, Kind.STATIC_TF) else " and"
+        return f"{problem}, and no topic of type {types}", f"Provide one{word} set {setting}"
     nearest = difflib.get_close_matches(name, others, MAX_LISTED_TOPICS, cutoff=0)
     more = f" and {len(others) - len(nearest)} more" if len(others) > len(nearest) else ""
     return problem, f"Set {setting}; of the right type are {', '.join(nearest)}{more}"

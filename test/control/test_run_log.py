@@ -7,7 +7,7 @@ import pytest
 from support import messages
 from support.cell import Cell, cell_settings
 
-from praxis_ros.control import RunLog
+from praxis_ros.control import PERIOD, RunLog, Statistics
 from praxis_ros.errors import PraxisError
 from praxis_ros.outputs import MessageBuilder
 
@@ -31,6 +31,18 @@ def test_the_files_hold_every_action_and_the_rate_while_moving(tmp_path):
 
     with pytest.raises(PraxisError, match="exists already"):
         RunLog(tmp_path, cell.settings.rig)
+
+
+def test_a_stops_elapsed_time_goes_on_when_the_clock_goes_back():
+    cell, statistics = Cell(), Statistics()
+    cell.controller.start()
+    ticks = cell.run(30)
+    cell.now -= 100 * PERIOD
+    for tick in ticks + cell.run(1):
+        statistics.add(tick)
+    [stop] = statistics.summary()["stops"]
+    assert stop["time"] < ticks[0].time / 1e9
+    assert stop["elapsed_s"] == 2.0
 
 
 def test_memory_is_flat_over_an_hour_of_simulated_time(tmp_path):

@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -288,6 +289,19 @@ def test_an_interrupted_replay_leaves_nothing(tmp_path, bag, bundle, monkeypatch
     monkeypatch.setattr(ChecksumPolicy, "predict", interrupt)
     assert praxis("replay", bag, "--bundle", bundle.path, "--output", tmp_path / "a/b") == 130
     assert not (tmp_path / "a").exists()
+
+
+def test_a_terminated_replay_leaves_nothing(tmp_path, bag, bundle, monkeypatch):
+    def terminate(self):
+        assert signal.getsignal(signal.SIGTERM) is not before
+        signal.raise_signal(signal.SIGTERM)
+
+    before = signal.getsignal(signal.SIGTERM)
+    monkeypatch.setattr(ChecksumPolicy, "predict", terminate)
+    with pytest.raises(SystemExit, match="143"):
+        praxis("replay", bag, "--bundle", bundle.path, "--output", tmp_path / "a/b")
+    assert not (tmp_path / "a").exists()
+    assert signal.getsignal(signal.SIGTERM) is before
 
 
 def test_a_joint_space_rig_replays_with_its_own_config(tmp_path, data_dir, bundle):

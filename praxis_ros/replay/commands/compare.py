@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
 
 
+@options.tidy_when_terminated()
 def run(arguments: argparse.Namespace) -> int:
     options.tune_process()
     first, second = Bundle.open(arguments.bundle), Bundle.open(arguments.against)

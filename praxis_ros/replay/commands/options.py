@@ -2,8 +2,11 @@
 
 import argparse
 import math
+import signal
 import sys
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import cv2
@@ -65,6 +68,16 @@ def keep_freed_memory() -> None:
 def tune_process() -> None:
     keep_freed_memory()
     cv2.setNumThreads(1)  # its idle threads would spin on the core of the resizing process
+
+
+@contextmanager
+def tidy_when_terminated() -> Iterator[None]:
+    """Unwind on SIGTERM, as on Ctrl-C: a CI's time limit must not leave unpacked bags behind."""
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # no other may set a handler
+            before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+            stack.callback(signal.signal, signal.SIGTERM, before)
+        yield
 
 
 def print_warnings(warnings: Iterable[str]) -> None:

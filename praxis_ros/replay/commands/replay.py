@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+@options.tidy_when_terminated()
 def run(arguments: argparse.Namespace) -> int:
     options.tune_process()
     bundle = Bundle.open(arguments.bundle)
@@ -45,9 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
         f"{summary['actions']} actions, {summary['chunks']} chunks, {stops} stops"
     )
     for stop in summary["stops"][:PRINTED_STOPS]:
-        print(
-            f"  {stop['time'] - summary['start_time']:7.2f} s  {stop['cause']}: {stop['message']}"
-        )
+        print(f"  {stop['elapsed_s']:7.2f} s  {stop['cause']}: {stop['message']}")
     if stops > PRINTED_STOPS:
         print(f"  and {stops - PRINTED_STOPS} more")
     if summary["matches_recording"]:

@@ -178,7 +178,13 @@ def _inputs(page: Page, trace: Trace) -> None:
         )
         for name, ages in trace.streams.items()
     ]
-    columns = ("Input", "Mean age", "Oldest", "Longest gap", "Times over the limit")
+    columns = (
+        "Input",
+        "Mean age",
+        "Oldest",
+        "Longest silence before a tick",
+        "Times over the limit",
+    )
     lead = "How old each input was at each tick. The dashed line is the guard's limit."
     page.section("Input ages and gaps", lead, charts=charts, body=page.table(columns, rows))
 
