@@ -8,7 +8,7 @@ from typing import Any
 from praxis_ros.bundle.launch_list import Address, Argument, Integer, Kernel, Launch, TensorMap
 from praxis_ros.errors import PraxisError
 
-MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # of CUfunction_attribute
+LOCAL_SIZE_BYTES, MAX_DYNAMIC_SHARED_SIZE_BYTES = 3, 8  # of CUfunction_attribute
 L2_PROMOTION_128B = 2  # of CUtensorMapL2promotion
 TENSOR_MAP_ALIGNMENT = 64
 # Drivers up to 13.1 set a bit in the map of a tensor under 128 KiB that can make its reads fault.
@@ -28,6 +28,7 @@ class Driver:
         self._call("cuDriverGetVersion", byref(version))
         self._mends_maps = version.value <= LAST_DRIVER_WITH_MAP_FAULT
         self._modules: dict[bytes, c_void_p] = {}  # by cubin: programs have many in common
+        self.stack_bytes = 0  # the most that a thread of a loaded kernel needs
 
     def load(self, kernel: Kernel, code: bytes) -> c_void_p:
         """The kernel's function. `code` is its program's data file."""
@@ -42,6 +43,9 @@ class Driver:
         self._call(
             "cuFuncSetAttribute", function, MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes
         )
+        stack = c_int()
+        self._call("cuFuncGetAttribute", byref(stack), LOCAL_SIZE_BYTES, function)
+        self.stack_bytes = max(self.stack_bytes, stack.value)
         return function
 
     def unload(self) -> None:

@@ -38,14 +38,14 @@ class GraphInterpreter(Interpreter):
         cuda, driver = self._cupy.cuda, Driver()
         weakref.finalize(self, driver.unload).atexit = False
         try:
-            # By default CUDA sets a kilobyte aside for every thread that could run: 264 MiB on an
-            # H100. From 0, it grows the stack to what the kernels that are launched do need.
-            cuda.runtime.deviceSetLimit(cuda.runtime.cudaLimitStackSize, 0)
-            self._memory = cuda.MemoryPointer(cuda.Memory(workspace.size), 0)
             self._programs = {
                 name: _LoadedProgram(driver, bundle, program)
                 for name, program in manifest.programs.items()
             }
+            # By default CUDA sets a kilobyte aside for every thread that could run: 264 MiB on an
+            # H100. It grows the stack again for another kernel that declares a larger one.
+            cuda.runtime.deviceSetLimit(cuda.runtime.cudaLimitStackSize, driver.stack_bytes)
+            self._memory = cuda.MemoryPointer(cuda.Memory(workspace.size), 0)
             self._graphs = {name: self._capture(name) for name in self.schedules}
         except cuda.runtime.CUDARuntimeError as error:
             raise PraxisError(

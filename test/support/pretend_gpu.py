@@ -144,6 +144,9 @@ class Gpu:
     def cuFuncSetAttribute(self, function, attribute, value):
         pass
 
+    def cuFuncGetAttribute(self, value, attribute, function):
+        pass
+
     def cuModuleUnload(self, module):
         pass
 
