@@ -138,13 +138,15 @@ def _convolve_with_kernel(
     columns = 1 << (span.bit_length() - 1)
     extra = span - columns
     depth = min(tile.depth, power_of_two(weight[0].numel()))
+    # With 16 channels and as many stages as steps, Triton 3.6 gives wrong sums on Hopper.
+    stages = max(1, min(tile.stages, ceil_div(weight[0].numel(), depth) - 1))
     matrix = weight.view(outputs, -1)
     out = x.new_empty(frames, height, width, outputs)
     launch(
         convolution_kernel,
         (ceil_div(outputs, span), ceil_div(height * width, tile.rows), frames),
         tile.warps,
-        tile.stages,
+        stages,
         x=x,
         weight=Blocks(matrix, (columns, depth)),
         extra_weight=Blocks(matrix, (extra or columns, depth)),

@@ -126,10 +126,9 @@ def test_other_bundles_stay_format_1_and_refuse_the_graph_runtime(tiny_bundle, t
 
 @needs_gpu
 @pytest.mark.parametrize("quantize", [None, "fp8", "nvfp4"])
-def test_on_the_gpu_it_passes_the_check_and_no_forecast_changes_it(
-    tiny_checkpoint, tmp_path, quantize
-):
-    bundle = export.export_bundle(tiny_checkpoint, tmp_path / "b", [TASK], quantize=quantize)
+def test_on_the_gpu_it_passes_the_check_and_no_forecast_changes_it(tmp_path, quantize):
+    source = synthesize(tmp_path / "tiny")
+    bundle = export.export_bundle(source, tmp_path / "bundle", [TASK], quantize=quantize)
     assert bundle.manifest.workspace and bundle.manifest.check
     policy, episode = Policy(bundle), open_episode(bundle.manifest.policy)
     expected, random, tick = play(policy, episode, 4), np.random.default_rng(0), 0

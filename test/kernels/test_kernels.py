@@ -121,6 +121,7 @@ CONVOLUTIONS = [
     ((2, 5, 8, 160), (320, 3, 3, 3), {"missing": 2}),  # steps straddle taps and frames
     ((4, 5, 6, 16), (48, 3, 3, 3), {}),
     ((2, 12, 26, 64), (320, 1, 3, 3), {"stride": 2}),
+    ((1, 8, 32, 16), (16, 1, 3, 3), {"stride": 2}),  # a loop no longer than its pipeline
     ((5, 4, 9, 32), (32, 3, 1, 1), {"time_stride": 2}),
     ((2, 4, 9, 32), (64, 1, 1, 1), {}),
 ]
