@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import cv2
@@ -11,11 +10,13 @@ import numpy as np
 from praxis_ros.bundle.gpu import import_cupy
 from praxis_ros.bundle.interpreter import Array
 from praxis_ros.bundle.manifest import PolicySettings
-from praxis_ros.policy.canvas import Canvas
-from praxis_ros.policy.resize import Image
+from praxis_ros.policy.canvas import Canvas, Size
+from praxis_ros.policy.resize import AxisPlan, Image, TilePlan
+
+type Shapes = tuple[tuple[int, ...], ...]  # of a tick's frames
 
 THREADS = 128
-UPLOADS_IN_FLIGHT = 4
+UPLOADS_IN_FLIGHT = 4  # ticks
 
 # One thread for each output value. The frame arrives as BGR.
 RESIZE_SOURCE = r"""
@@ -49,53 +50,72 @@ extern "C" __global__ void resize(
 """
 
 
-class _Uploader:
-    """Takes frames of one size to the GPU through page-locked buffers, without waiting for it."""
+class _Lane:
+    """Takes one tick's frames to a canvas, through page-locked memory and one CUDA graph.
 
-    def __init__(self, cupy: Any, canvas: Canvas, shape: tuple[int, ...]) -> None:
-        plan = canvas.tile_plans([shape])[0]
-        self.frame = cupy.empty(shape, np.uint8)
-        self.taps: list[Any] = []
-        for axis in (plan.rows, plan.columns):
-            tables = (axis.indices, axis.weights, axis.fused)
-            self.taps += [cupy.asarray(np.ascontiguousarray(table)) for table in tables]
-            self.taps.append(np.int32(axis.indices.shape[1]))
-        size = self.frame.nbytes
-        self._slots = deque(
-            (
-                np.frombuffer(cupy.cuda.alloc_pinned_memory(size), np.uint8, size).reshape(shape),
-                cupy.cuda.Event(disable_timing=True),
-            )
-            for _ in range(UPLOADS_IN_FLIGHT)
-        )
+    Each lane has a stream of its own, so one tick's upload overlaps another's resizing.
+    """
 
-    def upload(self, frame: Image) -> None:
-        self._slots.rotate()
-        staged, copied = self._slots[0]
-        copied.synchronize()
-        # OpenCV spreads a colour conversion over all cores, which beats a plain copy on one.
-        cv2.cvtColor(frame, cv2.COLOR_RGB2BGR, dst=staged)
-        self.frame.data.copy_from_host_async(staged.ctypes.data, staged.nbytes)
-        copied.record()
+    def __init__(
+        self, cupy: Any, resize: Any, shapes: Shapes, plans: Sequence[TilePlan], tile: Size
+    ) -> None:
+        cuda, (height, tile_width) = cupy.cuda, tile
+        self._cuda, self._stream = cuda, cuda.Stream(non_blocking=True)
+        self._drawn, self._free = (cuda.Event(disable_timing=True) for _ in range(2))
+        self._canvas = cupy.empty((height, len(shapes) * tile_width, 3), np.uint8)
+        # The graph holds bare addresses, so all of these stay with the lane.
+        self._frames = [cupy.empty(shape, np.uint8) for shape in shapes]
+        self._taps = [[*_taps(cupy, plan.rows), *_taps(cupy, plan.columns)] for plan in plans]
+        self._staged = [
+            np.frombuffer(cuda.alloc_pinned_memory(x.size), np.uint8, x.size).reshape(x.shape)
+            for x in self._frames
+        ]
+        self._free.record()  # after the tables have arrived
+        grid, runtime = (-(-3 * tile_width // THREADS), height), cuda.runtime
+        with self._stream:
+            self._stream.begin_capture()
+            for view, (frame, staged) in enumerate(zip(self._frames, self._staged, strict=True)):
+                copy = (frame.data.ptr, staged.ctypes.data, staged.nbytes)
+                runtime.memcpyAsync(*copy, runtime.memcpyHostToDevice, self._stream.ptr)
+                source = (frame, np.int32(frame.shape[1]), *self._taps[view])
+                place = map(np.int32, (self._canvas.shape[1], view * tile_width, tile_width))
+                resize(grid, (THREADS,), (*source, self._canvas, *place))
+            self._graph = self._stream.end_capture()
+
+    def compose(self, frames: Sequence[Image]) -> Array:
+        self._free.synchronize()
+        for frame, staged in zip(frames, self._staged, strict=True):
+            # OpenCV spreads a colour conversion over all cores, which beats a plain copy on one.
+            cv2.cvtColor(frame, cv2.COLOR_RGB2BGR, dst=staged)
+        self._graph.launch(self._stream)
+        self._drawn.record(self._stream)
+        self._cuda.get_current_stream().wait_event(self._drawn)
+        canvas = self._canvas.copy()
+        self._free.record()
+        return canvas
+
+
+def _taps(cupy: Any, axis: AxisPlan) -> list[Any]:
+    tables = (axis.indices, axis.weights, axis.fused)
+    return [*(cupy.asarray(np.ascontiguousarray(x)) for x in tables), np.int32(tables[0].shape[1])]
 
 
 class CudaCanvas:
     def __init__(self, settings: PolicySettings) -> None:
-        cupy, canvas = import_cupy(), Canvas(settings)
-        self._cupy, self._canvas = cupy, canvas
-        self._height, self._tile_width = settings.tile_height, settings.tile_width
-        self._resize = cupy.RawKernel(RESIZE_SOURCE, "resize")
-        self._uploader = lru_cache(maxsize=8)(lambda shape: _Uploader(cupy, canvas, shape))
+        self._cupy, self._canvas = import_cupy(), Canvas(settings)
+        self._tile = (settings.tile_height, settings.tile_width)
+        self._resize = self._cupy.RawKernel(RESIZE_SOURCE, "resize")
+        self._resize.compile()
+        self._shapes: Shapes = ()
+        self._lanes: deque[_Lane] = deque()
 
     def compose(self, frames: Sequence[Image]) -> Array:
         self._canvas.check_frames(frames)
-        width = len(frames) * self._tile_width
-        canvas = self._cupy.empty((self._height, width, 3), np.uint8)
-        grid = (-(-3 * self._tile_width // THREADS), self._height)
-        for view, frame in enumerate(frames):
-            uploader = self._uploader(frame.shape)
-            uploader.upload(frame)
-            place = map(np.int32, (width, view * self._tile_width, self._tile_width))
-            source = (uploader.frame, np.int32(frame.shape[1]))
-            self._resize(grid, (THREADS,), (*source, *uploader.taps, canvas, *place))
-        return canvas
+        shapes = tuple(frame.shape for frame in frames)
+        if shapes != self._shapes:
+            self._cupy.cuda.get_current_stream().synchronize()  # the old lanes are done
+            parts = (self._cupy, self._resize, shapes, self._canvas.tile_plans(shapes), self._tile)
+            self._lanes = deque(_Lane(*parts) for _ in range(UPLOADS_IN_FLIGHT))
+            self._shapes = shapes
+        self._lanes.rotate()
+        return self._lanes[0].compose(frames)

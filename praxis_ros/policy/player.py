@@ -63,10 +63,7 @@ class Player:
         self._canvases.append(self._compose(self._in_view_order(frames)))
         self._state = values
         self._ticks += 1
-        # Drawing the next chunk's noise takes milliseconds: let it happen beside the ticks.
-        self._video_noise(
-            min(self._chunks, self.settings.max_context_chunks), self._seed + self._chunks
-        )
+        self._start_noise_of(self._chunks)
 
     def predict(self, seed: int | None = None) -> NDArray[np.float32]:
         """The next chunk, from the newest tick: absolute targets, a row for each tick.
@@ -78,6 +75,7 @@ class Player:
             raise PraxisError("predict() needs a tick: call observe() first, also after reset().")
         seed = self._seed + self._chunks if seed is None else seed
         depth = self._plan(self._ticks - 1, seed)
+        self._start_noise_of(self._chunks + 1)  # while a GPU plans, the host has nothing to do
         normalization = self.settings.normalization
         shape = ((depth + 1) * LATENTS_PER_CHUNK, ROWS_PER_TOKEN * len(normalization.action_q01))
         tokens = self._network.finish(
@@ -118,6 +116,10 @@ class Player:
             self._network.plan(depth, self._video_noise(depth, seed).result())
             self._planned = (first, depth, seed)
         return depth
+
+    def _start_noise_of(self, chunk: int) -> None:
+        """Drawing takes milliseconds, so it happens ahead, on a thread."""
+        self._video_noise(min(chunk, self.settings.max_context_chunks), self._seed + chunk)
 
     def _video_noise(self, depth: int, seed: int) -> Future[NDArray[np.float32]]:
         """LeRobot draws noise for the history's frames too; the network reads only the chunk's."""
