@@ -15,7 +15,8 @@ class Board(NamedTuple):
 BOARDS = {"Jetson Thor": Board(2070, 273), "DGX Spark": Board(1000, 273)}
 # Dense products run at half the sparse rate, and at half again for each doubling of the bits.
 SHARE_OF_RATE = {"nvfp4": 1 / 2, "fp8": 1 / 4, "bfloat16": 1 / 8}
-# Counted the same way, an H200's published rates give our bfloat16 DROID chunk 66 ms. It takes 131.
+# Counted the same way, an H100's published rates give our bfloat16 DROID chunk 74 ms. It takes 123,
+# with tiles that were tuned for it.
 EFFICIENCY = 0.5
 
 
@@ -66,7 +67,7 @@ def table(projection: Mapping[str, Any]) -> list[str]:
     )
     return [
         *lines,
-        f"From the boards' published rates to {efficiency:.0%} of them, the share an H200 reaches.",
+        f"From the boards' published rates to {efficiency:.0%} of them; an H100 reaches 60%.",
         f"Rates: {rates}, in sparse FP4;",
         "dense NVFP4, FP8 and 16-bit products get a half, a quarter and an eighth of that.",
         "Assumes that each kernel moves each tensor once, full power, and no other load.",

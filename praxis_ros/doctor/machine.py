@@ -33,7 +33,7 @@ def check_machine(bundle: Bundle | None) -> Iterator[Finding]:
         return
     manifest = bundle.manifest
     kind = f"{manifest.policy.rig}, {manifest.backend}, {manifest.precision}"
-    yield ok("bundle", f"{bundle.path} is intact: {kind}, {len(manifest.tasks)} tasks")
+    yield ok("bundle", f"{bundle.path} is intact: {kind}; tasks: {len(manifest.tasks)}")
     for notice in bundle.notices():
         yield warning("bundle", notice, "For a real arm, export a real checkpoint with its check")
     try:
