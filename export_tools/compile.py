@@ -1,5 +1,6 @@
 """Turns a checkpoint's network into a bundle's programs, schedules and weight files."""
 
+import importlib.util
 import shutil
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -78,6 +79,11 @@ def require_backend(
             f"kernels are laid out for {known}. Use one of those, or --backend cpu."
         )
     require_format(quantize, capability)
+    if importlib.util.find_spec("cupy") is None:  # or it would be missed after minutes of work
+        raise PraxisError(
+            f"the export runs a {backend} bundle to test it, which needs CuPy. "
+            "Install it with: pip install 'cupy-cuda13x[ctk]'"
+        )
     for tool in ("nvcc", "g++") if runtime == "executorch" else ():
         if shutil.which(tool) is None:
             raise PraxisError(f"ExecuTorch's GPU programs need {tool} on the PATH. Install it.")

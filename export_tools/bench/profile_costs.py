@@ -83,8 +83,9 @@ def _call_costs(graph: Graph, chip: Chip, call: Call) -> Iterator[Cost]:
             capacity = given["TILES"] * given["TILE_ROWS"]
             filled = given["TOKENS"] * (given["CHOSEN"] + (given["SHARED_TILES"] > 0))
         size, rows = _bytes(kernel, given, capacity, filled), filled
-        if given.get("GROUPED"):  # parts share the filled rows evenly
-            rows = filled * given["ROWS"] // capacity
+        if kernel == "matmul_kernel" and given["GROUPED"]:  # parts share the filled rows evenly
+            first = given["FIRST_TILE"] * given["TILE_ROWS"]
+            rows = filled * (first + given["ROWS"]) // capacity - filled * first // capacity
         step = STEPS.get(kernel, kernel.removesuffix("_kernel").replace("_", " "))
         if kernel == "matmul_kernel":
             products = GROUPED_PRODUCTS if given["GROUPED"] else PRODUCTS
@@ -106,7 +107,7 @@ def _call_costs(graph: Graph, chip: Chip, call: Call) -> Iterator[Cost]:
 
 def _bytes(kernel: str, given: Mapping[str, Any], capacity: int, filled: int) -> int:
     """A mixture that is made in parts reads its weights, and its residual, once over all parts."""
-    grouped = given.get("GROUPED")
+    grouped = kernel == "matmul_kernel" and given["GROUPED"]
     in_tiles = ("out",) if kernel == "scatter_kernel" else ("x", "out") if grouped else ()
     some_tiles, size = {_whole(given[name]) for name in in_tiles}, 0.0
     for tensor in {_whole(value) for value in given.values() if isinstance(value, Tensor)}:

@@ -29,9 +29,9 @@ def test_quantized_experts_do_the_same_arithmetic_on_fewer_bytes(tmp_path, quant
         for name in (None, quantize)
     )
     assert sum(cost.operations for cost in narrow) == sum(cost.operations for cost in whole)
-    (down,) = (c for c in narrow if (c.stage, c.step) == ("Decoder", "expert down-projection"))
+    parts = [c for c in narrow if (c.stage, c.step) == ("Decoder", "expert down-projection")]
     rows = 2 * (4 + 4368) * 8
-    assert down.operands == quantize
-    assert down.bytes == pytest.approx(
-        value_bytes * 1280 * (128 * 3072 + rows) + 2 * 3072 * rows, rel=1e-3
+    assert {part.operands for part in parts} == {quantize}
+    assert sum(part.bytes for part in parts) == pytest.approx(
+        value_bytes * 1280 * (128 * 3072 + len(parts) * rows) + 2 * 3072 * rows, rel=1e-3
     )

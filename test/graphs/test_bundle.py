@@ -1,5 +1,6 @@
 """A `graph` bundle from export to actions: on the GPU if there is one, else on a pretended one."""
 
+import sys
 from functools import partial
 
 import numpy as np
@@ -124,9 +125,23 @@ def test_other_bundles_stay_format_1_and_refuse_the_graph_runtime(tiny_bundle, t
         export.export_bundle("unread", tmp_path / "bundle", [TASK], "cpu", runtime="graph")
 
 
+def test_only_executorch_needs_nvcc_and_both_need_cupy(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(compile, "local_chip", lambda: pretend_gpu.CHIP)
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(PraxisError, match="needs CuPy"):
+        compile.require_backend("cuda", None, "graph")
+    monkeypatch.setitem(sys.modules, "cupy", np)  # any module will do
+    compile.require_backend("cuda", None, "graph")
+    with pytest.raises(PraxisError, match="need nvcc"):
+        compile.require_backend("cuda", None, "executorch")
+
+
 @needs_gpu
 @pytest.mark.parametrize("quantize", [None, "fp8", "nvfp4"])
 def test_on_the_gpu_it_passes_the_check_and_no_forecast_changes_it(tmp_path, quantize):
+    pytest.importorskip("cupy")
     source = synthesize(tmp_path / "tiny")
     bundle = export.export_bundle(source, tmp_path / "bundle", [TASK], quantize=quantize)
     assert bundle.manifest.workspace and bundle.manifest.check
