@@ -50,8 +50,8 @@ def compile_stages(
 
 
 def _toolchain_digest(chip: Chip | None, runtime: Runtime) -> bytes:
-    packages = ["torch", *["executorch"] * (runtime != "graph"), *["triton"] * (chip is not None)]
-    versions = [importlib.metadata.version(package) for package in packages]
+    used = {"torch": True, "executorch": runtime != "graph", "triton": chip is not None}
+    versions = [importlib.metadata.version(package) for package in used if used[package]]
     digest = hashlib.sha256(repr((versions, platform.machine(), chip, runtime)).encode())
     for folder in SOURCES:
         for source in sorted((Path(__file__).parents[1] / folder).rglob("*.py")):

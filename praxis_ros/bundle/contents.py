@@ -15,9 +15,9 @@ class _Effect(NamedTuple):
 class Contents:
     def __init__(self, manifest: Manifest, workspace: Workspace) -> None:
         self._workspace = workspace
+        self._neighbours = {name: self._within(span) for name, span in workspace.buffers.items()}
         self._effects = {name: self._effect(manifest, name) for name in manifest.schedules}
         self._computed = {name for effect in self._effects.values() for name in effect.leaves}
-        self._neighbours = {name: self._within(span) for name, span in workspace.buffers.items()}
         self.held: Mapping[str, TensorSpec] = {}
 
     def put(self, name: str, spec: TensorSpec) -> None:
@@ -48,7 +48,7 @@ class Contents:
             program = manifest.programs[call.program]
             lost = self._within(self._workspace.scratch[call.program])
             for name in call.outputs:
-                lost |= self._within(buffers[name]) - {name}
+                lost |= self._neighbours[name] - {name}
             spoiled = lost.intersection(call.inputs + call.outputs)
             for name, spec in zip(call.inputs, program.inputs, strict=True):
                 if name in destroys and name not in leaves:

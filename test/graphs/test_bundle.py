@@ -9,11 +9,12 @@ import torch
 from msgspec import UNSET
 from msgspec.structs import replace
 from support import pretend_gpu
+from support.kernels import ON_GPU
+from support.small import TASK, largest_difference, small_checkpoint, ticks_of
 
 from export_tools import compile, export
 from export_tools.backends.eager import eager_player
 from export_tools.backends.graph.program import compile_stage
-from export_tools.checkpoint import Checkpoint
 from export_tools.episodes import open_episode, play
 from export_tools.synthetic.writer import synthesize
 from praxis_ros import Policy, PraxisError
@@ -23,8 +24,6 @@ from praxis_ros.bundle.manifest import Span
 from praxis_ros.bundle.manifest_file import read_manifest, write_manifest
 from praxis_ros.doctor import machine
 
-TASK = "Open the drawer"
-ON_GPU = torch.cuda.is_available()
 pretended = pytest.mark.skipif(ON_GPU, reason="the kernels are not interpreted beside a GPU")
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="no GPU")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of rows that nothing reads
@@ -32,13 +31,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of rows tha
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    return Checkpoint.open(synthesize(tmp_path_factory.mktemp("graphs") / "tiny", tile=(32, 64)))
-
-
-@pytest.fixture(scope="module")
-def ticks(checkpoint):
-    episode = open_episode(checkpoint.settings)
-    return type(episode)(episode.ticks, (36, 64), episode.description)
+    return small_checkpoint(tmp_path_factory.mktemp("graphs"))
 
 
 @pytest.fixture(scope="module")
@@ -62,13 +55,9 @@ def bundle(checkpoint, tmp_path_factory):
         )
 
 
-def largest_difference(rig, ours, theirs):
-    return np.abs(rig.difference(np.concatenate(ours), np.concatenate(theirs))).max()
-
-
 @pretended
-def test_a_cold_chunk_is_that_of_the_plain_definitions(bundle, checkpoint, ticks):
-    plain = eager_player(checkpoint, TASK, text_tokens=16)
+def test_a_cold_chunk_is_that_of_the_plain_definitions(bundle, checkpoint):
+    plain, ticks = eager_player(checkpoint, TASK, text_tokens=16), ticks_of(checkpoint)
     actions = play(Policy(bundle), ticks, 1)
     assert largest_difference(plain.rig, actions, play(plain, ticks, 1)) < 1e-4
 

@@ -1,28 +1,11 @@
 """The schedules, run in PyTorch: work that is left out or reordered changes no action."""
 
-import numpy as np
 import pytest
+from support.small import TASK, largest_difference, small_checkpoint, ticks_of
 
 from export_tools.backends.eager import eager_player
-from export_tools.checkpoint import Checkpoint
-from export_tools.episodes import open_episode, play
+from export_tools.episodes import play
 from export_tools.reference import Reference
-from export_tools.synthetic.writer import synthesize
-
-TASK = "Open the drawer"
-
-
-def small_checkpoint(folder, **settings):
-    return Checkpoint.open(synthesize(folder / "tiny", "droid", tile=(32, 64), **settings))
-
-
-def ticks_of(checkpoint):
-    episode = open_episode(checkpoint.settings)
-    return type(episode)(episode.ticks, (36, 64), episode.description)
-
-
-def largest_difference(rig, ours, theirs):
-    return np.abs(rig.difference(np.concatenate(ours), np.concatenate(theirs))).max()
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from export_tools.kernels.launch import ceil_div
+
 ALIGNMENT = 256  # bytes, as from cudaMalloc
 ROUNDS = 24
 PROMOTION = 1.5
@@ -23,7 +25,7 @@ def pack[Key](needs: Mapping[Key, Need]) -> tuple[dict[Key, int], int]:
     The largest choose first. Those that end beyond what the busiest moment needs choose earlier
     in the next round, and the best round counts.
     """
-    sizes = {key: -(-need.size // ALIGNMENT) * ALIGNMENT for key, need in needs.items()}
+    sizes = {key: ceil_div(need.size, ALIGNMENT) * ALIGNMENT for key, need in needs.items()}
     last = max((need.moments.bit_length() for need in needs.values()), default=0)
     least = max(
         sum(sizes[key] for key, need in needs.items() if need.moments >> moment & 1)

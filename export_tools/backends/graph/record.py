@@ -38,7 +38,6 @@ class _Block:
 
 
 class Recording(NamedTuple):
-    inputs: list[Tensor]
     launches: list[Launch]
     addresses: list[dict[str, Address]]  # of each launch's tensor arguments
     scratch_bytes: int
@@ -78,7 +77,7 @@ def record(stage: Stage, chip: Chip) -> Recording:
         return Address(block.number, offset)
 
     addresses = [{name: address(t) for name, t in tensors_of(call)} for call in recorder.launches]
-    return Recording(inputs, recorder.launches, addresses, size)
+    return Recording(recorder.launches, addresses, size)
 
 
 def _copy_of(tensor: Tensor) -> Tensor:
