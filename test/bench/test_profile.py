@@ -63,7 +63,5 @@ def test_the_full_size_experts_are_counted_by_their_chosen_rows(tmp_path):
         ("down-projection", rows * matrix, 129 * matrix + rows * (2 * 1280 + 3072)),  # two parts
     ]:
         parts = [c for c in costs if (c.stage, c.step) == ("Decoder", f"expert {step}")]
-        assert sum(c.operations for c in parts) == pytest.approx(
-            blocks * 2 * multiply_adds, rel=1e-4
-        )
+        assert sum(c.operations for c in parts) == blocks * 2 * multiply_adds
         assert sum(c.bytes for c in parts) == pytest.approx(blocks * 2 * values, rel=1e-4)

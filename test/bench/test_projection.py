@@ -19,8 +19,12 @@ def test_each_launch_takes_the_longer_of_its_arithmetic_and_its_bytes():
     assert floor("fp8", 3 * 10**9) == pytest.approx(6)
 
 
-@pytest.mark.parametrize(("quantize", "value_bytes"), [("fp8", 1), ("nvfp4", 9 / 16)])
-def test_quantized_experts_do_the_same_arithmetic_on_fewer_bytes(tmp_path, quantize, value_bytes):
+@pytest.mark.parametrize(
+    ("quantize", "value_bytes", "count"), [("fp8", 1, 2), ("nvfp4", 9 / 16, 1)]
+)
+def test_quantized_experts_do_the_same_arithmetic_on_fewer_bytes(
+    tmp_path, quantize, value_bytes, count
+):
     depths = {"encoder_depth": 2, "encoder_dense": 1, "decoder_depth": 2, "action_layers": 2}
     checkpoint = Checkpoint.open(synthesize(tmp_path / "full", "droid", "full", **depths))
     chip = Chip(110, 20)
@@ -31,7 +35,7 @@ def test_quantized_experts_do_the_same_arithmetic_on_fewer_bytes(tmp_path, quant
     assert sum(cost.operations for cost in narrow) == sum(cost.operations for cost in whole)
     parts = [c for c in narrow if (c.stage, c.step) == ("Decoder", "expert down-projection")]
     rows = 2 * (4 + 4368) * 8
-    assert {part.operands for part in parts} == {quantize}
+    assert [part.operands for part in parts] == [quantize] * count
     assert sum(part.bytes for part in parts) == pytest.approx(
-        value_bytes * 1280 * (128 * 3072 + len(parts) * rows) + 2 * 3072 * rows, rel=1e-3
+        value_bytes * 1280 * (128 * 3072 + count * rows) + 2 * 3072 * rows, rel=1e-3
     )
