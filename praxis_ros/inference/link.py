@@ -5,7 +5,9 @@ remote policy gets exactly the calls that a local one would.
 """
 
 import hashlib
+import math
 import os
+from itertools import pairwise
 from types import SimpleNamespace
 from typing import Annotated
 
@@ -22,11 +24,16 @@ from praxis_ros.policy.tasks import Encoding
 
 DEFAULT_PORT = 8000
 # A change to the messages below needs a new version in these paths.
-DESCRIPTION_PATH, TICKS_PATH = "/praxis/v1/description", "/praxis/v1/ticks"
+DESCRIPTION_PATH, TICKS_PATH = "/praxis/v2/description", "/praxis/v2/ticks"
 TOKEN_VARIABLE = "PRAXIS_TOKEN"  # not a ROS parameter, which anyone on the graph could read
 STATUS_HEADER = "Praxis-Status"  # of a refused session: as the health endpoint has it
 MAX_MESSAGE_BYTES = 8 << 20
 MAX_MESSAGES_PER_SECOND = 1000
+BAND_ROWS = 32
+# Looking for short repeats takes time, and in a picture it gains little.
+ZSTANDARD = zstandard.ZstdCompressionParameters.from_level(
+    1, min_match=7, hash_log=10, window_log=17, write_checksum=True
+)
 
 
 class Begin(Struct, tag=True):
@@ -91,14 +98,15 @@ def read_token() -> str:
 def pack_tile(tile: Frame, jpeg_quality: int) -> bytes:
     """Quality 0 is lossless: each row's difference from the one above, through Zstandard.
 
-    That is PNG's idea at under a third of its time, and the time adds to the reaction.
+    That is PNG's idea at under a third of its time, and the time adds to the reaction. Each band
+    of rows starts afresh, so that all bands can be summed up together.
     """
     if jpeg_quality:
         options = (cv2.IMWRITE_JPEG_QUALITY, jpeg_quality)
         return cv2.imencode(".jpg", cv2.cvtColor(tile, cv2.COLOR_RGB2BGR), options)[1].tobytes()
     steps = np.array(tile, order="C")
-    steps[1:] -= tile[:-1]
-    return zstandard.ZstdCompressor(level=1, write_checksum=True).compress(steps.data)
+    _bands(steps)[1:] -= _bands(tile)[:-1]
+    return zstandard.ZstdCompressor(compression_params=ZSTANDARD).compress(steps.data)
 
 
 def unpack_tile(data: bytes, shape: tuple[int, int, int]) -> Frame:
@@ -110,12 +118,17 @@ def unpack_tile(data: bytes, shape: tuple[int, int, int]) -> Frame:
         try:
             if zstandard.frame_content_size(data) == np.prod(shape):
                 tile = np.frombuffer(bytearray(zstandard.decompress(data)), np.uint8).reshape(shape)
-                for above, row in zip(tile, tile[1:], strict=False):  # noqa: RUF007
+                for above, row in pairwise(_bands(tile)):
                     row += above  # quicker than `cumsum`
                 return tile
         except zstandard.ZstdError as error:
             raise PraxisError(f"a tile is damaged: {error}") from error
     raise PraxisError(f"a tile is not {shape[1]}x{shape[0]} pixels")
+
+
+def _bands(tile: Frame) -> Frame:
+    """(row in its band, band, values)."""
+    return tile.reshape(-1, math.gcd(len(tile), BAND_ROWS), tile[0].size).swapaxes(0, 1)
 
 
 def decode_jpeg(data: bytes) -> Frame:

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import threading
 import time
 from collections import deque
@@ -70,7 +71,9 @@ class Remote:
         self.encoding: Encoding | None = None
         self._timeout, self._jpeg_quality = link_timeout, jpeg_quality
         policy = self.description.policy
-        self._canvases = {view: Canvas(policy) for view in policy.views}  # to resize side by side
+        # Scaling adds to the reaction, so the views, and the strips of each, go side by side.
+        self._scalers = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "strips")
+        self._canvases = {view: Canvas(policy, self._scalers) for view in policy.views}
         self._packers = ThreadPoolExecutor(len(policy.views), "tiles")
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._run, name="link", daemon=True)
@@ -130,6 +133,7 @@ class Remote:
             self._task = None
         self._loop.close()
         self._packers.shutdown(cancel_futures=True)
+        self._scalers.shutdown()
 
     def prepare(self, text: str) -> Future[Encoding | None]:
         if not (text := spelled(text)) or self.description.lists(text):

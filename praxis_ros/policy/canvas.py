@@ -5,6 +5,7 @@ that this takes; `docs/rigs.md` gives the rules for cropping.
 """
 
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from functools import lru_cache
 
 import numpy as np
@@ -21,11 +22,13 @@ Size = tuple[int, int]  # height, width
 
 
 class Canvas:
-    def __init__(self, settings: PolicySettings) -> None:
+    """`threads` share the scaling of each frame, for a caller who waits for it."""
+
+    def __init__(self, settings: PolicySettings, threads: Executor | None = None) -> None:
         self._settings = settings
         self._rig = get_rig(settings.rig)
         self._tile: Size = (settings.tile_height, settings.tile_width)
-        self._resizer = lru_cache(maxsize=8)(lambda size: Resizer(self._plan(size)))
+        self._resizer = lru_cache(maxsize=8)(lambda size: Resizer(self._plan(size), threads))
 
     def compose(self, frames: Sequence[Image]) -> Image:
         """RGB frames in the order of the views -> (tile height, views * tile width, 3)."""

@@ -12,6 +12,7 @@ operations, and scaled camera images hold many such ties. So the order is part o
 3. The result is rounded to the nearest integer, halves to even. It is always within 0 to 255.
 """
 
+from concurrent.futures import Executor
 from typing import NamedTuple
 
 import numpy as np
@@ -85,9 +86,10 @@ def _two_neighbours(source: int, target: int) -> AxisPlan:
 class Resizer:
     """Applies one plan: matrix products for all values, the exact order for those near a tie."""
 
-    def __init__(self, plan: TilePlan) -> None:
+    def __init__(self, plan: TilePlan, threads: Executor | None = None) -> None:
         self.plan = plan
-        self._estimator = Estimator(*((axis.indices, axis.weights) for axis in plan))
+        rows, columns = ((axis.indices, axis.weights) for axis in plan)
+        self._estimator = Estimator(rows, columns, threads)
         # In either order, a pass of n taps errs by at most n + 1 half steps of a float32 below 256.
         taps = plan.rows.indices.shape[1] + plan.columns.indices.shape[1]
         self._tie_margin = 2 * (taps + 2) * 2.0**-17

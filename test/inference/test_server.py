@@ -114,7 +114,7 @@ def test_a_real_bundle_gives_the_same_bits_and_needs_no_torch(tiny_bundle):
 @pytest.mark.parametrize("seed", range(10))
 def test_a_lossless_tile_comes_back_whole_and_a_jpeg_nearly(seed):
     dice = np.random.default_rng(seed)
-    shape = (*map(int, dice.integers(16, 70, 2)), 3)
+    shape = (int(dice.integers(1, 70)) << seed % 6, int(dice.integers(16, 70)), 3)
     noise = dice.integers(0, 256, shape, np.uint8)[::-1]
     np.testing.assert_array_equal(link.unpack_tile(link.pack_tile(noise, 0), shape), noise)
     colour = np.full(shape, dice.integers(0, 256, 3), np.uint8)

@@ -1,4 +1,5 @@
 import platform
+from concurrent.futures import ThreadPoolExecutor
 
 import cv2
 import numpy as np
@@ -173,7 +174,7 @@ def test_any_plan_gives_the_bytes_of_the_documented_order():
 
     for number in range(150):
         (height, rows), (width, columns) = axis(number % 3 > 0), axis(number % 3 > 0)
-        resizer = Resizer(TilePlan(rows, columns))
+        resizer = Resizer(TilePlan(rows, columns), ThreadPoolExecutor(3) if number % 2 else None)
         noise = random.integers(0, 256, (height, width, 3), np.uint8)
         for frame in (noise, noise | 254):  # the second is full of ties, where errors are largest
             tile = resizer(frame)
