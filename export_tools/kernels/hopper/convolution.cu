@@ -3,6 +3,9 @@
 // the tensor cores start one row further down. What lies outside the frame arrives as zeros.
 //
 // A consumer has one or two blocks of 64 pixels by COLUMNS channels: TALL by WIDE.
+//
+// FP8 tensor cores cut off a sum's low bits, so a long one comes out too small. With CARRY, each
+// frame's part is summed by itself, and the three are added in float32.
 
 constexpr int BLOCKS = TALL * WIDE, SPAN = WIDE * COLUMNS, PATCH_HEIGHT = 128 * TALL / PATCH_WIDTH;
 constexpr int PATCH_BYTES = (PATCH_HEIGHT + 2) * PATCH_WIDTH * LINE, WEIGHT_BYTES = SPAN * LINE;
@@ -10,6 +13,7 @@ constexpr int LINES = INPUTS * VALUE_BYTES / LINE, LAST_SLICES = INPUTS * VALUE_
 constexpr int ACROSS = OUTPUTS / SPAN, IN_A_ROW = ceil_div(WIDTH, PATCH_WIDTH);
 constexpr int IN_A_FRAME = ACROSS * IN_A_ROW * ceil_div(HEIGHT, PATCH_HEIGHT);
 static_assert(!NORM || ACROSS == 1, "the norm needs all channels of a pixel");
+static_assert(!CARRY || BLOCKS == 1, "there are no registers for more");
 
 struct Shared {
   u8 patches[PATCHES][PATCH_BYTES], weights[STAGES][WEIGHT_BYTES];
@@ -119,6 +123,7 @@ INLINE void consume(Shared& shared, int consumer, const Tensors& tensors, int fr
 
     float total[BLOCKS][COLUMNS / 2];
     UNROLL for (int b = 0; b < BLOCKS; b++) clear(total[b]);
+    float carried[COLUMNS / 2] = {};
     sums.started = false;
     _Pragma("unroll 1") for (int dt = tile.first_tap; dt < 3; dt++) {
       UNROLL for (int row = 0; row < 2 * BLOCKS; row++)
@@ -126,9 +131,16 @@ INLINE void consume(Shared& shared, int consumer, const Tensors& tensors, int fr
           prefetch(tensors.residual + 2 * u64(max(0, start_of(row / 2, row % 2)) + min(64 * quarter, COLUMNS - 1)));
       _Pragma("unroll 1") for (int line = 0; line < LINES; line++) sums.add<LINE / SLICE>(total);
       if constexpr (LAST_SLICES > 0) sums.add<LAST_SLICES>(total);
+      if (CARRY) {
+        await_products<0>();
+        pin(total[0]);
+        UNROLL for (int i = 0; i < COLUMNS / 2; i++) carried[i] += total[0][i];
+        clear(total[0]);
+      }
     }
     await_products<0>();
     UNROLL for (int b = 0; b < BLOCKS; b++) pin(total[b]);
+    UNROLL for (int i = 0; CARRY && i < COLUMNS / 2; i++) total[0][i] = carried[i];
     release(sums.previous_weights), release(sums.previous_patch);
 
     // Worked out again, so that nothing but the sums is held through the loop.

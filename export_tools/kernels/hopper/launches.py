@@ -137,7 +137,8 @@ def convolution(x: Tensor, past: Tensor, weight: Tensor, **arguments: Any) -> No
         return ceil_div(patches(across) * (outputs // span), multiprocessors) * max(span, 80)
 
     across = min((16, 8), key=patches)
-    spans = (span for span in (320, 160, 128, 64) if outputs % span == 0)
+    carries = x.dtype == torch.uint8 and not can_norm(outputs)  # the longest sums
+    spans = (span for span in (320, 160, 128, 64)[carries:] if outputs % span == 0)
     span = outputs if can_norm(outputs) else min(spans, key=duration)
     wide, down = ceil_div(span, CHANNELS), 128 * tall // across + 2
     lines, depth = RING_BYTES // LINE_BYTES, LINE_BYTES // x.element_size()
@@ -155,6 +156,7 @@ def convolution(x: Tensor, past: Tensor, weight: Tensor, **arguments: Any) -> No
         COLUMNS=span // wide,
         PATCH_WIDTH=across,
         PATCHES=slots,
+        CARRY=carries,
         FACTOR_TYPE=FACTOR_TYPES.index(x.dtype),
         **arguments,
     )
