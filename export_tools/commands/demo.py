@@ -70,6 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
             for view in ("exterior", "wrist"):
                 drivers.add_camera(view)
             story = Story(drivers, node, arguments.seed)
+            cell.wait_for_lines(node, output / "actions.csv", 0)  # the cell would slow the load
             if picks_cubes:
                 story.tell(story.pick_cubes(seconds), launched)
             else:

@@ -65,13 +65,18 @@ def running_cell(
             command = ["export_tools.demo.drivers", "--namespace", cell_namespace(), *arguments]
             children.enter_context(_child(command))
         node = children.enter_context(running_node(bundle, output, {**SYNTHETIC_LIMITS, **values}))
-        deadline, actions = time.monotonic() + FIRST_ACTION_TIMEOUT, output / "actions.csv"
-        while not (actions.exists() and actions.read_bytes().count(b"\n") > 1):
-            if time.monotonic() > deadline:
-                raise PraxisError("the node published no action; its messages above say why")
-            check_alive(node)
-            time.sleep(0.05)
+        wait_for_lines(node, output / "actions.csv", 2)
         yield node
+
+
+def wait_for_lines(node: "subprocess.Popen[bytes]", actions: Path, count: int) -> None:
+    """The node creates that file when its bundle has loaded. The first line is the header."""
+    deadline = time.monotonic() + FIRST_ACTION_TIMEOUT
+    while not (actions.exists() and actions.read_bytes().count(b"\n") >= count):
+        if time.monotonic() > deadline:
+            raise PraxisError("the node published no action; its messages above say why")
+        check_alive(node)
+        time.sleep(0.01)
 
 
 def check_alive(node: "subprocess.Popen[bytes]") -> None:

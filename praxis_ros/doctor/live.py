@@ -13,7 +13,7 @@ from praxis_ros.doctor.scene import Endpoint
 from praxis_ros.inputs import Kind
 from praxis_ros.ros.own_node import own_node
 from praxis_ros.ros.stop_topic import StopSubscription
-from praxis_ros.ros.subscriptions import Subscription
+from praxis_ros.ros.subscriptions import Subscription, prepare_readers
 
 # Discovery has no end. It counts as done when the graph has not changed for a while. A
 # participant that missed our greeting is heard only at its next announcement, up to 3 s later.
@@ -60,6 +60,7 @@ class LiveScene:
     def listen(self, topics: Mapping[str, Kind], use_sim_time: bool) -> Iterator[Message]:
         """Through the node's own subscriptions, so it gets what the node would get."""
         self._node.set_parameters([Parameter("use_sim_time", value=use_sim_time)])
+        prepare_readers()
         with ExitStack() as resources:
             streams = {
                 name: Subscription(self._node, name, kind)

@@ -21,7 +21,7 @@ from praxis_ros.recording.files import RunFiles
 from praxis_ros.recording.journal import Call
 from praxis_ros.ros.next_task import NextTask
 from praxis_ros.ros.publishers import Publishers
-from praxis_ros.ros.subscriptions import Subscription
+from praxis_ros.ros.subscriptions import Subscription, prepare_readers
 from praxis_ros.ros.tuning import set_realtime_priority
 from praxis_ros.settings import Settings, flatten
 from praxis_ros.settings.changes import can_change, changed
@@ -72,6 +72,7 @@ class Session:
                 if self._loading(interrupted):
                     raise PraxisError("interrupted while encoding the task")
             endpoint.encoding = encoding.result()
+            prepare_readers()
 
             self.controller = Controller(
                 settings, endpoint, bundle_seed=self.description.policy.seed
@@ -211,6 +212,7 @@ class Session:
 
     def _loading(self, interrupted: Callable[[], bool]) -> bool:
         self.publishers.watch()  # so that `autostart` already knows of another commander
+        prepare_readers()  # beside the load, if there is one to wait for
         return interrupted()
 
     def _resolve(self, name: str) -> str:

@@ -39,6 +39,12 @@ class TypeAndQos(NamedTuple):
     latched: bool
 
 
+def prepare_readers() -> None:
+    """The first call takes 0.2 s, which must not fall in a tick."""
+    for name in Kind.IMAGE.types:
+        typestore().get_msgdef(name)
+
+
 class Subscription:
     def __init__(self, node: Node, name: str, kind: Kind) -> None:
         self._node, self._name, self.kind = node, name, kind
@@ -52,8 +58,6 @@ class Subscription:
         self._sequence: int | None = None
         self._last_take = time.time_ns()
         self._layouts = JointLayouts()
-        for name_of_type in kind.types if kind is Kind.IMAGE else ():
-            typestore().get_msgdef(name_of_type)  # generates its reader now, and not in a tick
         compressed = kind is Kind.IMAGE and name.endswith("compressed")
         self.requested = TypeAndQos(kind.types[compressed], True, kind.latched)
         self._subscribe(self.requested)
