@@ -162,7 +162,7 @@ def _windows(taps: Taps, run_lengths: Iterable[int]) -> Windows:
         offsets = indices - run * steps[0] - place * steps[1]
         window = _round_up(int(np.ptp(offsets)) + 1, LINES_AT_ONCE)
         dense = np.zeros((run.max() + 1, length, 1, window), np.float32)
-        np.add.at(dense, (run, place, 0, offsets - offsets.min()), weights)
+        np.add.at(dense[:, :, 0], (run, place, offsets - offsets.min()), weights)
         return Windows(inputs, int(offsets.min()), steps, dense)
 
     return min(map(in_runs_of, run_lengths), key=lambda windows: windows.weights.size)
