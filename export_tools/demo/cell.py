@@ -70,7 +70,8 @@ def running_cell(
 
 
 def wait_for_lines(node: "subprocess.Popen[bytes]", actions: Path, count: int) -> None:
-    """The node creates that file when its bundle has loaded. The first line is the header."""
+    """The file exists once the bundle has loaded, and for an instant before, when the node tries
+    its paths. The first line is the header."""
     deadline = time.monotonic() + FIRST_ACTION_TIMEOUT
     while not (actions.exists() and actions.read_bytes().count(b"\n") >= count):
         if time.monotonic() > deadline:

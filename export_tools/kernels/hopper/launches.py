@@ -138,7 +138,8 @@ def convolution(x: Tensor, past: Tensor, weight: Tensor, **arguments: Any) -> No
 
     across = min((16, 8), key=patches)
     carries = x.dtype == torch.uint8 and not can_norm(outputs)  # the longest sums
-    spans = (span for span in (320, 160, 128, 64)[carries:] if outputs % span == 0)
+    widest = CHANNELS if carries else 2 * CHANNELS  # carried sums take a second block's registers
+    spans = (span for span in (320, 160, 128, 64) if span <= widest and outputs % span == 0)
     span = outputs if can_norm(outputs) else min(spans, key=duration)
     wide, down = ceil_div(span, CHANNELS), 128 * tall // across + 2
     lines, depth = RING_BYTES // LINE_BYTES, LINE_BYTES // x.element_size()
