@@ -1,6 +1,7 @@
 """Spreads NumPy work over this machine's cores. NumPy itself uses one, and releases the GIL."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,11 +13,13 @@ def core_count() -> int:
     return len(os.sched_getaffinity(0))
 
 
-def on_all_cores[T, R](function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """`map`. Called from inside such a function, it stays on that function's core."""
+def on_all_cores[T, R](
+    function: Callable[[T], R], items: Sequence[T], most: int = sys.maxsize
+) -> list[R]:
+    """`map`, `most` at a time. Called from inside such a function, it stays on that one's core."""
     if len(items) < 2 or hasattr(_thread, "is_worker"):
         return list(map(function, items))
     with ThreadPoolExecutor(
-        core_count(), initializer=lambda: setattr(_thread, "is_worker", True)
+        min(core_count(), most), initializer=lambda: setattr(_thread, "is_worker", True)
     ) as pool:
         return list(pool.map(function, items))

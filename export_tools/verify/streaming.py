@@ -20,7 +20,7 @@ from export_tools.quantize import is_routed
 
 type Rounding = Callable[[str, Tensor], Tensor]  # of a checkpoint's tensor, given its name
 
-EXPERTS_AT_ONCE = 32  # at most; 16 MB each at full size
+EXPERTS_AT_ONCE = 32  # at most; at full size each takes 16 MB, and 31 more in float32
 
 
 @dataclass
@@ -46,8 +46,7 @@ class StreamedWeights:
     def experts(self, name: str, indices: Sequence[int]) -> list[Tensor]:
         missing = [index for index in indices if (name, index) not in self._held]
         stored = on_all_cores(lambda i: self.checkpoint.expert(name, i, self.device), missing)
-        each: Any = on_all_cores if self.device == "cpu" else map
-        fresh = dict(zip(missing, each(lambda x: self.rounding(name, x[None])[0], stored)))  # noqa: B905
+        fresh = {i: self.rounding(name, x[None])[0] for i, x in zip(missing, stored, strict=True)}
         for index, matrix in fresh.items():
             if matrix.nbytes <= self.spare_bytes:
                 self._held[name, index] = matrix
@@ -76,10 +75,24 @@ class ExpertBank:
         """`rows` are sorted by expert, and each expert's stop at its entry of `ends`."""
         spans = {i: slice(*span) for i, span in enumerate(pairwise([0, *ends])) if len({*span}) > 1}
         out = rows.new_empty(len(rows), self.shape[2])
-        wide = rows.new_empty(self.shape[1:], dtype=torch.float32 if rows.is_cpu else rows.dtype)
-        for indices in batched(spans, min(core_count(), EXPERTS_AT_ONCE)):
+        wide = torch.float32 if rows.is_cpu else rows.dtype
+
+        @torch.inference_mode()  # LeRobot's own holds only in its thread
+        def multiply(indices: Sequence[int]) -> None:
             for i, matrix in zip(indices, self.weights.experts(self.name, indices), strict=True):
-                out[spans[i]] = rows[spans[i]].to(wide.dtype) @ wide.copy_(matrix)
+                out[spans[i]] = rows[spans[i]].to(wide) @ matrix.to(wide)
+
+        if not rows.is_cpu:  # the cores only read
+            list(map(multiply, batched(spans, min(core_count(), EXPERTS_AT_ONCE))))
+            return out
+        # An expert has too few rows to share among cores, so each core takes whole experts.
+        busiest_first = sorted(spans, key=lambda i: spans[i].start - spans[i].stop)
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            on_all_cores(multiply, list(batched(busiest_first, 1)), EXPERTS_AT_ONCE)
+        finally:
+            torch.set_num_threads(threads)
         return out
 
 

@@ -95,6 +95,23 @@ def test_streaming_the_experts_changes_no_action_and_holds_none(tmp_path, stored
     assert not [name for name in streamed.policy.state_dict() if ".routed." in name]
 
 
+def test_an_expert_that_cannot_be_read_ends_the_run_and_leaves_torch_its_threads(checkpoint):
+    def damaged(name, tensor):
+        if ".routed." in name:
+            raise PraxisError("a damaged shard")
+        return tensor
+
+    threads = torch.get_num_threads()
+    weights = StreamedWeights(checkpoint, "cpu", spare_bytes=0, rounding=damaged)
+    torch.set_num_threads(2)
+    try:
+        with pytest.raises(PraxisError, match="a damaged shard"):
+            play(Reference(checkpoint, TASK, weights=weights.tensors()), ticks_of(checkpoint), 1)
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(threads)
+
+
 def test_wide_products_round_once():
     torch.manual_seed(0)
     x, weight = torch.randn(2, 4, 3, 8, 8).bfloat16(), torch.randn(5, 4, 3, 3, 3).bfloat16()
