@@ -20,9 +20,10 @@ from export_tools.checkpoint.stored import Shape
 from export_tools.options import Format
 from export_tools.quantize import is_routed, rounded
 from export_tools.target import Target, device_for
+from export_tools.verify.cpu_products import CpuProducts
 from export_tools.verify.episodes import Rows, iterate_chunks, open_episode
 from export_tools.verify.reference import Precision, Reference
-from export_tools.verify.streaming import StreamedWeights, WideProducts
+from export_tools.verify.streaming import StreamedWeights
 from praxis_ros.bundle import manifest
 from praxis_ros.bundle.manifest import PolicySettings
 from praxis_ros.errors import PraxisError
@@ -131,7 +132,7 @@ class LeRobot:
         bar = tqdm(chunks, f"Checking: {title}", count, unit="chunk", disable=None, leave=False)
         for name, block in policy.blocks():
             block.register_forward_pre_hook(lambda *_, name=name: bar.set_postfix_str(name))
-        with WideProducts() if self._device == "cpu" and precision != "float32" else nullcontext():  # type: ignore[no-untyped-call]
+        with CpuProducts() if self._device == "cpu" else nullcontext():  # type: ignore[no-untyped-call]
             played = list(bar)
         place = "CPU" if self._device == "cpu" else "GPU"
         _say(f"Ran {title} on the {place} in {time.monotonic() - started:.0f} s.")

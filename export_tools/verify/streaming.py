@@ -1,4 +1,4 @@
-"""Lets LeRobot run in little memory, and on a processor without 16-bit arithmetic.
+"""Lets LeRobot run in little memory.
 
 The routed experts are 94% of the weights. They stay in the checkpoint, and each is read when its
 block multiplies by it.
@@ -11,12 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from export_tools.checkpoint import Checkpoint
 from export_tools.cores import core_count, on_all_cores
 from export_tools.quantize import is_routed
+from export_tools.verify.cpu_products import expert_product
 
 type Rounding = Callable[[str, Tensor], Tensor]  # of a checkpoint's tensor, given its name
 
@@ -75,12 +74,12 @@ class ExpertBank:
         """`rows` are sorted by expert, and each expert's stop at its entry of `ends`."""
         spans = {i: slice(*span) for i, span in enumerate(pairwise([0, *ends])) if len({*span}) > 1}
         out = rows.new_empty(len(rows), self.shape[2])
-        wide = torch.float32 if rows.is_cpu else rows.dtype
+        product = expert_product if rows.is_cpu else torch.matmul
 
         @torch.inference_mode()  # LeRobot's own holds only in its thread
         def multiply(indices: Sequence[int]) -> None:
             for i, matrix in zip(indices, self.weights.experts(self.name, indices), strict=True):
-                out[spans[i]] = rows[spans[i]].to(wide) @ matrix.to(wide)
+                out[spans[i]] = product(rows[spans[i]], matrix.to(rows.dtype))
 
         if not rows.is_cpu:  # the cores only read
             list(map(multiply, batched(spans, min(core_count(), EXPERTS_AT_ONCE))))
@@ -94,31 +93,3 @@ class ExpertBank:
         finally:
             torch.set_num_threads(threads)
         return out
-
-
-class WideProducts(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    """Sums 16-bit products in float32 and rounds the result once, as a tensor core does.
-
-    Most processors have no 16-bit products, and PyTorch's stand-ins would take hours.
-    """
-
-    NARROW = (torch.bfloat16, torch.float16)
-    PRODUCTS = (
-        *("mm", "addmm", "bmm", "baddbmm", "matmul", "linear", "convolution", "conv2d", "conv3d"),
-        *("scaled_dot_product_attention", "_scaled_dot_product_flash_attention_for_cpu"),
-    )
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.overloadpacket.__name__
-        if name in ("norm", "linalg_vector_norm") and args[0].dtype == torch.float16:
-            # As under a GPU's autocast. In float16 the VAE's epsilon is 0, and zeros become NaN.
-            return func(args[0].float(), *args[1:], **(kwargs or {}))
-        if name not in self.PRODUCTS or args[0].dtype not in self.NARROW:
-            return func(*args, **(kwargs or {}))
-        wide_args, wide_kwargs = pytree.tree_map_only(
-            Tensor, lambda x: x.float() if x.dtype in self.NARROW else x, (args, kwargs or {})
-        )
-        result = func(*wide_args, **wide_kwargs)
-        if isinstance(result, Tensor):
-            return result.to(args[0].dtype)
-        return result[0].to(args[0].dtype), *result[1:]  # attention's, with its float32 sums

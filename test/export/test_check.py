@@ -20,7 +20,7 @@ from export_tools.verify import check, expectation
 from export_tools.verify.episodes import play
 from export_tools.verify.expectation import LeRobot
 from export_tools.verify.reference import Reference
-from export_tools.verify.streaming import StreamedWeights, WideProducts
+from export_tools.verify.streaming import StreamedWeights
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.bundle.launch_list import LaunchList
 from praxis_ros.bundle.weights import read_tensors
@@ -110,27 +110,6 @@ def test_an_expert_that_cannot_be_read_ends_the_run_and_leaves_torch_its_threads
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(threads)
-
-
-def test_wide_products_round_once():
-    torch.manual_seed(0)
-    x, weight = torch.randn(2, 4, 3, 8, 8).bfloat16(), torch.randn(5, 4, 3, 3, 3).bfloat16()
-    functional = torch.nn.functional
-    products = [
-        (functional.conv3d, (x, weight)),
-        (functional.linear, (x, x[0, 0, 0])),
-        (functional.scaled_dot_product_attention, (x[0], x[1], x[0])),
-    ]
-    for mode in (torch.no_grad, torch.inference_mode):
-        for product, operands in products:
-            with mode(), WideProducts():
-                result = product(*operands)
-            assert torch.equal(result, product(*(each.float() for each in operands)).bfloat16())
-
-
-def test_a_float16_norm_of_zeros_is_finite_as_on_a_gpu():
-    with WideProducts():
-        assert torch.nn.functional.normalize(torch.zeros(2, 4).half()).isfinite().all()
 
 
 def test_a_gpu_that_is_too_small_hands_over_to_the_cpu(checkpoint, monkeypatch, capsys):
