@@ -34,8 +34,8 @@ def export(checkpoint, bundle):
 def tune(folder):
     from praxis_ros import Policy
     from praxis_ros.bundle.folder import Bundle
+    from praxis_ros.checks.tune import chunk_ms
     from praxis_ros.cli import main
-    from praxis_ros.proving.tune import chunk_ms
     from praxis_ros.runtime.programs import Programs
 
     started = time.monotonic()

@@ -24,9 +24,9 @@ from praxis_ros import Policy
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.control import RATE_HZ, Request
 from praxis_ros.inference.remote import Remote
-from praxis_ros.inference.server.host import Host
-from praxis_ros.inference.server.listener import Listener
 from praxis_ros.policy.timing import time_reactions
+from praxis_ros.server.host import Host
+from praxis_ros.server.listener import Listener
 
 JPEG_QUALITY = 90
 

@@ -1,8 +1,6 @@
 import logging
 import warnings
 
-import praxis_ros  # noqa: F401  (its table of moved modules covers this package too)
-
 # Importing transformers imports torchao, whose notices would bury a command's one message.
 logging.getLogger("torch.utils._pytree").addFilter(
     lambda record: "register_constant() on Enum" not in record.getMessage()

@@ -13,7 +13,7 @@ from praxis_ros.bundle.folder import Bundle
 from praxis_ros.errors import PraxisError
 from praxis_ros.evaluation.report import video
 from praxis_ros.evaluation.results import Results
-from praxis_ros.replay.report import report_recording
+from praxis_ros.report import report_recording
 from praxis_ros.settings.files import check_rig
 from praxis_ros.sim.command import check_seed, require_packages
 from praxis_ros.sim.scene import TASKS

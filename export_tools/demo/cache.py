@@ -13,7 +13,7 @@ from praxis_ros.sim.scene import TASKS
 
 CHECKPOINT = Path(__file__).with_name("checkpoint")
 # The code that makes a bundle names its folder, so that an upgrade never meets an old one.
-UNUSED = ("demo", "bench", "commands", "training", "__pycache__")
+UNUSED = ("demo", "bench", "commands", "__pycache__")
 EXPORTER = [path for path in (ROOT / "export_tools").iterdir() if path.name not in UNUSED]
 
 

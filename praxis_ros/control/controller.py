@@ -16,6 +16,7 @@ from praxis_ros.control.sent_targets import SentTargets
 from praxis_ros.control.slow_motion import SlowMotion
 from praxis_ros.inputs import SECOND, Reading, Values
 from praxis_ros.inputs.gauge import Gauge
+from praxis_ros.policy.tasks import Encoding
 from praxis_ros.settings import Settings
 from praxis_ros.settings.changes import changed
 from praxis_ros.settings.declaration import MAX_SEED
@@ -56,6 +57,7 @@ class Controller:
         """Only a replay leaves limits unenforced: the motion guard's stops are then just noted."""
         self.settings = settings
         self.task = settings.task
+        self.encoding: Encoding | None = None  # of `task`, if that is free text
         self.permit = Permit.NONE
         self.episode = 0
         self.progress: Progress | None = None  # of the latest episode
@@ -75,9 +77,6 @@ class Controller:
         self._start_limit: float | None = None
         self._unreported: Stop | None = None
         self._unreported_changes: dict[str, Any] = {}
-
-    # The released name of `input_fault`.
-    obstacle = property(lambda c: c.input_fault, lambda c, stop: setattr(c, "input_fault", stop))
 
     @property
     def phase(self) -> Phase:
@@ -133,8 +132,8 @@ class Controller:
         if self._running is not None:
             self._running, self._start_ticks = None, 0.0
 
-    def set_task(self, text: str) -> None:
-        self.task = text
+    def set_task(self, text: str, encoding: Encoding | None = None) -> None:
+        self.task, self.encoding = text, encoding
         self.reset()
 
     def tick(
@@ -211,7 +210,7 @@ class Controller:
         if self.taken_over:
             self._running.phase = Phase.TAKEN_OVER
         else:
-            self._inference.begin(self.task or None, seed)
+            self._inference.begin(self.encoding or self.task or None, seed)
 
     def _go_on(self, episode: Episode, tick: Tick) -> Stop | None:
         progress = self.progress
@@ -227,7 +226,7 @@ class Controller:
             if self.person_still_drives(episode, tick.veto):
                 return None
             seed = None if progress.seed is None else progress.seed + episode.requests
-            self._inference.begin(self.task or None, seed)
+            self._inference.begin(self.encoding or self.task or None, seed)
         return tick.veto or self._run(episode, tick)
 
     def time_is_up(self, progress: Progress) -> Stop | None:

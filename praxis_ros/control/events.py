@@ -57,6 +57,9 @@ class Cause(StrEnum):
 class Stop:
     cause: Cause
     message: str
+    source: str = ""  # the topic at fault, resolved
+    setting: str = ""  # the parameter whose limit was exceeded, by its dotted name
+    fix: str = ""  # what the user can do about it
 
     def __str__(self) -> str:
         return f"{self.cause}: {self.message}"

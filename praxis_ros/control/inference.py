@@ -12,7 +12,7 @@ from praxis_ros.errors import PraxisError
 from praxis_ros.inputs import SECOND, Frame, Values
 
 if TYPE_CHECKING:
-    from praxis_ros.policy.tasks import Encoding
+    from praxis_ros.policy.tasks import Task
 
 
 class InferenceError(PraxisError):
@@ -40,7 +40,7 @@ class Result:
 class Inference(Protocol):
     """Calls take effect in the order they were made."""
 
-    def begin(self, task: str | None, seed: int | None) -> None:
+    def begin(self, task: "Task | None", seed: int | None) -> None:
         """Forget all history. None stands for the bundle's first task, or its seed."""
 
     def observe(self, frames: Mapping[str, Frame], state: Values, ticks_left: int | None) -> None:
@@ -62,7 +62,7 @@ class LocalInference:
         self._results: deque[Result] = deque()
         self._error: str | None = None
 
-    def begin(self, task: "str | Encoding | None", seed: int | None) -> None:
+    def begin(self, task: "Task | None", seed: int | None) -> None:
         self._error = None
         self.policy.set_task(task or self.policy.tasks[0])
         self.policy.reset(seed)

@@ -6,7 +6,7 @@ from html import escape
 from typing import Any
 
 from praxis_ros.evaluation.episodes import Episode, guard_stops, summarize
-from praxis_ros.replay.report.page import Page
+from praxis_ros.report.page import Page
 
 MOST_ROWS = 1000
 VERDICTS = {True: "success", False: "failure", None: "not judged"}

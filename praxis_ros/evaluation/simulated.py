@@ -14,6 +14,7 @@ from praxis_ros.evaluation.report import gallery
 from praxis_ros.evaluation.results import Results
 from praxis_ros.inference.endpoint import Endpoint
 from praxis_ros.inputs import SECOND
+from praxis_ros.policy.tasks import Encoding
 from praxis_ros.settings import Settings
 from praxis_ros.sim.cell import Cell
 from praxis_ros.sim.loop import FIRST_TICK, closed_loop
@@ -44,11 +45,14 @@ class Trial:
             )
         return TASKS[(named[0] + 1) % len(TASKS)] if self.mislead else text, named[0]
 
-    def play(self, cell: Cell, inference: Inference, seed: int) -> Episode:
+    def play(
+        self, cell: Cell, inference: Inference, seed: int, encoding: Encoding | None = None
+    ) -> Episode:
         """The first cube to be picked up decides, unless the guard or the time ends it before."""
         cell.reset(seed)
         task, wanted = self.task(seed)
         controller = Controller(replace(self.settings, task=task), inference)
+        controller.set_task(task, encoding)
         for tick in closed_loop(cell, controller, self.views):
             elapsed, picked = (tick.time - FIRST_TICK) / SECOND, cell.picked
             if tick.stop is not None:
@@ -71,8 +75,8 @@ def evaluate(trial: Trial, endpoint: Endpoint, seeds: range, results: Results) -
     cell, start = Cell(), 0.0
     pictures: list[tuple[str, bytes]] = []
     for number, seed in enumerate(tqdm(seeds, "episodes", leave=False, disable=None), 1):
-        endpoint.encoding = encodings[trial.task(seed)[0]]
-        episode = replace(trial.play(cell, endpoint, seed), episode=number, start=start)
+        encoding = encodings[trial.task(seed)[0]]
+        episode = replace(trial.play(cell, endpoint, seed, encoding), episode=number, start=start)
         start += episode.duration_s
         if number <= PICTURES or (not episode.success and len(pictures) < 2 * PICTURES):
             picture = cv2.cvtColor(cell.draw("exterior", (270, 480)), cv2.COLOR_RGB2BGR)

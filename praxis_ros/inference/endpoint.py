@@ -82,8 +82,6 @@ class Health(NamedTuple):
 class Endpoint(Inference, Protocol):
     """Described from the start, so that a mistake is refused before the weights are read."""
 
-    encoding: Encoding | None  # what `begin` gives the policy in place of that encoding's text
-
     @property
     def description(self) -> Description:
         """Its tasks grow with `praxis add-task`."""
@@ -106,16 +104,11 @@ class Endpoint(Inference, Protocol):
     def close(self) -> None: ...
 
 
-def task_to_begin(task: str | None, encoding: Encoding | None) -> str | Encoding | None:
-    return encoding if encoding and encoding.text == spelled(task or "") else task
-
-
 class Bundled:
     """The description and the tasks of a policy whose bundle is on this machine."""
 
     def __init__(self, bundle: Bundle) -> None:
         self.tasks, self._description = Tasks(bundle), Description.of(bundle)
-        self.encoding: Encoding | None = None
 
     @property
     def description(self) -> Description:
@@ -145,9 +138,6 @@ class InProcess(Bundled, LocalInference):
 
     def load(self, interrupted: Callable[[], bool]) -> None:
         self.policy = praxis_ros.Policy(self._bundle)
-
-    def begin(self, task: str | Encoding | None, seed: int | None) -> None:
-        super().begin(task_to_begin(task, self.encoding) if isinstance(task, str) else task, seed)
 
     def health(self) -> Health:
         return Health(self.policy is not None, None, torch_loaded(), {})

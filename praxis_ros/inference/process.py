@@ -21,10 +21,10 @@ from praxis_ros.bundle.manifest_file import read_manifest
 from praxis_ros.control import InferenceError, Request, Result
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference import messages
-from praxis_ros.inference.endpoint import Bundled, Health, task_to_begin
+from praxis_ros.inference.endpoint import Bundled, Health
 from praxis_ros.inference.worker import require_same_bundle
 from praxis_ros.inputs import Frame, Values
-from praxis_ros.policy.tasks import Encoding
+from praxis_ros.policy.tasks import Encoding, Task
 
 WORKER = "praxis_ros.inference.worker"
 
@@ -140,14 +140,16 @@ class InferenceProcess(Bundled):
         except ConnectionError:
             pass  # it has died, and `_listen` will say how
 
-    def begin(self, task: str | None, seed: int | None) -> None:
+    def begin(self, task: Task | None, seed: int | None) -> None:
         self._number += 1
         self._failure = None
         self._results.clear()
-        order = messages.Begin(self._number, task, seed)
-        if isinstance(encoding := task_to_begin(task, self.encoding), Encoding):
-            self._shared.write_encoding(encoding.rows)
-            order.encoding_bytes = len(encoding.rows)
+        order = messages.Begin(
+            self._number, task.text if isinstance(task, Encoding) else task, seed
+        )
+        if isinstance(task, Encoding):
+            self._shared.write_encoding(task.rows)
+            order.encoding_bytes = len(task.rows)
         self._send(order)
 
     def observe(self, frames: Mapping[str, Frame], state: Values, ticks_left: int | None) -> None:

@@ -20,11 +20,11 @@ from praxis_ros.control import InferenceError, LinkError, Request, Result
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference import link
 from praxis_ros.inference.address import CONNECT_SECONDS, Address
-from praxis_ros.inference.endpoint import Health, task_to_begin, torch_loaded
+from praxis_ros.inference.endpoint import Health, torch_loaded
 from praxis_ros.inference.messages import SLOTS, Answer, Failed, Predict
 from praxis_ros.inputs import SECOND, Frame, Values
 from praxis_ros.policy.canvas import Canvas
-from praxis_ros.policy.tasks import Encoding, finished, spelled
+from praxis_ros.policy.tasks import Encoding, Task, finished, spelled
 from praxis_ros.rigs import get_rig
 
 PING_SECONDS = 0.1
@@ -68,7 +68,6 @@ class Remote:
     def __init__(self, server: str, link_timeout: float, jpeg_quality: int = 0) -> None:
         self._address = Address(server)
         self.description = self._address.describe()
-        self.encoding: Encoding | None = None
         self._timeout, self._jpeg_quality = link_timeout, jpeg_quality
         policy = self.description.policy
         # Scaling adds to the reaction, so the views, and the strips of each, go side by side.
@@ -153,14 +152,14 @@ class Remote:
             preparation.result.result()
         return preparation.result
 
-    def begin(self, task: str | None, seed: int | None) -> None:
+    def begin(self, task: Task | None, seed: int | None) -> None:
         with self._changed:
             self._check_link()
             self._number += 1
             self._results.clear()
             self._unanswered = None
             self._failure = LinkError(self._loss) if self._outbox is None else None
-            self._send(link.Begin(self._number, task_to_begin(task, self.encoding), seed))
+            self._send(link.Begin(self._number, task, seed))
 
     def observe(self, frames: Mapping[str, Frame], state: Values, ticks_left: int | None) -> None:
         self._observe(frames, state, ticks_left)

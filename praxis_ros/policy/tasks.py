@@ -30,6 +30,9 @@ class Encoding(Struct, frozen=True):
     rows: bytes  # (tokens, width) in the bundle's precision, last token first
 
 
+type Task = str | Encoding  # one of the bundle's tasks by its text, or an encoded sentence
+
+
 def spelled(text: str) -> str:
     """A sentence without what editors and keyboards add unseen."""
     return unicodedata.normalize("NFC", text.removeprefix("\ufeff").strip())

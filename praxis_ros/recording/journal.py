@@ -83,7 +83,7 @@ class Call(msgspec.Struct, frozen=True, omit_defaults=True):
         "start", "stop", "cancel", "reset", "set_task", "set", "take_over", "hand_back", "mark"
     ]
     argument: str = ""  # the wait in seconds, the reason, the task, or "success" or "failure"
-    encoding: Encoding | None = None  # of a task in free text, for the endpoint
+    encoding: Encoding | None = None  # of a task in free text
     seed: int | None = None  # of a start
     time_limit: float | None = None  # of a start, s
     settings: dict[str, Any] = {}  # to set, by dotted name
@@ -100,7 +100,7 @@ class Call(msgspec.Struct, frozen=True, omit_defaults=True):
             case "reset":
                 controller.reset()
             case "set_task":
-                controller.set_task(self.argument)
+                controller.set_task(self.argument, self.encoding)
             case "set":
                 controller.change_settings(self.settings)
             case "take_over":

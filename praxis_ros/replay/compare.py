@@ -15,11 +15,11 @@ from praxis_ros.control import PERIOD, Controller, Request, Result
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference.endpoint import Description, Endpoint, InProcess
 from praxis_ros.inputs import SECOND, Frame, Values
-from praxis_ros.replay.differences import MEASURES
 from praxis_ros.replay.driver import run_freely
 from praxis_ros.replay.feed import Feed
 from praxis_ros.replay.output import staged
-from praxis_ros.replay.report.compare_page import Comparison, compare_page
+from praxis_ros.report.compare_page import Comparison, compare_page
+from praxis_ros.report.differences import MEASURES
 
 FILES = ("differences.csv", "report.html", "summary.json")
 

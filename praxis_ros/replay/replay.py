@@ -7,12 +7,13 @@ from typing import Any
 from praxis_ros.control import Cause, Controller, RunLog
 from praxis_ros.inference.endpoint import Description, Endpoint
 from praxis_ros.recording import journal
+from praxis_ros.recording.exact_replay import ExactReplay
 from praxis_ros.recording.writer import RunWriter
-from praxis_ros.replay.driver import Reenactment, run_freely
+from praxis_ros.replay.driver import run_freely
 from praxis_ros.replay.feed import Feed
 from praxis_ros.replay.output import staged
-from praxis_ros.replay.report import Trace, run_page
-from praxis_ros.replay.report.verdict import verdict_of
+from praxis_ros.report import Trace, run_page
+from praxis_ros.report.verdict import verdict_of
 
 FILES = ("actions.csv", "outputs.mcap", "report.html", "summary.json")
 
@@ -37,7 +38,7 @@ def replay(
         changes = _changes(feed, description, latency, ignore_limits)
         reenactment = None
         if feed.recording is not None and not changes:
-            reenactment = Reenactment(settings, endpoint, feed.recording.run)
+            reenactment = ExactReplay(settings, endpoint, feed.recording.run)
             controller = reenactment.controller
             ticks = reenactment.ticks(feed.recording.entries())
         else:
@@ -141,7 +142,7 @@ def _hints(trace: Trace, description: Description) -> list[str]:
     return [reason + advice for reason in reasons]
 
 
-def _differences(reenactment: Reenactment | None) -> list[str]:
+def _differences(reenactment: ExactReplay | None) -> list[str]:
     found = []
     if reenactment and reenactment.differing_ticks:
         found.append(

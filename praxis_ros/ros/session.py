@@ -71,12 +71,12 @@ class Session:
             while not wait([encoding], 0.1).done:
                 if self._loading(interrupted):
                     raise PraxisError("interrupted while encoding the task")
-            endpoint.encoding = encoding.result()
             prepare_readers()
 
             self.controller = Controller(
                 settings, endpoint, bundle_seed=self.description.policy.seed
             )
+            self.controller.set_task(settings.task, encoding.result())
             self.watch()
             self.files = open_files()
             used_paths |= self.files.paths
@@ -143,9 +143,7 @@ class Session:
         self.files.add_call(call)
         if call.name not in ("start", "mark"):
             self.publishers.halt()
-        if call.name == "set_task":
-            self.endpoint.encoding = call.encoding
-        elif call.name == "take_over":
+        if call.name == "take_over":
             self._received = ReceivedCommands(self.settings, self._last_action)
         if call.name in ("take_over", "hand_back"):
             self.publishers.give_way(self.controller.taken_over)
@@ -205,8 +203,8 @@ class Session:
 
     def _begin_recording(self) -> None:
         """The calls that bring a replay's controller to where this one is."""
-        if self.endpoint.encoding is not None:
-            self.files.add_call(Call("set_task", self.controller.task, self.endpoint.encoding))
+        if self.controller.encoding is not None:
+            self.files.add_call(Call("set_task", self.controller.task, self.controller.encoding))
         if self.controller.taken_over:
             self.files.add_call(Call("take_over"))
 

@@ -124,8 +124,8 @@ def test_any_sentence_moves_the_policy_without_torch_here_and_on_a_server(bundle
 
         np.testing.assert_array_equal(chunk(SENTENCES[2]), wanted)
         assert not np.array_equal(chunk(SENTENCES[3]), wanted)
-        remote.encoding = Encoding("recorded", remote.prepare(SENTENCES[2]).result(PATIENCE).rows)
-        np.testing.assert_array_equal(chunk("recorded"), wanted)
+        recorded = Encoding("recorded", remote.prepare(SENTENCES[2]).result(PATIENCE).rows)
+        np.testing.assert_array_equal(chunk(recorded), wanted)
         with pytest.raises(PraxisError, match="takes 64 tokens"):
             remote.prepare("x" * 65).result(PATIENCE)
         remote.close()

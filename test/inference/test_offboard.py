@@ -21,12 +21,12 @@ from websockets.sync.client import connect
 
 from praxis_ros import Policy
 from praxis_ros.errors import PraxisError
-from praxis_ros.inference.server import wire
-from praxis_ros.inference.server.embodiments import PoseArms
-from praxis_ros.inference.server.query import parse_query
-from praxis_ros.inference.server.schedules import Periodic, _pull_within
 from praxis_ros.rigs import get_rig
 from praxis_ros.rigs.kinematics import builtin
+from praxis_ros.server import wire
+from praxis_ros.server.embodiments import PoseArms
+from praxis_ros.server.query import parse_query
+from praxis_ros.server.schedules import Periodic, _pull_within
 
 # Positronic imports its storage, datasets and simulator beside the client, which uses none of them.
 UNUSED = ("pos3", "av", "mujoco", "pyarrow", "pyarrow.parquet", "pyarrow.compute")

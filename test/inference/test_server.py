@@ -34,8 +34,8 @@ from praxis_ros.inference import link
 from praxis_ros.inference.address import Address
 from praxis_ros.inference.endpoint import InProcess
 from praxis_ros.inference.remote import Remote, WaitingRemote
-from praxis_ros.inference.server import listener, wire
 from praxis_ros.rigs import get_rig
+from praxis_ros.server import listener, wire
 
 LOOSE = {"guard.max_speed": 100.0, "guard.max_turn_speed": 100.0, "guard.max_joint_speed": 100.0}
 

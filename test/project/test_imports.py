@@ -9,16 +9,17 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 # A part imports only parts of an earlier layer.
 LAYERS = [
-    {"errors", "moved"},
+    {"errors"},
     {"rigs", "bundle"},
     {"runtime", "settings"},
     {"policy"},
     {"inputs"},
     {"control"},
     {"outputs", "bags", "inference"},
-    {"recording"},
+    {"recording", "server"},
+    {"report"},
     {"replay", "ros"},
-    {"doctor", "proving", "sim"},
+    {"doctor", "checks", "sim"},
     {"evaluation"},
     {"cli", "__init__"},
     {"__main__"},

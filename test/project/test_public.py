@@ -9,7 +9,6 @@ import pytest
 
 import praxis_ros
 from praxis_ros import cli
-from praxis_ros.moved import MOVED
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/api.md").read_text()
@@ -30,19 +29,6 @@ def test_a_public_module_offers_just_the_listed_names(name):
 def test_the_page_lists_every_command():
     assert "praxis_ros" in NAMES
     assert set(re.findall(r"^\| `praxis ([\w-]+)`", PAGE, re.M)) == set(cli.COMMANDS)
-
-
-@pytest.mark.parametrize(("old", "new"), MOVED.items())
-def test_a_moved_module_is_the_same_under_its_old_path(old, new):
-    assert importlib.import_module(old) is importlib.import_module(new)
-
-
-def test_a_moved_package_brings_its_modules():
-    from praxis_ros.replay.bags import bag
-
-    from praxis_ros.bags.bag import Bag
-
-    assert bag.Bag is importlib.import_module("praxis_ros.replay.bags.bag").Bag is Bag
 
 
 @pytest.mark.parametrize("name", cli.COMMANDS)

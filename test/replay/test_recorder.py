@@ -19,7 +19,7 @@ from praxis_ros.recording import journal, recorder
 from praxis_ros.recording.reader import Recording
 from praxis_ros.recording.recorder import Recorder
 from praxis_ros.recording.writer import RunWriter
-from praxis_ros.replay.report import report_recording
+from praxis_ros.report import report_recording
 
 
 class Erratic(LocalInference):

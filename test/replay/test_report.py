@@ -12,8 +12,8 @@ from support.replay import actions_of, report_data
 from praxis_ros.bundle.writer import add_tasks
 from praxis_ros.inference.endpoint import Description
 from praxis_ros.recording.journal import Run
-from praxis_ros.replay.report import Trace, run_page
-from praxis_ros.replay.report.samples import Envelope, Thinned
+from praxis_ros.report import Trace, run_page
+from praxis_ros.report.samples import Envelope, Thinned
 
 MARKUP = '</script><img src=x onerror="document.title=1"><!-- & <b>bold</b>'
 
@@ -68,8 +68,8 @@ def test_the_charts_hold_the_actions_the_seams_and_the_ages(tmp_path, replay):
 
 def test_a_long_run_gives_a_report_of_bounded_size(bundle, monkeypatch):
     monkeypatch.setattr(Envelope.__init__, "__defaults__", (64,))
-    monkeypatch.setattr("praxis_ros.replay.report.trace.MAX_PATH_POINTS", 64)
-    monkeypatch.setattr("praxis_ros.replay.report.trace.MAX_PICTURES", 8)
+    monkeypatch.setattr("praxis_ros.report.trace.MAX_PATH_POINTS", 64)
+    monkeypatch.setattr("praxis_ros.report.trace.MAX_PICTURES", 8)
     cell = Cell(cell_settings("yam"))
     trace = Trace(cell.settings, policy_settings("yam", tile_height=32, tile_width=64))
     run = Run.of(cell.settings, Description.of(bundle), has_frames=False)

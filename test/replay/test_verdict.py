@@ -11,8 +11,8 @@ from support.manifests import policy_settings
 from support.replay import ChecksumPolicy, actions_of, report_data, summary_of
 
 from praxis_ros.control import Cause
-from praxis_ros.replay.report import Trace
-from praxis_ros.replay.report.limits import KINDS
+from praxis_ros.report import Trace
+from praxis_ros.report.limits import KINDS
 from praxis_ros.settings import flatten
 from praxis_ros.settings.declaration import Guard
 

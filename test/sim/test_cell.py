@@ -8,13 +8,13 @@ import sys
 import numpy as np
 import pytest
 
-from export_tools.training.demonstrations import Demonstrator
 from praxis_ros.control import LocalInference
 from praxis_ros.evaluation.simulated import Trial
 from praxis_ros.rigs import kinematics, pose
 from praxis_ros.settings import make_settings
 from praxis_ros.sim.cell import Cell
 from praxis_ros.sim.scene import CUBE_SPACING, make_scene
+from training.demonstrations import Demonstrator
 
 FR3 = kinematics.builtin("fr3")
 CHAIN = FR3.chain("fr3_link0", "fr3_link8")

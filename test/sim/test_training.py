@@ -11,15 +11,15 @@ from lerobot.policies.praxis.praxis_core import vae
 
 from export_tools.checkpoint import Checkpoint
 from export_tools.demo.cache import CHECKPOINT
-from export_tools.training.actor import Actor
-from export_tools.training.demonstrations import SETTINGS, demonstrate
-from export_tools.training.store import Store
-from export_tools.training.train import train
-from export_tools.training.vision import Vision
 from export_tools.verify.reference import Reference
 from praxis_ros.policy.decoding import decode_actions, normalize_state
 from praxis_ros.rigs import get_rig
 from praxis_ros.sim.scene import TASKS
+from training.actor import Actor
+from training.demonstrations import SETTINGS, demonstrate
+from training.store import Store
+from training.train import train
+from training.vision import Vision
 
 RIG = get_rig("droid")
 STATE = np.array([0.5, 0.05, 0.3, 3.1, 0.02, -0.7, 0.1])

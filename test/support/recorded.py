@@ -4,8 +4,8 @@ from support.fake_policy import FakePolicy
 
 from praxis_ros.bags import Bag
 from praxis_ros.control import LocalInference
+from praxis_ros.recording.exact_replay import ExactReplay
 from praxis_ros.recording.reader import Recording
-from praxis_ros.replay.driver import Reenactment
 
 
 def replayed_entries(path, tasks):
@@ -13,7 +13,7 @@ def replayed_entries(path, tasks):
     recording = Recording(Bag(path))
     policy = FakePolicy(recording.settings.rig)
     policy.tasks = tasks
-    again = Reenactment(recording.settings, LocalInference(policy), recording.run)
+    again = ExactReplay(recording.settings, LocalInference(policy), recording.run)
     entries = list(recording.entries())
     for entry, tick in zip(entries, again.ticks(entries), strict=True):
         assert (tick.episode, tick.phase, tick.seed) == (

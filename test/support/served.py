@@ -19,7 +19,7 @@ from pathlib import Path
 
 from support.replay import ChecksumPolicy
 
-from praxis_ros.inference.server import command
+from praxis_ros.server import command
 
 PATIENCE = 60.0  # s; only a failing test waits this long
 TOKEN = "0123456789abcdef"

@@ -1,1 +1,0 @@
-"""Trains the demo's checkpoint in the simulated cell: `python -m export_tools.training`."""

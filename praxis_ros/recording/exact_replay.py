@@ -1,0 +1,100 @@
+"""Repeats a recording, and compares what happens now with what happened then."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+import numpy as np
+
+from praxis_ros.control import (
+    Cause,
+    Controller,
+    InferenceError,
+    LinkError,
+    Request,
+    Result,
+    Tick,
+)
+from praxis_ros.inference.endpoint import Endpoint
+from praxis_ros.inference.link import decode_jpeg, pack_tile
+from praxis_ros.inputs import Frame, Values
+from praxis_ros.policy.tasks import Task
+from praxis_ros.recording.journal import Call, Entry, Run
+from praxis_ros.settings import Settings
+
+
+class ExactReplay:
+    """Repeats a recording call for call, computing every chunk afresh.
+
+    It is the controller's `Inference`: each answer is handed over at the tick at which it arrived
+    live, so overlap blends the same rows. Without an endpoint every chunk is the recorded one.
+    """
+
+    def __init__(self, settings: Settings, endpoint: Endpoint | None, run: Run) -> None:
+        self.controller = Controller(settings, self, bundle_seed=run.policy.seed)
+        self.controller.episode = run.episodes_before
+        self.differing_ticks = 0
+        self.largest_difference = 0.0  # between an action's values, in their own units
+        self.copied_chunks = 0  # taken from the recording, because it lost their frames
+        self._endpoint = endpoint
+        self.calls: tuple[Call, ...] = ()  # before the last tick
+        self._answer: Result | None = None
+        self._complete = True  # the episode has had all of its frames
+        self._live: Tick | None = None
+
+    @property
+    def matches(self) -> bool | None:
+        """Whether every action was computed again and came out the same. None: not all could be."""
+        return False if self.differing_ticks else None if self.copied_chunks else True
+
+    def ticks(self, entries: Iterable[Entry]) -> Iterator[Tick]:
+        return map(self.repeat, entries)
+
+    def repeat(self, entry: Entry) -> Tick:
+        self._live = live = entry.tick
+        self.calls = entry.calls
+        for call in entry.calls:
+            call.apply(self.controller)
+        tick = self.controller.tick(live.time, live.reading, live.veto, live.command)
+        self._compare(tick, live)
+        return tick
+
+    def begin(self, task: Task | None, seed: int | None) -> None:
+        if self._endpoint:
+            self._endpoint.begin(task, seed)
+        self._complete = True
+
+    def observe(self, frames: Mapping[str, Frame], state: Values, ticks_left: int | None) -> None:
+        self._complete &= bool(frames)
+        if quality := self.controller.settings.jpeg_quality:  # as the server got them
+            frames = {view: decode_jpeg(pack_tile(tile, quality)) for view, tile in frames.items()}
+        if self._complete and self._endpoint:
+            self._endpoint.observe(frames, state, ticks_left)
+
+    def request(self, request: Request) -> None:
+        if self._complete and self._endpoint:
+            self._endpoint.request(request)
+            self._answer = self._endpoint.poll(request.time)
+        else:
+            self.copied_chunks += 1
+
+    def poll(self, now: int) -> Result | None:
+        assert self._live is not None
+        if self._live.failure is not None:
+            kind = LinkError if _cause(self._live) is Cause.LINK_LOST else InferenceError
+            raise kind(self._live.failure)
+        live = self._live.result
+        fresh = (
+            live is not None and self._answer is not None and self._answer.request == live.request
+        )
+        return self._answer if fresh else live
+
+    def _compare(self, tick: Tick, live: Tick) -> None:
+        same = _cause(tick) == _cause(live) and (tick.action is None) == (live.action is None)
+        if tick.action is not None and live.action is not None:
+            difference = float(np.abs(tick.action.values - live.action.values).max())
+            self.largest_difference = max(self.largest_difference, difference)
+            same &= difference == 0
+        self.differing_ticks += not same
+
+
+def _cause(tick: Tick) -> Cause | None:
+    return tick.stop.cause if tick.stop else None

@@ -1,0 +1,125 @@
+"""`praxis serve`"""
+
+import argparse
+import asyncio
+import ipaddress
+import logging
+import math
+import signal
+import socket
+import ssl
+import sys
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import praxis_ros
+from praxis_ros.bundle.folder import Bundle
+from praxis_ros.errors import PraxisError, needs_extra
+from praxis_ros.inference.link import DEFAULT_PORT, TOKEN_VARIABLE, read_token
+from praxis_ros.runtime.no_torch import torch_hidden
+from praxis_ros.server.host import Host
+
+EXAMPLE = f"""export {TOKEN_VARIABLE}=$(cat token)
+praxis serve bundle --host 0.0.0.0"""
+SHORTEST_TOKEN = 16
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("bundle", metavar="BUNDLE", help="The folder of the bundle to serve.")
+    add(
+        "--host",
+        default="127.0.0.1",
+        help="Listen on this address (default: %(default)s). Any but loopback needs a token, "
+        f"which server and clients read from the environment variable {TOKEN_VARIABLE}.",
+    )
+    port = "Listen on this port, or on any free one with 0 (default: %(default)s)."
+    add("--port", type=int, default=DEFAULT_PORT, help=port)
+    certificate = "Serve wss:// with this PEM certificate chain."
+    add("--tls-cert", type=Path, metavar="FILE", help=certificate)
+    key = "The certificate's private key, if the file of --tls-cert does not hold it."
+    add("--tls-key", type=Path, metavar="FILE", help=key)
+    idle = "Drop a client that sends or reads no message for this long (default: %(default)g)."
+    add("--idle-timeout", type=float, default=60.0, metavar="SECONDS", help=idle)
+
+
+def run(arguments: argparse.Namespace, load: Callable[[Bundle], Any] | None = None) -> int:
+    if not 0 <= arguments.port < 1 << 16:
+        raise PraxisError(f"--port must be from 0 to 65535, not {arguments.port}.")
+    if not 0 < arguments.idle_timeout < math.inf:
+        raise PraxisError("--idle-timeout must be a number of seconds over 0.")
+    token, tls = _token_for(arguments.host), _tls(arguments.tls_cert, arguments.tls_key)
+    bundle = Bundle.open(arguments.bundle)
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("praxis_ros.server").setLevel(logging.INFO)
+    logging.getLogger("websockets").setLevel(logging.CRITICAL)  # strangers must not fill the log
+    for notice in bundle.notices():
+        print(notice, file=sys.stderr)
+    with torch_hidden(), closing(Host(bundle, load or praxis_ros.Policy)) as host:
+        asyncio.run(_serve(host, arguments, token, tls))
+    return 0
+
+
+async def _serve(
+    host: Host, arguments: argparse.Namespace, token: str, tls: ssl.SSLContext | None
+) -> None:
+    with needs_extra("server"):
+        from praxis_ros.server.listener import Listener
+
+    try:  # before the weights are read, which takes long
+        listener = Listener(host, token, arguments.idle_timeout)
+        server = await listener.listen(arguments.host, arguments.port, tls)
+    except OSError as error:
+        raise PraxisError(
+            f"cannot listen on {arguments.host}, port {arguments.port}: {error.strerror or error}. "
+            "Choose another --host or --port."
+        ) from error
+    async with server:
+        address, port = next(iter(server.sockets)).getsockname()[:2]
+        url = f"{'wss' if tls else 'ws'}://{f'[{address}]' if ':' in address else address}:{port}"
+        print(f"Listening on {url}. Loading the bundle.", flush=True)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # loading cannot be asked to stop
+        await host.load()
+        stop, loop = asyncio.Event(), asyncio.get_running_loop()
+        for number in STOP_SIGNALS:
+            loop.add_signal_handler(number, stop.set)
+        print("Ready.", flush=True)
+        await stop.wait()
+        for number in STOP_SIGNALS:  # a second one ends even a policy that hangs
+            loop.remove_signal_handler(number)
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _token_for(host: str) -> str:
+    token = read_token()
+    try:
+        found = socket.getaddrinfo(host or None, 0, flags=socket.AI_PASSIVE)
+    except (OSError, UnicodeError) as error:
+        raise PraxisError(f"--host {host!r} is not an address ({error}).") from error
+    is_local = all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
+    if not is_local and len(token) < SHORTEST_TOKEN:
+        raise PraxisError(
+            f"other machines can reach --host {host!r}, so it needs a token of {SHORTEST_TOKEN} "
+            f"characters or more. Set {TOKEN_VARIABLE} here and on the robot; "
+            "`openssl rand -hex 16` makes one."
+        )
+    return token
+
+
+def _tls(certificate: Path | None, key: Path | None) -> ssl.SSLContext | None:
+    if certificate is None:
+        if key is not None:
+            raise PraxisError("--tls-key needs --tls-cert.")
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(certificate.expanduser(), key and key.expanduser())
+    except OSError as error:
+        raise PraxisError(
+            f"cannot use the certificate {certificate}: {error.strerror}. "
+            "Give a PEM certificate in --tls-cert and its key in --tls-key."
+        ) from error
+    return context

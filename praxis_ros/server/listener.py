@@ -1,0 +1,169 @@
+"""Who gets in. Every refusal of a client is an HTTP answer, before it can send a message."""
+
+import asyncio
+import hmac
+import logging
+import ssl
+from contextlib import suppress
+from http import HTTPStatus
+from typing import Any
+from urllib.parse import parse_qs
+
+import msgspec
+from websockets.asyncio.server import Server, ServerConnection, serve
+from websockets.exceptions import ConnectionClosed
+from websockets.frames import CloseCode
+from websockets.http11 import Request, Response
+
+from praxis_ros.errors import PraxisError
+from praxis_ros.inference import link
+from praxis_ros.server import offboard, wire
+from praxis_ros.server.client import Allowance, Client
+from praxis_ros.server.host import Host
+from praxis_ros.server.ticks import TickSession
+
+HEALTH_PATH = "/health"
+MAX_CONNECTIONS = 32  # open at once, of which one has the policy
+CONNECTIONS_PER_SECOND, CONNECTION_BURST = 20, 200
+HANDSHAKE_SECONDS = 5.0
+PING_SECONDS, PONG_SECONDS = 2.0, 10.0  # find a client that has vanished
+HANDOVER_SECONDS = 0.5  # that a client waits for the one before it to finish leaving
+CLOSE_SECONDS = 1.0
+REASONS = {
+    "loading": "it is still loading its bundle. Try again in a moment.",
+    "busy": "another client has the policy. Try again when it has left.",
+}
+
+logger = logging.getLogger("praxis_ros.server")
+
+
+class Listener:
+    def __init__(self, host: Host, token: str, idle_seconds: float) -> None:
+        self._host, self._token, self._idle_seconds = host, token, idle_seconds
+        self._free = asyncio.Event()  # no session has the policy
+        self._free.set()
+
+    async def listen(self, host: str, port: int, tls: ssl.SSLContext | None) -> Server:
+        allowance = Allowance(CONNECTIONS_PER_SECOND, CONNECTION_BURST)
+        connections: set[ServerConnection] = set()
+
+        class Counted(ServerConnection):
+            def connection_made(self, transport: Any) -> None:
+                super().connection_made(transport)
+                connections.add(self)
+                if len(connections) > MAX_CONNECTIONS or not allowance.take():
+                    transport.abort()
+
+            def connection_lost(self, exc: Exception | None) -> None:
+                connections.discard(self)
+                super().connection_lost(exc)
+
+        return await serve(
+            self._converse,
+            host,
+            port,
+            ssl=tls,
+            create_connection=Counted,
+            process_request=self._admit,
+            compression=None,
+            server_header=None,
+            max_size=wire.MAX_MESSAGE_BYTES,
+            max_queue=2,
+            open_timeout=HANDSHAKE_SECONDS,
+            ping_interval=PING_SECONDS,
+            ping_timeout=PONG_SECONDS,
+            close_timeout=CLOSE_SECONDS,
+        )
+
+    @property
+    def status(self) -> str:
+        if self._host.failure:
+            return "failed"
+        if self._host.policy is None:
+            return "loading"
+        return "ready" if self._free.is_set() else "busy"
+
+    async def _admit(self, socket: ServerConnection, request: Request) -> Response | None:
+        path, _, query = request.path.partition("?")
+        path = path.rstrip("/")
+        if path == HEALTH_PATH:
+            is_up = self.status in ("ready", "busy")
+            code = HTTPStatus.OK if is_up else HTTPStatus.SERVICE_UNAVAILABLE
+            return _json(socket, {"status": self.status}, code)
+        if self._token and not self._is_authorized(request):
+            fix = f"Set {link.TOKEN_VARIABLE} to the server's."
+            return socket.respond(
+                HTTPStatus.UNAUTHORIZED, f"the token is missing or wrong. {fix}\n"
+            )
+        if not self._token and "Origin" in request.headers:  # any web page can reach loopback
+            return socket.respond(HTTPStatus.FORBIDDEN, "a browser needs a token.\n")
+        if path == offboard.MODELS_PATH:
+            return _json(socket, {"models": ["default"]})
+        if path == link.DESCRIPTION_PATH:
+            self._host.tasks.refresh()
+            return _json(socket, self._host.description)
+        if path not in (link.TICKS_PATH, *offboard.SESSION_PATHS):
+            # Positronic's client looks for a server by being refused at the root with 403.
+            code = HTTPStatus.NOT_FOUND if path else HTTPStatus.FORBIDDEN
+            return socket.respond(code, f"sessions are at {offboard.SESSION_PATHS[0]}.\n")
+        wanted = parse_qs(query).get("bundle") if path == link.TICKS_PATH else None
+        if wanted not in (None, [link.fingerprint(self._host.description)]):
+            fix = "Serve the earlier one again, or restart the client to take this one."
+            return socket.respond(
+                HTTPStatus.CONFLICT, f"it now holds another bundle or tuning. {fix}\n"
+            )
+        socket.transport.pause_reading()  # what it sends meanwhile would pile up
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._free.wait(), HANDOVER_SECONDS)
+        socket.transport.resume_reading()
+        if (status := self.status) == "ready":
+            return None
+        reason = REASONS.get(status) or f"{self._host.failure}. Restart the server."
+        response = socket.respond(HTTPStatus.SERVICE_UNAVAILABLE, f"{reason}\n")
+        response.headers[link.STATUS_HEADER] = status
+        return response
+
+    def _is_authorized(self, request: Request) -> bool:
+        given = ",".join(request.headers.get_all("Authorization")).encode(errors="replace")
+        return hmac.compare_digest(given, f"Bearer {self._token}".encode())
+
+    async def _converse(self, socket: ServerConnection) -> None:
+        if not self._free.is_set():  # two were admitted in the same moment
+            await socket.close(CloseCode.TRY_AGAIN_LATER, REASONS["busy"])
+            return
+        assert socket.request is not None
+        path, _, query = socket.request.path.partition("?")
+        client, peer = Client(socket, self._idle_seconds), socket.remote_address[0]
+        session: offboard.OffboardSession | None = None
+        code, reason = CloseCode.NORMAL_CLOSURE, ""
+        self._free.clear()
+        logger.info("%s: session opened", peer)
+        try:
+            if path.rstrip("/") == link.TICKS_PATH:
+                await TickSession(client, self._host).serve()
+            else:
+                session = offboard.OffboardSession(client, self._host)
+                await session.serve(query)
+        except PraxisError as error:
+            in_call = session is not None and session.is_ready
+            code = CloseCode.INTERNAL_ERROR if in_call else CloseCode.POLICY_VIOLATION
+            reason = str(error)
+        except ConnectionClosed as closed:
+            reason = closed.sent.reason if closed.sent else ""
+        except Exception:  # the library's own log is off
+            logger.exception("%s: the session failed", peer)
+            code, reason = CloseCode.INTERNAL_ERROR, "the server's log has the cause"
+        finally:
+            self._free.set()
+            logger.info("%s: session ended%s", peer, f": {reason!r:.300}" if reason else "")
+        with suppress(TimeoutError):  # a close frame has room for 123 bytes
+            short = reason.encode(errors="replace")[:120].decode(errors="ignore")
+            await asyncio.wait_for(socket.close(code, short), CLOSE_SECONDS)
+        socket.transport.abort()
+
+
+def _json(socket: ServerConnection, content: object, code: HTTPStatus = HTTPStatus.OK) -> Response:
+    response = socket.respond(code, msgspec.json.encode(content).decode() + "\n")
+    del response.headers["Content-Type"]
+    response.headers["Content-Type"] = "application/json"
+    return response

@@ -1,0 +1,112 @@
+"""A session of Runway's protocol, which is Positronic's offboard protocol, versions 1 and 2."""
+
+import asyncio
+import secrets
+import time
+from contextlib import suppress
+from typing import Any
+
+from praxis_ros.errors import PraxisError
+from praxis_ros.policy.tasks import spelled
+from praxis_ros.rigs import get_rig
+from praxis_ros.server import handshake, wire
+from praxis_ros.server.client import Client
+from praxis_ros.server.embodiments import Embodiment, Fields, JointArm, PoseArms, text_of
+from praxis_ros.server.host import Host
+from praxis_ros.server.query import parse_query
+from praxis_ros.server.schedules import Chunked, Periodic
+
+SESSION_PATHS = ("/api/v1/session", "/api/v1/session/default")
+MODELS_PATH = "/api/v1/models"
+STATUS_SECONDS = 10.0  # a client gives up on a handshake that is silent for 30
+
+
+class OffboardSession:
+    """One connection is one episode. Any error ends it."""
+
+    def __init__(self, client: Client, host: Host) -> None:
+        self._client, self._host = client, host
+        self._id: str | None = None  # in version 2
+        self._task = ""
+        self.is_ready = False
+
+    async def serve(self, query: str) -> None:
+        try:
+            await self._open(query)
+            while await self._answer(await self._client.receive()):
+                pass
+        except PraxisError as error:
+            status = {} if self.is_ready and self._id is None else {"status": "error"}
+            with suppress(PraxisError):
+                await self._send({**status, "error": str(error)})
+            raise
+
+    async def _send(self, message: dict[str, Any]) -> None:
+        await self._client.send(wire.pack(message))
+
+    async def _open(self, text: str) -> None:
+        settings = self._host.description.policy
+        self._query = query = parse_query(text, settings)
+        rig = get_rig(settings.rig)
+        self._arms: Embodiment = (
+            PoseArms(rig, query.control_mode == "droid_impedance")
+            if rig.arms[0].pose
+            else JointArm(rig, query.grip_closed, query.grip_open)
+        )
+        kind = Chunked if query.schedule == "chunked" else Periodic
+        self._schedule = kind(self._host.policy, settings, query, self._arms)
+        await self._set_task(query.prompt or self._host.description.task())
+        meta = handshake.describe(self._host.description, query, self._arms, self._task)
+        ready: dict[str, Any] = {"status": "ready", "meta": meta}
+        if kind is Periodic:
+            self._id = secrets.token_hex(16)
+            ready.update(protocol_version=2, session_id=self._id, max_in_flight=query.max_in_flight)
+        await self._send(ready)
+        self.is_ready = True
+
+    async def _set_task(self, text: str) -> None:
+        """The history is kept. A blank text changes nothing."""
+        if (text := spelled(text)) == self._task or (self._task and not text):
+            return
+        encoding = asyncio.wrap_future(self._host.prepare(text))
+        while not self.is_ready and not encoding.done():
+            await self._send({"status": "loading", "message": "Encoding the prompt"})
+            await asyncio.wait([encoding], timeout=STATUS_SECONDS)
+        task = await encoding or self._host.description.task(text)
+        await self._host.run(self._host.policy.set_task, task)
+        self._task = task if isinstance(task, str) else task.text
+
+    async def _answer(self, data: bytes) -> bool:
+        """False: the client has ended the session."""
+        received = time.perf_counter()
+        observation: Fields = wire.unpack(data)
+        if self._id is not None:
+            if observation.get("session_id") != self._id:
+                raise PraxisError("the session_id is not this connection's")
+            if observation.get("end_session") is True:
+                await self._send({"session_id": self._id, "end_session": True})
+                return False
+            if not isinstance(inner := observation.get("observation"), dict):
+                raise PraxisError("the request has no `observation`")
+            observation = inner
+        await self._set_task(text_of("task", observation.get("task") or observation.get("prompt")))
+        sample = await asyncio.to_thread(self._schedule.read, observation)
+        decoded = time.perf_counter()
+        rows = await self._host.run(self._schedule.step, sample)
+        decode_ms, infer_ms = 1000 * (decoded - received), 1000 * (time.perf_counter() - decoded)
+
+        reply: dict[str, Any] = {"result": None}
+        reply.update(effective_prompt=self._task, prompt_original=None)
+        if rows is not None:
+            rate = self._host.description.policy.rate_hz
+            reply.update(self._arms.summary(rows, rate), result=list(map(self._arms.command, rows)))
+            for row, command in enumerate(reply["result"] if self._id is None else ()):
+                command["timestamp"] = row / rate
+        if self._query.return_server_timing:
+            spent = {"deserialize_ms": decode_ms, "policy_ms": infer_ms}
+            reply["server_timing"] = {"request_bytes": len(data), **spent}
+        if self._id is not None:
+            spent = {"decode_ms": decode_ms, "infer_ms": infer_ms, "queued_ms": 0.0}
+            reply["timing"] = {"served_ms": decode_ms + infer_ms, **spent}
+        await self._send(reply)
+        return True

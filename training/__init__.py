@@ -1,0 +1,1 @@
+"""Trains the demo's checkpoint in the simulated cell: `python -m training`."""
