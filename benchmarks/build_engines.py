@@ -13,10 +13,10 @@ from collections import defaultdict
 from export_tools.backends.tensorrt.engines import Builder
 from export_tools.backends.tensorrt.pieces import lower
 from export_tools.checkpoint import Checkpoint
-from export_tools.chips import Chip
+from export_tools.common.options import DEFAULT_TASK_TOKENS
 from export_tools.model.schedules import trace
-from export_tools.options import DEFAULT_TASK_TOKENS
-from export_tools.target import Target
+from export_tools.targets.target import Target
+from praxis_ros.bundle.chips import Chip
 from praxis_ros.bundle.manifest import Gpu
 
 CHIPS = {80: Chip(80, 108), 121: Chip(121, 48)}  # A100 and DGX Spark

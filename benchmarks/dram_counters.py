@@ -36,9 +36,9 @@ def play(bundle):
 def compare(counters, checkpoint, quantize=None, dense=None):
     from export_tools.bench.profile_costs import chunk_costs
     from export_tools.checkpoint import Checkpoint
-    from export_tools.chips import TARGETS
     from export_tools.model.schedules import trace
-    from export_tools.target import Target
+    from export_tools.targets.target import Target
+    from praxis_ros.bundle.chips import TARGETS
 
     measured, counted, source = Counter(), Counter(), Checkpoint.open(checkpoint)
     lines = (line for line in Path(counters).read_text().splitlines() if line.startswith('"'))

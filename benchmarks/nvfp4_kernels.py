@@ -15,7 +15,7 @@ from export_tools.kernels.linear import matmul
 from export_tools.kernels.norm import Norm, enter_block
 from export_tools.kernels.routing import Routes
 from export_tools.kernels.tiles import tile_for
-from export_tools.target import Target, local_chip
+from export_tools.targets.target import Target, local_chip
 
 HALF = torch.bfloat16
 DUAL_SHAPES = [(7168, 128, 16384), (4096, 128, 7168), (7168, 128, 2048)]

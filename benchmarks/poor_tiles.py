@@ -17,10 +17,10 @@ POOR_WORKS = ("linear", "linear.short", "experts.up", "experts.down", "attention
 
 
 def export(checkpoint, bundle):
-    from export_tools.chips import HOPPER_TWINS
     from export_tools.commands.bench import SYNTHETIC_TASK
     from export_tools.export import export_bundle
-    from export_tools.target import choose_target
+    from export_tools.targets.chips import HOPPER_TWINS
+    from export_tools.targets.target import choose_target
 
     target = choose_target(None, None, None, "h100")
     small = {"rows": 64, "columns": 64, "warps": 4, "stages": 1, "persistent": 0}

@@ -1,4 +1,4 @@
-"""Times candidate tiles on this GPU at the full-size DROID shapes, for `export_tools/chips.py`.
+"""Times candidate tiles on this GPU at the full-size DROID shapes, for `targets/chips.py`.
 
     python benchmarks/tune_tiles.py [PREFIX ...]
 
@@ -13,15 +13,15 @@ from dataclasses import replace
 
 import torch
 
-from export_tools.chips import Tile
 from export_tools.kernels import launch
 from export_tools.kernels.attention import Pattern, attention
 from export_tools.kernels.convolution import convolve
 from export_tools.kernels.experts import Experts, mix_experts
 from export_tools.kernels.linear import linear
 from export_tools.kernels.quantized_experts import QuantizedExperts
-from export_tools.quantize import quantize_experts
-from export_tools.target import Target, local_chip
+from export_tools.quantization.quantize import quantize_experts
+from export_tools.targets.chips import Tile
+from export_tools.targets.target import Target, local_chip
 
 MATMULS = [
     Tile(128, 256, 64, 8, 4, 1),

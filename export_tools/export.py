@@ -7,21 +7,21 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from export_tools import needs
 from export_tools.backends.compiler import cache_key
-from export_tools.cache import ROOT, source_digest
 from export_tools.checkpoint import Checkpoint
 from export_tools.checkpoint.reader import Outline
-from export_tools.compile import build_network
-from export_tools.kept import KeptWork
-from export_tools.options import (
+from export_tools.common.cache import ROOT, source_digest
+from export_tools.common.options import (
     DEFAULT_TASK_TOKENS,
     MOST_TASK_TOKENS,
     Format,
     clean_tasks,
     require_sampler,
 )
-from export_tools.target import Target, choose_target
+from export_tools.pipeline import preflight
+from export_tools.pipeline.network import build_network
+from export_tools.pipeline.resume import KeptWork
+from export_tools.targets.target import Target, choose_target
 from export_tools.verify import check
 from export_tools.verify.expectation import LeRobot, choose_device, expectation
 from export_tools.verify.self_test import write_self_test
@@ -60,7 +60,7 @@ def export_bundle(
     if tolerance is not None and not checked:
         raise PraxisError("--tolerance is the check's, and --no-check skips it. Leave one out.")
     goal = choose_target(backend, runtime, quantize, target).with_dense(dense)
-    needs.require_tools(goal, free_text)
+    preflight.require_tools(goal, free_text)
     # What the manifest records in no other way. The first of these decide the bundle's files.
     shaping = _words(target=target, steps=steps, video_guidance=video_guidance)
     shaping += _words(vae=vae, text_encoder=text_encoder, free_text=free_text)
@@ -71,8 +71,8 @@ def export_bundle(
 
         def admit(outline: Outline) -> None:
             nonlocal device
-            needs.require_gpu_memory(outline.shapes, goal)
-            needs.require_disk_space(outline, goal, writer.folder.parent, kept.size)
+            preflight.require_gpu_memory(outline.shapes, goal)
+            preflight.require_disk_space(outline, goal, writer.folder.parent, kept.size)
             device = choose_device(goal, outline.shapes) if checked else None
             if goal.experts == Format.NVFP4 and "nvfp4" not in str(source).lower():
                 _say(

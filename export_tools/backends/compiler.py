@@ -19,9 +19,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
-from export_tools.cache import ROOT, cache_folder, source_digest
+from export_tools.common.cache import ROOT, cache_folder, source_digest
 from export_tools.model.graph import Stage
-from export_tools.target import Target
+from export_tools.targets.target import Target
 from praxis_ros.errors import PraxisError
 
 type Job = tuple[str, Stage, Target, Path]

@@ -8,7 +8,7 @@ from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 from torch import Tensor
 
 from export_tools.model.graph import Stage, empty
-from export_tools.target import Target
+from export_tools.targets.target import Target
 
 
 class _Module(torch.nn.Module):

@@ -20,7 +20,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from export_tools.kernels.launch import add_to_graph, kernels_for
 from export_tools.model.graph import Stage, empty
-from export_tools.target import Target
+from export_tools.targets.target import Target
 
 SWITCHED_OFF = (
     "max_autotune",  # all heavy work is in our kernels, with fixed tiles

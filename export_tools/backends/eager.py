@@ -11,14 +11,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from export_tools.arrays import to_numpy, to_torch
 from export_tools.checkpoint import Checkpoint
-from export_tools.chips import Chip
+from export_tools.common.arrays import to_numpy, to_torch
 from export_tools.kernels.launch import kernels_for
 from export_tools.model import text
 from export_tools.model.graph import Graph
 from export_tools.model.schedules import trace
-from export_tools.target import Target
+from export_tools.targets.target import Target
+from praxis_ros.bundle.chips import Chip
 from praxis_ros.policy.canvas import Canvas
 from praxis_ros.policy.player import Player
 from praxis_ros.runtime.interpreter import Interpreter

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from export_tools.bench.machine import GIB, own_peak_bytes
-from export_tools.cache import cache_folder
+from export_tools.common.cache import cache_folder
 from export_tools.verify.comparison import compare
 from export_tools.verify.episodes import Episode, Player, iterate_chunks, open_episode, play
 from praxis_ros.bundle.manifest import Backend, PolicySettings, Runtime

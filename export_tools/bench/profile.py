@@ -11,7 +11,7 @@ from statistics import mean
 from typing import TYPE_CHECKING, Any, NamedTuple
 from unittest import mock
 
-from export_tools.options import Format
+from export_tools.common.options import Format
 from export_tools.verify.episodes import open_episode
 from praxis_ros.errors import PraxisError
 from praxis_ros.policy.timing import time_chunks
@@ -76,7 +76,7 @@ def run_profile(bundle: str, checkpoint: str, task: str, data: str | None) -> It
     from export_tools.checkpoint import Checkpoint
     from export_tools.kernels.by_pointer import SUFFIX
     from export_tools.model.schedules import trace
-    from export_tools.target import Target, local_chip
+    from export_tools.targets.target import Target, local_chip
 
     kernels = []
     for chunk in range(CHUNKS):

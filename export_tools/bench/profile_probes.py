@@ -10,7 +10,7 @@ from export_tools.kernels.combine import gate_add
 from export_tools.kernels.launch import kernels_for
 from export_tools.kernels.norm import Norm, enter_block
 from export_tools.model.sizes import PATCH, Sizes
-from export_tools.target import Target
+from export_tools.targets.target import Target
 
 
 def _ms(function: Callable[[], Any]) -> float:

@@ -78,9 +78,9 @@ def run_projection(checkpoint: str, text_tokens: int, options: Sequence[str] = (
     """A job for a fresh process. It runs on shapes alone and needs no GPU."""
     from export_tools.bench.profile_costs import Costs
     from export_tools.checkpoint import Checkpoint
-    from export_tools.chips import TARGETS
     from export_tools.model.schedules import trace
-    from export_tools.target import Target
+    from export_tools.targets.target import Target
+    from praxis_ros.bundle.chips import TARGETS
 
     source = Checkpoint.as_exported(checkpoint, options)
     settings, formats = source.settings, {}

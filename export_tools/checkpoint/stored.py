@@ -13,8 +13,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from export_tools.arrays import to_torch
 from export_tools.checkpoint.checksums import Checksums
+from export_tools.common.arrays import to_torch
 from praxis_ros.bundle.weights import list_tensors
 from praxis_ros.errors import PraxisError
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from export_tools.options import clean_tasks
+from export_tools.common.options import clean_tasks
 from praxis_ros.bundle.folder import Bundle, same_task
 
 EXAMPLE = 'praxis add-task bundle --task "Close the drawer" --task "Wipe the table"'
@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
     bundle = Bundle.open(arguments.bundle)
     known = [task.text for task in bundle.manifest.tasks]
     if new := [task for task in tasks if not any(same_task(task, text) for text in known)]:
-        from export_tools.tasks import add_tasks  # seconds of imports
+        from export_tools.pipeline.tasks import add_tasks  # seconds of imports
 
         add_tasks(bundle, new, arguments.text_encoder)
     for task in tasks:

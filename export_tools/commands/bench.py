@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import get_args
 
 from export_tools.bench.run import Benchmark, Plan, export_synthetic
-from export_tools.options import Format, whole_number
+from export_tools.common.options import Format, whole_number
 from export_tools.verify.episodes import find_recordings
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.bundle.manifest import Backend, Runtime

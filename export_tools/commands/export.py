@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 from typing import get_args
 
-from export_tools import options
-from export_tools.chips import TARGETS
+from export_tools.common import options
 from praxis_ros.bundle import lerobot_bundle
+from praxis_ros.bundle.chips import TARGETS
 from praxis_ros.bundle.manifest import TENSORRT_STATUS, Backend, Runtime
 from praxis_ros.bundle.writer import BundleWriter
 from praxis_ros.errors import PraxisError

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from export_tools.cache import ROOT, cache_folder, source_digest
+from export_tools.common.cache import ROOT, cache_folder, source_digest
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.errors import PraxisError
 from praxis_ros.sim.scene import TASKS

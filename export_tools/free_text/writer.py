@@ -14,11 +14,11 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from export_tools.arrays import to_numpy, to_torch
 from export_tools.checkpoint.text import encode
+from export_tools.common.arrays import to_numpy, to_torch
 from export_tools.free_text import qwen
 from export_tools.model.text import LAYERS, task_tensors
-from export_tools.tasks import project_task
+from export_tools.pipeline.tasks import project_task
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.bundle.manifest import FORMAT_VERSION, FreeText, Manifest, TextStep
 from praxis_ros.bundle.weights import read_tensors

@@ -11,7 +11,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from export_tools.chips import Tile
 from export_tools.kernels.fp8 import e4m3_codes
 from export_tools.kernels.launch import Blocks, ceil_div, current_chip, launch, power_of_two
 from export_tools.kernels.mxfp8 import Mxfp8, store_mxfp8
@@ -25,6 +24,7 @@ from export_tools.kernels.quantized import (
 )
 from export_tools.kernels.routing import Routes, token_at
 from export_tools.kernels.tiles import launch_persistent
+from export_tools.targets.chips import Tile
 
 ROWS_PER_PROGRAM = 16
 

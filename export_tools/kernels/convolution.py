@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from export_tools.chips import Tile
 from export_tools.kernels.fp8 import Factor, Fp8, as_factor, factor_pointer, scale_of, stored
 from export_tools.kernels.hopper import launches as hopper
 from export_tools.kernels.launch import (
@@ -26,6 +25,7 @@ from export_tools.kernels.launch import (
 )
 from export_tools.kernels.norm import Activation, activate, store_activated
 from export_tools.kernels.tiles import for_bytes, tile_for
+from export_tools.targets.chips import Tile
 
 type Shape = tuple[int, int, int]  # frames, height, width
 

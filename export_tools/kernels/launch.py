@@ -13,10 +13,10 @@ from torch._higher_order_ops import triton_kernel_wrap
 from torch._inductor.codegen.common import TMADescriptorArg
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from export_tools.chips import Chip
 from export_tools.kernels.by_pointer import by_pointer
 from export_tools.kernels.cuda import CudaKernel
-from export_tools.target import Target
+from export_tools.targets.target import Target
+from praxis_ros.bundle.chips import Chip
 
 # ExecuTorch has no 8-bit float, so FP8 tensors are uint8. But Triton hands a block straight to the
 # tensor cores only if its descriptor has their type. Blocks of bytes with this prefix get it.

@@ -8,7 +8,6 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from export_tools.chips import Tile
 from export_tools.kernels.fp8 import (
     Factor,
     Fp8,
@@ -23,6 +22,7 @@ from export_tools.kernels.hopper import launches as hopper
 from export_tools.kernels.launch import Blocks, ceil_div, current_chip, power_of_two, with_kernel
 from export_tools.kernels.routing import Routes, token_at
 from export_tools.kernels.tiles import WHOLE, Part, for_bytes, launch_persistent, tile_for
+from export_tools.targets.chips import Tile
 
 type Gate = Literal["silu", "gelu"] | None
 

@@ -12,7 +12,6 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from export_tools.chips import Tile
 from export_tools.kernels import block_scaled
 from export_tools.kernels.launch import Blocks, ceil_div, with_kernel
 from export_tools.kernels.nvfp4 import (
@@ -26,6 +25,7 @@ from export_tools.kernels.nvfp4 import (
 from export_tools.kernels.quantized import swiglu
 from export_tools.kernels.routing import Routes
 from export_tools.kernels.tiles import launch_persistent, tile_for
+from export_tools.targets.chips import Tile
 
 
 @triton.jit

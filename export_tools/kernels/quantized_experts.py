@@ -7,7 +7,6 @@ from typing import NamedTuple, Self
 from torch import Tensor
 from torch.nn import functional
 
-from export_tools.chips import Tile
 from export_tools.kernels import block_scaled, fp8, linear, mxfp8, nvfp4, nvfp4_linear
 from export_tools.kernels.combine import Product
 from export_tools.kernels.expert_inputs import Inputs
@@ -16,6 +15,7 @@ from export_tools.kernels.nvfp4 import Nvfp4Weights
 from export_tools.kernels.quantized import Placement
 from export_tools.kernels.routing import Routes
 from export_tools.kernels.tiles import Part, tile_for
+from export_tools.targets.chips import Tile
 
 type Matrices = Fp8 | Nvfp4Weights
 

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from export_tools.chips import Tile
 from export_tools.kernels.launch import current_chip, current_target, launch
+from export_tools.targets.chips import Tile
 
 
 class Part(NamedTuple):

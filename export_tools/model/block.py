@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from export_tools.common.options import Format
 from export_tools.kernels.attention import Pattern, attention
 from export_tools.kernels.experts import Experts, mix_between_norms
 from export_tools.kernels.fp8 import LARGEST, Factor, Fp8
@@ -14,8 +15,12 @@ from export_tools.kernels.linear import linear
 from export_tools.kernels.norm import Norm, enter_block
 from export_tools.kernels.quantized_experts import QuantizedExperts
 from export_tools.model.sizes import Read, Sizes, Weights, interleave
-from export_tools.options import Format
-from export_tools.quantize import dense_weights, expert_format, matrix, quantize_experts
+from export_tools.quantization.quantize import (
+    dense_weights,
+    expert_format,
+    matrix,
+    quantize_experts,
+)
 
 EPSILON = 1e-6
 HEADROOM = 1.15  # over a bound on a product, for the rounding of both its factors to FP8

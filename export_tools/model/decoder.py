@@ -10,7 +10,7 @@ from export_tools.kernels.norm import Norm, enter_block
 from export_tools.model.block import EPSILON, attend, entry, feed_forward
 from export_tools.model.sizes import PATCH, Read, Sizes, Weights, frame_positions, guide
 from export_tools.model.video import VIDEO, embed, from_tokens, to_tokens
-from export_tools.quantize import matrix
+from export_tools.quantization.quantize import matrix
 
 
 def step_video(

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from export_tools.kernels.launch import kernels_for
 from export_tools.model.sizes import Read, Weights
-from export_tools.target import Target
+from export_tools.targets.target import Target
 from praxis_ros.bundle.manifest import Call, DType, TensorSpec
 
 

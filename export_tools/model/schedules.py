@@ -23,7 +23,7 @@ from export_tools.model.sizes import (
     window_positions,
 )
 from export_tools.model.video import time_modulation
-from export_tools.target import Target
+from export_tools.targets.target import Target
 from praxis_ros.bundle.manifest import DType, PolicySettings, Sampler, TensorSpec
 from praxis_ros.runtime import network
 

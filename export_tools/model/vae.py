@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from export_tools.common.options import Format
 from export_tools.kernels.convolution import Layer, causal_layer, convolve
 from export_tools.kernels.fp8 import LARGEST, Factor, Fp8, stored
 from export_tools.kernels.frame_attention import frame_attention
@@ -18,8 +19,7 @@ from export_tools.kernels.norm import Activation, activate, norm
 from export_tools.kernels.pixels import CHANNELS, patches, pixel_patches
 from export_tools.kernels.pooling import pool
 from export_tools.model.sizes import Read, Weights
-from export_tools.options import Format
-from export_tools.quantize import dense_weights, matrix
+from export_tools.quantization.quantize import dense_weights, matrix
 
 LEVELS = 4
 HALVES_TIME = (1, 2)  # levels; all but the last halve height and width

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from export_tools.arrays import to_numpy, to_torch
-from export_tools.cores import on_all_cores
+from export_tools.common.arrays import to_numpy, to_torch
+from export_tools.common.cores import on_all_cores
 
 TABLE_SIZE = 1 << 16
 # Hashes per step: what fits a CPU's cache, and what keeps a GPU busy.

@@ -17,9 +17,9 @@ from tqdm import tqdm
 
 from export_tools.checkpoint import Checkpoint
 from export_tools.checkpoint.stored import Shape
-from export_tools.options import Format
-from export_tools.quantize import is_routed, rounded
-from export_tools.target import Target, device_for
+from export_tools.common.options import Format
+from export_tools.quantization.quantize import is_routed, rounded
+from export_tools.targets.target import Target, device_for
 from export_tools.verify.cpu_products import CpuProducts
 from export_tools.verify.episodes import Rows, iterate_chunks, open_episode
 from export_tools.verify.reference import Precision, Reference

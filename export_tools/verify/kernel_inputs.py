@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from export_tools.arrays import to_torch
 from export_tools.backends.graph.operations import Slot, Use, results_in
+from export_tools.common.arrays import to_torch
 from praxis_ros.bundle.kernel_checks import Seed, pattern
 from praxis_ros.bundle.manifest import DType
 

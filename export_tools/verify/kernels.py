@@ -17,11 +17,11 @@ from msgspec.structs import replace
 from torch import Tensor
 from tqdm import tqdm
 
-from export_tools.arrays import to_numpy
 from export_tools.backends.graph.operations import Slot, Use
 from export_tools.backends.graph.record import uses_in
 from export_tools.backends.graph.workspace import in_place_stages
-from export_tools.cache import ROOT, cache_folder, source_digest
+from export_tools.common.arrays import to_numpy
+from export_tools.common.cache import ROOT, cache_folder, source_digest
 from export_tools.model.graph import Graph
 from export_tools.verify.kernel_inputs import Inputs, dtype_name
 from praxis_ros.bundle.kernel_checks import BUCKETS, KernelCheck, KernelChecks, Result, sketch

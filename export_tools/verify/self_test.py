@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from export_tools.backends.eager import eager_player
 from export_tools.checkpoint import Checkpoint
-from export_tools.target import Target, device_for
+from export_tools.targets.target import Target, device_for
 from export_tools.verify.episodes import Rows, open_episode, play
 from export_tools.verify.expectation import Expectation
 from praxis_ros.bundle.manifest import Manifest, SelfTest

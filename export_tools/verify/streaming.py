@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from export_tools.checkpoint import Checkpoint
-from export_tools.cores import core_count, on_all_cores
-from export_tools.quantize import is_routed
+from export_tools.common.cores import core_count, on_all_cores
+from export_tools.quantization.quantize import is_routed
 from export_tools.verify.cpu_products import expert_product
 
 type Rounding = Callable[[str, Tensor], Tensor]  # of a checkpoint's tensor, given its name

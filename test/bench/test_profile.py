@@ -3,11 +3,11 @@ import pytest
 from export_tools.bench import profile
 from export_tools.bench.profile_costs import Cost, chunk_costs
 from export_tools.checkpoint import Checkpoint
-from export_tools.chips import Chip
 from export_tools.model.schedules import trace
 from export_tools.synthetic.writer import synthesize
-from export_tools.target import Target
+from export_tools.targets.target import Target
 from praxis_ros import PraxisError
+from praxis_ros.bundle.chips import Chip
 
 RATES = {"tflop_per_s": 1000.0, "gigabytes_per_s": 1000.0}
 COSTS = [

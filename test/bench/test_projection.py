@@ -3,10 +3,10 @@ import pytest
 from export_tools.bench import projection
 from export_tools.bench.profile_costs import Cost, chunk_costs
 from export_tools.checkpoint import Checkpoint
-from export_tools.chips import Chip
 from export_tools.model.schedules import trace
 from export_tools.synthetic.writer import synthesize
-from export_tools.target import Target
+from export_tools.targets.target import Target
+from praxis_ros.bundle.chips import Chip
 
 
 def test_each_launch_takes_the_longer_of_its_arithmetic_and_its_bytes():

@@ -10,8 +10,10 @@ from support import pretend_gpu
 from support.kernels import ON_GPU
 from support.small import TASK, small_checkpoint
 
-from export_tools import chips, compile, export
+from export_tools import export
 from export_tools.backends.graph.program import compile_stage
+from export_tools.pipeline import network
+from export_tools.targets import chips
 from praxis_ros import Policy, PraxisError
 from praxis_ros.bundle import folder
 from praxis_ros.bundle.files import hash_files
@@ -93,8 +95,8 @@ def idle_gpu_bundle(tmp_path, monkeypatch):
     tokens = np.random.default_rng(0).normal(size=(6, 40)).astype(np.float32)
     monkeypatch.setattr(GraphRuntime, "download", lambda *_: tokens)
     monkeypatch.setattr(Bench, "run", lambda *_: Outcome(None, 0.0))
-    monkeypatch.setattr(compile, "compile_stages", compile_stages)
-    monkeypatch.setattr(compile, "kernel_checks", lambda *_: {})
+    monkeypatch.setattr(network, "compile_stages", compile_stages)
+    monkeypatch.setattr(network, "kernel_checks", lambda *_: {})
     monkeypatch.setattr(
         tune, "time_reactions", partial(timing.time_reactions, sleep=lambda _: None)
     )

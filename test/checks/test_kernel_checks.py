@@ -14,10 +14,9 @@ import torch
 from support import manifests, pretend_gpu
 from support.kernels import ON_GPU
 
-from export_tools.arrays import to_numpy
 from export_tools.backends.graph import program
 from export_tools.backends.graph.workspace import plan_workspace
-from export_tools.chips import Tile
+from export_tools.common.arrays import to_numpy
 from export_tools.kernels.attention import Pattern, attention
 from export_tools.kernels.convolution import convolve
 from export_tools.kernels.experts import Experts, mix_experts
@@ -25,8 +24,9 @@ from export_tools.kernels.linear import linear
 from export_tools.kernels.norm import norm
 from export_tools.kernels.quantized_experts import QuantizedExperts
 from export_tools.model.graph import Buffer, Graph
-from export_tools.quantize import quantize_experts
-from export_tools.target import Target
+from export_tools.quantization.quantize import quantize_experts
+from export_tools.targets.chips import Tile
+from export_tools.targets.target import Target
 from export_tools.verify.kernels import kernel_checks
 from praxis_ros import PraxisError
 from praxis_ros.bundle import manifest

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-from export_tools.arrays import to_numpy
 from export_tools.backends.graph.operations import describe
+from export_tools.common.arrays import to_numpy
 from export_tools.kernels.experts import Experts, mix_between_norms
 from export_tools.kernels.norm import Norm
 from export_tools.kernels.quantized_experts import QuantizedExperts
-from export_tools.quantize import quantize_experts
+from export_tools.quantization.quantize import quantize_experts
 from export_tools.verify.kernel_inputs import PERIOD, Inputs
 from export_tools.verify.kernels import ROWS, check_of
 from praxis_ros.bundle.kernel_checks import Seed, deviation, pattern, sketch

@@ -13,14 +13,15 @@ import torch
 from support import pretend_tensorrt as pretend
 from support.episode import TASK
 
-from export_tools import compile, target
-from export_tools.arrays import to_numpy, to_torch
 from export_tools.backends import eager
 from export_tools.backends.tensorrt.engines import Builder
-from export_tools.chips import Chip
+from export_tools.common.arrays import to_numpy, to_torch
 from export_tools.export import export_bundle
+from export_tools.pipeline import network
+from export_tools.targets import target
 from export_tools.verify import self_test
 from praxis_ros import Policy
+from praxis_ros.bundle.chips import Chip
 from praxis_ros.bundle.weights import read_tensors
 from praxis_ros.cli import main
 from praxis_ros.doctor import machine
@@ -50,9 +51,9 @@ def exported(tiny_checkpoint, tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PRAXIS_CACHE", str(folder / "cache"))
-        patch.setattr("export_tools.needs.require_tools", lambda *_: None)
+        patch.setattr("export_tools.pipeline.preflight.require_tools", lambda *_: None)
         patch.setattr(target, "GPU_DTYPE", torch.float32)
-        patch.setattr(compile, "compile_stages", compile_stages)
+        patch.setattr(network, "compile_stages", compile_stages)
         patch.setattr(Builder, "build", lambda _, name, model: model)
         patch.setattr(self_test, "eager_player", plain_player)
         patch.setattr(target, "local_chip", lambda: SPARK)

@@ -9,18 +9,18 @@ import torch
 from support.episode import TASK
 from support.pretend_tensorrt import onnx_session
 
-from export_tools.arrays import to_numpy, to_torch
 from export_tools.backends import eager
 from export_tools.backends.tensorrt.engines import Builder
 from export_tools.backends.tensorrt.pieces import lower
 from export_tools.checkpoint import Checkpoint
-from export_tools.chips import Chip
+from export_tools.common.arrays import to_numpy, to_torch
 from export_tools.model.schedules import trace
 from export_tools.synthetic.writer import synthesize
-from export_tools.target import Target
+from export_tools.targets.target import Target
 from export_tools.verify.comparison import compare
 from export_tools.verify.episodes import open_episode, play
 from export_tools.verify.reference import Reference
+from praxis_ros.bundle.chips import Chip
 from praxis_ros.bundle.manifest import Gpu
 from praxis_ros.errors import PraxisError
 from praxis_ros.runtime.engines import input_name

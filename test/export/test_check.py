@@ -10,17 +10,18 @@ from msgspec.structs import replace
 from support import manifests
 from support.small import TASK, small_checkpoint, ticks_of
 
-from export_tools import compile, export
+from export_tools import export
 from export_tools.backends.eager import eager_player
 from export_tools.checkpoint import Checkpoint
-from export_tools.chips import TARGETS
+from export_tools.pipeline import network
 from export_tools.synthetic.writer import synthesize
-from export_tools.target import Target
+from export_tools.targets.target import Target
 from export_tools.verify import check, expectation
 from export_tools.verify.episodes import play
 from export_tools.verify.expectation import LeRobot
 from export_tools.verify.reference import Reference
 from export_tools.verify.streaming import StreamedWeights
+from praxis_ros.bundle.chips import TARGETS
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.bundle.launch_list import LaunchList
 from praxis_ros.bundle.weights import read_tensors
@@ -132,9 +133,9 @@ class TestAnExportForAnotherChip:
         (folder := tmp_path / "program").mkdir()
         (folder / "program.cubins").touch()
         (folder / "program.json").touch()
-        monkeypatch.setattr(compile, "compile_stages", lambda s, _: ((n, folder) for n in s))
-        monkeypatch.setattr(compile, "read_launch_list", lambda _: LaunchList((), (), 0))
-        monkeypatch.setattr(compile, "kernel_checks", lambda *_: {})
+        monkeypatch.setattr(network, "compile_stages", lambda s, _: ((n, folder) for n in s))
+        monkeypatch.setattr(network, "read_launch_list", lambda _: LaunchList((), (), 0))
+        monkeypatch.setattr(network, "kernel_checks", lambda *_: {})
 
     @pytest.fixture
     def words(self, checkpoint, tmp_path):

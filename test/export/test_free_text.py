@@ -47,7 +47,7 @@ def oracle(bundle):
 @pytest.mark.parametrize("sentence", [*SENTENCES, unicodedata.normalize("NFD", SENTENCES[1])])
 def test_the_encoder_matches_transformers(bundle, oracle, sentence):
     from export_tools.checkpoint.text import encode
-    from export_tools.tasks import project_task
+    from export_tools.pipeline.tasks import project_task
 
     manifest, states = bundle.manifest, encode(oracle, sentence.strip())
     projection = bundle.path / manifest.text_projection_file

@@ -6,16 +6,16 @@ import torch
 from support.small import TASK, small_checkpoint, ticks_of
 
 from export_tools.backends.eager import eager_player
-from export_tools.chips import TARGETS
 from export_tools.kernels import fp8, quantized_experts
 from export_tools.model import block
 from export_tools.model.schedules import trace
-from export_tools.quantize import format_of, rounded
-from export_tools.target import Target, choose_target
+from export_tools.quantization.quantize import format_of, rounded
+from export_tools.targets.target import Target, choose_target
 from export_tools.verify.comparison import compare, rotation_errors
 from export_tools.verify.episodes import play
 from export_tools.verify.reference import Reference
 from praxis_ros import PraxisError
+from praxis_ros.bundle.chips import TARGETS
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +92,7 @@ def test_the_check_rounds_the_tensors_that_the_bundle_does(checkpoint):
 def test_dense_fp8_is_refused_where_it_cannot_run(monkeypatch):
     with pytest.raises(PraxisError, match=r"A100 has 8\.0"):
         Target.of(TARGETS["a100"]).with_dense("fp8")
-    monkeypatch.setattr("export_tools.target.local_chip", lambda: TARGETS["h100"])
+    monkeypatch.setattr("export_tools.targets.target.local_chip", lambda: TARGETS["h100"])
     with pytest.raises(PraxisError, match="--runtime executorch"):
         choose_target("cuda", "executorch", None).with_dense("fp8")
     assert (

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from export_tools import packing
 from export_tools.kernels import fp8, nvfp4
+from export_tools.quantization import packing
 from export_tools.synthetic import random
 
 FORMATS = {

@@ -10,8 +10,9 @@ from lerobot.policies.praxis.praxis_core.checkpoint import save_checkpoint, veri
 from lerobot.policies.praxis.praxis_core.model import PraxisModel
 from support.mock_hub import MockHub
 
-from export_tools import export, needs
+from export_tools import export
 from export_tools.checkpoint import Checkpoint
+from export_tools.pipeline import preflight
 from export_tools.synthetic.writer import synthesize
 from export_tools.verify.episodes import open_episode, play
 from export_tools.verify.reference import Reference
@@ -207,7 +208,7 @@ class TestTheHub:
         assert hub.downloads == [f"{REPOSITORY}/config.json"]
 
     def test_a_missing_assembler_is_found_first(self, hub, tmp_path, monkeypatch):
-        monkeypatch.setattr(needs, "_assemblers_help", lambda _: "sm_90, sm_100")
+        monkeypatch.setattr(preflight, "_assemblers_help", lambda _: "sm_90, sm_100")
         with pytest.raises(PraxisError, match="no assembler for Jetson Thor"):
             export.export_bundle(REPOSITORY, tmp_path / "bundle", ["Wave"], target="thor")
         monkeypatch.setitem(sys.modules, "cuda.bindings", None)

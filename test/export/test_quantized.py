@@ -14,8 +14,8 @@ from export_tools.model.block import block_weights, feed_forward
 from export_tools.model.graph import Graph
 from export_tools.model.schedules import trace
 from export_tools.model.sizes import Sizes
-from export_tools.quantize import quantize_experts
-from export_tools.target import Target
+from export_tools.quantization.quantize import quantize_experts
+from export_tools.targets.target import Target
 from export_tools.verify import check
 from export_tools.verify.episodes import open_episode
 from export_tools.verify.expectation import LeRobot, expectation

@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import pytest
 
-from export_tools import target
 from export_tools.backends import compiler
-from export_tools.chips import Chip, Tile
 from export_tools.kernels.launch import kernels_for
 from export_tools.kernels.tiles import tile_for
-from export_tools.target import Target, choose_target
+from export_tools.targets import target
+from export_tools.targets.chips import Tile
+from export_tools.targets.target import Target, choose_target
+from praxis_ros.bundle.chips import Chip
 from praxis_ros.errors import PraxisError
 
 H100 = Chip(90, 132, "H100")
@@ -87,7 +88,7 @@ def test_tiles_travel_with_the_target_and_are_in_its_key():
         ("export_tools/model/block.py", set(TARGETS)),
         ("export_tools/kernels/new.cu", set(TARGETS)),
         ("export_tools/kernels/__pycache__/linear.pyc", set()),
-        ("export_tools/chips.py", set()),  # the tiles in use are in the target
+        ("export_tools/targets/chips.py", set()),  # the tiles in use are in the target
         ("export_tools/backends/cpu.py", {"cpu"}),
         ("export_tools/backends/cuda.py", {"executorch", "tensorrt"}),
         ("export_tools/backends/graph/record.py", {"graph"}),

@@ -11,11 +11,15 @@ from support import pretend_gpu
 from support.kernels import ON_GPU
 from support.small import TASK, largest_difference, small_checkpoint, ticks_of
 
-from export_tools import compile, export, needs, target
+from export_tools import export
 from export_tools.backends.eager import eager_player
 from export_tools.backends.graph.program import compile_stage
-from export_tools.needs import require_tools  # the `bundle` fixture patches the module's
+from export_tools.pipeline import network, preflight
+from export_tools.pipeline.preflight import (
+    require_tools,  # the `bundle` fixture patches the module's
+)
 from export_tools.synthetic.writer import synthesize
+from export_tools.targets import target
 from export_tools.verify.episodes import open_episode, play
 from praxis_ros import Policy, PraxisError
 from praxis_ros.bundle.inspect import describe
@@ -47,10 +51,10 @@ def bundle(checkpoint, tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         pretend_gpu.Gpu().install(patch)
-        patch.setattr(compile, "compile_stages", compile_stages)
+        patch.setattr(network, "compile_stages", compile_stages)
         patch.setenv("PRAXIS_CACHE", str(tmp_path_factory.mktemp("cache")))
-        patch.setattr(compile, "device_for", lambda _: "cpu")
-        patch.setattr(needs, "require_tools", lambda *_: None)
+        patch.setattr(network, "device_for", lambda _: "cpu")
+        patch.setattr(preflight, "require_tools", lambda *_: None)
         patch.setattr(export, "_tested", lambda _, manifest, *__: manifest)
         output = tmp_path_factory.mktemp("exported") / "bundle"
         yield export.export_bundle(

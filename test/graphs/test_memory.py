@@ -10,11 +10,11 @@ from export_tools.backends.graph.packing import ALIGNMENT, Need, moments, pack
 from export_tools.backends.graph.record import record
 from export_tools.backends.graph.workspace import in_place_stages, plan_workspace
 from export_tools.checkpoint import Checkpoint
-from export_tools.chips import Chip
 from export_tools.model.graph import Stage
 from export_tools.model.schedules import trace
 from export_tools.synthetic.writer import synthesize
-from export_tools.target import Target
+from export_tools.targets.target import Target
+from praxis_ros.bundle.chips import Chip
 from praxis_ros.bundle.launch_list import Address
 from praxis_ros.bundle.manifest import TensorSpec
 

@@ -11,7 +11,7 @@ from export_tools.kernels.expert_inputs import expert_inputs
 from export_tools.kernels.launch import kernels_for
 from export_tools.kernels.norm import Norm, enter_block
 from export_tools.kernels.quantized import E2M1, E4M3
-from export_tools.quantize import quantize_experts
+from export_tools.quantization.quantize import quantize_experts
 
 E2M1_VALUES = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
 
@@ -88,7 +88,7 @@ def by_runways_rule(matrix):
 
 
 def test_each_expert_is_packed_by_runways_rule(monkeypatch):
-    monkeypatch.setattr("export_tools.quantize.VALUES_AT_ONCE", 2 * 256 * 512)
+    monkeypatch.setattr("export_tools.quantization.quantize.VALUES_AT_ONCE", 2 * 256 * 512)
     experts = torch.stack(
         [random(256, 512, scale=0.02), awkward_rows(256, 512), torch.zeros_like(random(256, 512))]
     ).bfloat16()

@@ -17,7 +17,6 @@ from support.kernels import (
 )
 from torch.nn import functional
 
-from export_tools.chips import Chip
 from export_tools.kernels import block_scaled, fp8, nvfp4, nvfp4_linear
 from export_tools.kernels.attention import Pattern, attention
 from export_tools.kernels.convolution import causal_layer
@@ -30,8 +29,9 @@ from export_tools.kernels.quantized_experts import QuantizedExperts
 from export_tools.kernels.routing import Routes
 from export_tools.kernels.tiles import tile_for
 from export_tools.model.sizes import interleave
-from export_tools.quantize import quantize_experts
-from export_tools.target import Target
+from export_tools.quantization.quantize import quantize_experts
+from export_tools.targets.target import Target
+from praxis_ros.bundle.chips import Chip
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from unwritten rows of tiles
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="too large for the interpreter, and no GPU")

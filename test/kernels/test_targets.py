@@ -11,9 +11,10 @@ import pytest
 from support.absent_gpu import SHARED_MEMORY_BYTES
 
 from export_tools import kernels
-from export_tools.chips import DEFAULT_TILES, TARGETS, Chip
 from export_tools.synthetic.writer import synthesize
-from export_tools.target import Target
+from export_tools.targets.chips import DEFAULT_TILES
+from export_tools.targets.target import Target
+from praxis_ros.bundle.chips import TARGETS, Chip
 from praxis_ros.errors import PraxisError
 
 every_chip = pytest.mark.parametrize("capability", DEFAULT_TILES)

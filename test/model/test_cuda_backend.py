@@ -15,8 +15,8 @@ from dataclasses import replace
 from pathlib import Path
 from export_tools.backends import cuda
 from export_tools.checkpoint import Checkpoint
-from export_tools.chips import Chip
-from export_tools.target import Target
+from praxis_ros.bundle.chips import Chip
+from export_tools.targets.target import Target
 from export_tools.model.schedules import trace
 from support.absent_gpu import pretend_torch
 

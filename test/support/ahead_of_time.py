@@ -20,12 +20,13 @@ import triton
 from export_tools.backends.graph.program import arguments_for, compile_variant, variant_of
 from export_tools.backends.graph.record import record, tensors_of
 from export_tools.checkpoint import Checkpoint
-from export_tools.chips import DEFAULT_TILES, HOPPER_TWINS, TARGETS
 from export_tools.kernels import nvfp4, nvfp4_linear
 from export_tools.kernels.launch import Blocks, kernels_for
 from export_tools.model.schedules import trace
-from export_tools.quantize import quantize_experts
-from export_tools.target import FIRST_CAPABILITY, Target
+from export_tools.quantization.quantize import quantize_experts
+from export_tools.targets.chips import DEFAULT_TILES, HOPPER_TWINS
+from export_tools.targets.target import FIRST_CAPABILITY, Target
+from praxis_ros.bundle.chips import TARGETS
 from praxis_ros.bundle.launch_list import Address
 
 CHIPS = {chip.capability: chip for chip in TARGETS.values()}

@@ -43,7 +43,7 @@ def _build(folder, source):
 
     from export_tools.checkpoint import text
     from export_tools.free_text.writer import add_free_text
-    from export_tools.tasks import project_task
+    from export_tools.pipeline.tasks import project_task
 
     manifest = source.manifest
     projection = source.path / manifest.text_projection_file

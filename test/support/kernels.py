@@ -2,9 +2,9 @@
 
 import torch
 
-from export_tools.chips import Chip
 from export_tools.kernels.launch import kernels_for
-from export_tools.target import Target
+from export_tools.targets.target import Target
+from praxis_ros.bundle.chips import Chip
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"

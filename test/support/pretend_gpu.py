@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from export_tools import target
 from export_tools.backends.graph import program
-from export_tools.chips import Chip
+from export_tools.targets import target
+from praxis_ros.bundle.chips import Chip
 from praxis_ros.policy import policy
 from praxis_ros.policy.canvas import Canvas
 from praxis_ros.runtime import driver, gpu

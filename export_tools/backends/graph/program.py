@@ -20,7 +20,7 @@ from export_tools.backends.graph.record import record
 from export_tools.kernels.cuda import THREADS_A_WARP, CudaKernel
 from export_tools.kernels.launch import Blocks, Launch, triton_argument
 from export_tools.model.graph import Stage
-from export_tools.target import Target
+from export_tools.targets.target import Target
 from praxis_ros.bundle import launch_list
 from praxis_ros.bundle.launch_list import (
     VECTOR_BYTES,

@@ -13,12 +13,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from export_tools.backends.graph.operations import Use, describe, elementwise, results_in, row_sums
 from export_tools.backends.graph.packing import ALIGNMENT, Need, moments, pack
-from export_tools.chips import Tile
 from export_tools.kernels.launch import Blocks, Launch, kernels_for, observed
 from export_tools.kernels.strided import Operand, assign, elementwise_kernel, sum_rows
 from export_tools.kernels.strided import Operation as Arithmetic
 from export_tools.model.graph import Stage, empty
-from export_tools.target import Target
+from export_tools.targets.chips import Tile
+from export_tools.targets.target import Target
 from praxis_ros.bundle.launch_list import Address, Operation
 
 aten = torch.ops.aten

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from export_tools.cache import cache_folder
+from export_tools.common.cache import cache_folder
 from praxis_ros.bundle.manifest import Gpu, TensorRt
 from praxis_ros.errors import PraxisError
 from praxis_ros.runtime.engines import import_package, logger_for

@@ -11,8 +11,8 @@ import onnx
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
-from export_tools.arrays import to_numpy
 from export_tools.backends.tensorrt.record import Step, Value
+from export_tools.common.arrays import to_numpy
 from praxis_ros.runtime.engines import input_name, output_name
 
 OPSET, IR_VERSION = 20, 9  # the oldest with Gelu

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from export_tools.chips import Tile
 from export_tools.kernels.hopper import LINE_BYTES, SHARED_BYTES, is_target, kernel
 from export_tools.kernels.launch import Blocks, ceil_div, current_chip, launch
+from export_tools.targets.chips import Tile
 
 ATTENTION = kernel("attention", "queries", "keys_values", "padding", "gates", "out_scale", "out")
 EXPERTS = kernel(

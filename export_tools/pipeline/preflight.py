@@ -11,13 +11,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from export_tools.backends.tensorrt.engines import Builder
-from export_tools.cache import cache_folder
 from export_tools.checkpoint import hub
 from export_tools.checkpoint.reader import Outline
 from export_tools.checkpoint.stored import Shape
-from export_tools.options import Format
-from export_tools.quantize import BYTES_PER_WEIGHT, format_of
-from export_tools.target import Target
+from export_tools.common.cache import cache_folder
+from export_tools.common.options import Format
+from export_tools.quantization.quantize import BYTES_PER_WEIGHT, format_of
+from export_tools.targets.target import Target
 from praxis_ros.errors import PraxisError
 
 WORKING_GIB = 1.5  # of GPU memory beside the weights: the workspace and CUDA's own

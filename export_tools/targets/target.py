@@ -5,8 +5,9 @@ from typing import Self
 
 import torch
 
-from export_tools.chips import DEFAULT_TILES, TARGETS, VARIANTS, Chip, Tile
-from export_tools.options import Format
+from export_tools.common.options import Format
+from export_tools.targets.chips import DEFAULT_TILES, VARIANTS, Tile
+from praxis_ros.bundle.chips import TARGETS, Chip
 from praxis_ros.bundle.manifest import DENSE_PREFIX, Backend, Gpu, Runtime
 from praxis_ros.errors import PraxisError
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from export_tools.arrays import to_numpy, to_torch
 from export_tools.checkpoint import hub, text
+from export_tools.common.arrays import to_numpy, to_torch
 from export_tools.model.text import task_tensors
 from praxis_ros.bundle import writer
 from praxis_ros.bundle.folder import Bundle

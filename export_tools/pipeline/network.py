@@ -10,17 +10,17 @@ from msgspec.structs import replace
 from torch import Tensor
 from tqdm import tqdm
 
-from export_tools.arrays import to_numpy
 from export_tools.backends.compiler import compile_stages
 from export_tools.backends.graph.workspace import in_place_stages, plan_workspace
 from export_tools.backends.tensorrt.engines import Builder
 from export_tools.checkpoint import Checkpoint
+from export_tools.common.arrays import to_numpy
 from export_tools.model import text
 from export_tools.model.graph import Stage
 from export_tools.model.schedules import trace
 from export_tools.model.sizes import Read, Weights
-from export_tools.target import Target, device_for
-from export_tools.tasks import project_task
+from export_tools.pipeline.tasks import project_task
+from export_tools.targets.target import Target, device_for
 from export_tools.verify.kernels import kernel_checks
 from praxis_ros.bundle.launch_list import read_launch_list
 from praxis_ros.bundle.manifest import FORMAT_VERSION, Manifest, Program

@@ -3,9 +3,6 @@
 from types import MappingProxyType
 from typing import NamedTuple
 
-from praxis_ros.bundle.chips import TARGETS as TARGETS
-from praxis_ros.bundle.chips import Chip as Chip
-
 
 class Tile(NamedTuple):
     rows: int  # tokens, queries or pixels

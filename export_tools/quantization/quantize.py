@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from export_tools import packing
+from export_tools.common.options import Format
 from export_tools.kernels import fp8, nvfp4
 from export_tools.kernels.fp8 import Factor, Fp8
 from export_tools.kernels.nvfp4 import Nvfp4, Nvfp4Weights
-from export_tools.options import Format
-from export_tools.target import Target
+from export_tools.quantization import packing
+from export_tools.targets.target import Target
 from praxis_ros.errors import PraxisError
 
 BYTES_PER_WEIGHT = {Format.FP8: 1.0, Format.NVFP4: 0.5 + 1 / nvfp4.BLOCK}

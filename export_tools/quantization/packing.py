@@ -13,8 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from export_tools.arrays import to_numpy, to_torch
-from export_tools.cores import on_all_cores
+from export_tools.common.arrays import to_numpy, to_torch
+from export_tools.common.cores import on_all_cores
 from export_tools.kernels import fp8, nvfp4
 from export_tools.kernels.fp8 import Fp8
 from export_tools.kernels.nvfp4 import BLOCK, Nvfp4

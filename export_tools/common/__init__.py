@@ -1,0 +1,1 @@
+"""Small helpers that any other part of `export_tools` may import."""

@@ -1,0 +1,1 @@
+"""Converts weights to FP8 and NVFP4."""

@@ -1,0 +1,1 @@
+"""What an export is for: the chip, its tiles, the backend and the number formats."""
