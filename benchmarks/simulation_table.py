@@ -14,8 +14,8 @@ from typing import NamedTuple
 import cv2
 
 from praxis_ros.control import LocalInference
-from praxis_ros.evaluation.episodes import Episode, summarize
-from praxis_ros.evaluation.simulated import Trial
+from praxis_ros.evaluation.episodes import EpisodeResult, summarize
+from praxis_ros.evaluation.simulated import Scenario
 from praxis_ros.policy.policy import Policy
 from praxis_ros.settings import make_settings
 from praxis_ros.sim.cell import Cell
@@ -55,11 +55,11 @@ def load(source: str, lerobot: bool) -> tuple[Cell, object]:
     return Cell(), Reference(Checkpoint.open(source), TASKS[0], *how)
 
 
-def play(job: tuple[Row, int]) -> Episode:
+def play(job: tuple[Row, int]) -> EpisodeResult:
     row, seed = job
     cell, policy = load(row.source, row.lerobot)
-    trial = Trial(make_settings(row.values), tuple(CAMERA_TOPICS), SECONDS, row.mislead)
-    return trial.play(cell, LocalInference(policy, row.latency), seed)
+    scenario = Scenario(make_settings(row.values), tuple(CAMERA_TOPICS), SECONDS, row.mislead)
+    return scenario.play(cell, LocalInference(policy, row.latency), seed)
 
 
 def main() -> None:

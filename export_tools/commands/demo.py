@@ -91,7 +91,7 @@ def run(arguments: argparse.Namespace) -> int:
     film += '<p><a href="run.html">The same run as the node recorded it, tick by tick</a></p>'
     results.subtitle = f"The real node over DDS, with {limits}, and a Franka in MuJoCo. {figures}"
     results.notes, results.episodes = bundle.notices(), story.episodes
-    results.exhibits = [("The run", FILM_LEAD, film)]
+    results.sections = [("The run", FILM_LEAD, film)]
     if story.went_wrong:
         results.banner = ("bad", "Not all went as planned. The episodes below say what happened.")
     elif picks_cubes:

@@ -16,7 +16,7 @@ from export_tools.demo.cell import FIRST_ACTION_TIMEOUT, check_alive
 from export_tools.demo.film import FRAMES_PER_SECOND, MOST_SHOTS, Mood, Shot
 from praxis_ros.control import RATE_HZ, Cause
 from praxis_ros.errors import PraxisError
-from praxis_ros.evaluation.episodes import Episode
+from praxis_ros.evaluation.episodes import EpisodeResult
 from praxis_ros.evaluation.simulated import PICKED, TIMEOUT
 from praxis_ros.sim.drivers import Drivers
 from praxis_ros.sim.scene import COLOURS, TASKS
@@ -32,7 +32,7 @@ type Steps[T] = Generator[None, None, T]  # each `yield` lets the cell run on fo
 
 class Story:
     def __init__(self, drivers: Drivers, process: "subprocess.Popen[bytes]", seed: int) -> None:
-        self.episodes: list[Episode] = []
+        self.episodes: list[EpisodeResult] = []
         self.shots: list[Shot] = []
         self.went_wrong = False
         self._drivers, self._process, self._seed = drivers, process, seed
@@ -149,7 +149,7 @@ class Story:
             self._say("No luck this time.", Mood.BAD)
         self.went_wrong |= bool(detail) or success is False
         facts = (self._task, self._seed, start, time.time() - start, cause, success, detail)
-        self.episodes.append(Episode(len(self.episodes) + 1, *facts))
+        self.episodes.append(EpisodeResult(len(self.episodes) + 1, *facts))
 
     def _call(self, client: Any, request: Any) -> Steps[None]:
         yield from self._wait(ANSWER_TIMEOUT, client.service_is_ready)

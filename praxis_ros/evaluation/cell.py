@@ -10,7 +10,7 @@ import msgspec
 
 from praxis_ros.control import Phase
 from praxis_ros.errors import PraxisError
-from praxis_ros.evaluation.episodes import Episode
+from praxis_ros.evaluation.episodes import EpisodeResult
 from praxis_ros.evaluation.operator import Operator
 from praxis_ros.evaluation.plan import SEED_STEP, Plan, Saved, keep_edited_table, resume
 from praxis_ros.evaluation.results import Results
@@ -162,7 +162,7 @@ class Evaluation:
         if (ended.episode, ended.start) == (before.episode, before.start):
             return False
         self._saved.rows.append(
-            Episode(
+            EpisodeResult(
                 *(number, ended.task, ended.seed, ended.start, ended.duration_s, ended.cause, None),
                 detail=ended.message + " (dry run)" * ended.dry_run,
                 person_s=ended.person_s,

@@ -130,7 +130,7 @@ def _simulate(arguments: argparse.Namespace, given: Choices) -> Results:
     if len(tasks := arguments.tasks or []) > 1:
         raise PraxisError("--sim takes one --task, or none for each cube in turn")
     with needs_extra("sim"):
-        from praxis_ros.evaluation.simulated import Trial, evaluate
+        from praxis_ros.evaluation.simulated import Scenario, evaluate
 
     overrides = {**given.overrides, **({"task": tasks[0]} if tasks else {})}
     settings = Choices(given.config, overrides).settings("droid")
@@ -158,6 +158,6 @@ def _simulate(arguments: argparse.Namespace, given: Choices) -> Results:
             "overrides": given.overrides,
             "notices": description.notices,
         }
-        trial = Trial(settings, description.policy.views, seconds, arguments.mislead)
-        evaluate(trial, endpoint, seeds, results)
+        scenario = Scenario(settings, description.policy.views, seconds, arguments.mislead)
+        evaluate(scenario, endpoint, seeds, results)
     return results

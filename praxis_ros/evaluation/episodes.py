@@ -20,7 +20,7 @@ FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 @dataclass(frozen=True)
-class Episode:
+class EpisodeResult:
     episode: int  # counts from 1
     task: str
     seed: int | None  # of the simulated scene; on a real cell, of the noise
@@ -34,7 +34,7 @@ class Episode:
     recording: str = ""
 
 
-def episodes_csv(episodes: Sequence[Episode]) -> str:
+def episodes_csv(episodes: Sequence[EpisodeResult]) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(COLUMNS)
@@ -47,7 +47,7 @@ def episodes_csv(episodes: Sequence[Episode]) -> str:
     return text.getvalue()
 
 
-def summarize(episodes: Sequence[Episode]) -> dict[str, Any]:
+def summarize(episodes: Sequence[EpisodeResult]) -> dict[str, Any]:
     tasks = dict.fromkeys(each.task for each in episodes)
     causes = Counter(str(each.cause) for each in episodes)
     return _score(episodes) | {
@@ -70,7 +70,7 @@ def wilson_interval(successes: int, trials: int) -> tuple[float, float]:
     return round(max(centre - spread, 0.0) / total, 4), round((centre + spread) / total, 4)
 
 
-def _score(episodes: Sequence[Episode]) -> dict[str, Any]:
+def _score(episodes: Sequence[EpisodeResult]) -> dict[str, Any]:
     judged = sum(each.success is not None for each in episodes)
     times = [each.duration_s for each in episodes if each.success]
     return {

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from praxis_ros.errors import PraxisError
-from praxis_ros.evaluation.episodes import Episode, episodes_csv
+from praxis_ros.evaluation.episodes import EpisodeResult, episodes_csv
 
 SEED_STEP = 1000  # chunk k adds k, so episodes of under 1,000 chunks share no noise
 
@@ -34,7 +34,7 @@ class Plan(msgspec.Struct, kw_only=True):
 class Saved(msgspec.Struct, kw_only=True):
     plan: Plan
     bundle_digest: str = ""
-    rows: list[Episode] = []
+    rows: list[EpisodeResult] = []
     awaits_mark: bool = False  # the last row
 
 

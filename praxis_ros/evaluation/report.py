@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any
 
-from praxis_ros.evaluation.episodes import Episode, guard_stops, summarize
+from praxis_ros.evaluation.episodes import EpisodeResult, guard_stops, summarize
 from praxis_ros.report.page import Page
 
 MOST_ROWS = 1000
@@ -15,12 +15,12 @@ VERDICTS = {True: "success", False: "failure", None: "not judged"}
 def episodes_page(
     title: str,
     subtitle: str,
-    episodes: Sequence[Episode],
+    episodes: Sequence[EpisodeResult],
     notes: Sequence[str] = (),
-    exhibits: Sequence[tuple[str, str, str]] = (),
+    sections: Sequence[tuple[str, str, str]] = (),
     banner: tuple[str, str] | None = None,
 ) -> str:
-    """`exhibits` come first: each is a heading, a sentence, and `video` or `gallery`."""
+    """`sections` come first: each is a heading, a sentence, and `video` or `gallery`."""
     summary, page = summarize(episodes), Page(title, subtitle, 0.0, ())
     if banner is not None:
         page.verdict(*banner)
@@ -35,7 +35,7 @@ def episodes_page(
         ]
     )
     page.notes(notes)
-    for heading, lead, body in exhibits:
+    for heading, lead, body in sections:
         page.section(heading, lead, body=body)
     by_task = [(task, *_cells(score)) for task, score in summary["tasks"].items()]
     columns = ("Task", "Successes", "95% interval", "Median time")
@@ -78,7 +78,7 @@ def _inline(kind: str, content: bytes) -> str:
     return f"data:{kind};base64,{base64.b64encode(content).decode()}"
 
 
-def _verdict(episode: Episode) -> str:
+def _verdict(episode: EpisodeResult) -> str:
     helped = f", a person drove for {episode.person_s:.1f} s" * bool(episode.person_s)
     return VERDICTS[episode.success] + helped
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from praxis_ros.errors import PraxisError
-from praxis_ros.evaluation.episodes import Episode, episodes_csv, guard_stops, summarize
+from praxis_ros.evaluation.episodes import EpisodeResult, episodes_csv, guard_stops, summarize
 from praxis_ros.evaluation.report import episodes_page
 
 FILES = ("episodes.csv", "summary.json", "report.html")
@@ -28,9 +28,9 @@ class Results:
             raise PraxisError(f"{folder} already holds {taken[0]}. Choose another --output")
         self.folder.mkdir(parents=True, exist_ok=True)  # a bad path fails before any long work
         self.title, self.subtitle = title, ""
-        self.episodes: list[Episode] = []
+        self.episodes: list[EpisodeResult] = []
         self.notes: list[str] = []
-        self.exhibits: list[tuple[str, str, str]] = []  # see `episodes_page`
+        self.sections: list[tuple[str, str, str]] = []  # see `episodes_page`
         self.banner: tuple[str, str] | None = None  # a mood and a headline, above the figures
         self.details: Mapping[str, Any] = {}  # further keys of the summary
 
@@ -38,13 +38,13 @@ class Results:
     def summary(self) -> dict[str, Any]:
         return summarize(self.episodes) | dict(self.details)
 
-    def add(self, episode: Episode) -> None:
+    def add(self, episode: EpisodeResult) -> None:
         self.episodes.append(episode)
         self.write()
 
     def write(self) -> None:
         page = episodes_page(
-            self.title, self.subtitle, self.episodes, self.notes, self.exhibits, self.banner
+            self.title, self.subtitle, self.episodes, self.notes, self.sections, self.banner
         )
         texts = (episodes_csv(self.episodes), json.dumps(self.summary, indent=2) + "\n", page)
         for name, text in zip(FILES, texts, strict=True):

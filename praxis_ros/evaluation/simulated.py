@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from praxis_ros.control import Controller, Inference
 from praxis_ros.errors import PraxisError
-from praxis_ros.evaluation.episodes import Episode
+from praxis_ros.evaluation.episodes import EpisodeResult
 from praxis_ros.evaluation.report import gallery
 from praxis_ros.evaluation.results import Results
 from praxis_ros.inference.endpoint import Endpoint
@@ -21,17 +21,17 @@ from praxis_ros.sim.loop import FIRST_TICK, closed_loop
 from praxis_ros.sim.scene import COLOURS, TASKS, make_scene
 
 PICKED, WRONG_CUBE, TIMEOUT = "picked", "wrong_cube", "timeout"
-PICTURES = 8  # of the first episodes, and as many of the failures after them
+PICTURES = 8  # the report shows the first 8 episodes, then up to 8 later failures
 
 
 @dataclass(frozen=True)
-class Trial:
-    """What is the same for all the episodes."""
+class Scenario:
+    """The settings that all episodes of an evaluation share."""
 
     settings: Settings
     views: Sequence[str]
-    seconds: float  # that an episode may take
-    mislead: bool = False  # tell the policy the next colour, and judge as if it had not been
+    seconds: float  # the time limit of an episode
+    mislead: bool = False  # a control: name another cube to the policy than the one that counts
 
     def task(self, seed: int) -> tuple[str, int]:
         """What the policy is told, and the colour of the cube that counts."""
@@ -47,8 +47,8 @@ class Trial:
 
     def play(
         self, cell: Cell, inference: Inference, seed: int, encoding: Encoding | None = None
-    ) -> Episode:
-        """The first cube to be picked up decides, unless the guard or the time ends it before."""
+    ) -> EpisodeResult:
+        """Run until a cube is picked up, the guard stops the arm or the time limit is reached."""
         cell.reset(seed)
         task, wanted = self.task(seed)
         controller = Controller(replace(self.settings, task=task), inference)
@@ -65,23 +65,25 @@ class Trial:
             else:
                 continue
             break
-        return Episode(1, task, seed, 0.0, elapsed, cause, cause == PICKED, detail)
+        return EpisodeResult(1, task, seed, 0.0, elapsed, cause, cause == PICKED, detail)
 
 
-def evaluate(trial: Trial, endpoint: Endpoint, seeds: range, results: Results) -> None:
-    tasks = dict.fromkeys(trial.task(seed)[0] for seed in seeds[: len(TASKS)])
+def evaluate(scenario: Scenario, endpoint: Endpoint, seeds: range, results: Results) -> None:
+    tasks = dict.fromkeys(scenario.task(seed)[0] for seed in seeds[: len(TASKS)])
     encodings = {task: endpoint.prepare(task).result() for task in tasks}
     endpoint.load(lambda: False)
     cell, start = Cell(), 0.0
     pictures: list[tuple[str, bytes]] = []
     for number, seed in enumerate(tqdm(seeds, "episodes", leave=False, disable=None), 1):
-        encoding = encodings[trial.task(seed)[0]]
-        episode = replace(trial.play(cell, endpoint, seed, encoding), episode=number, start=start)
+        encoding = encodings[scenario.task(seed)[0]]
+        episode = replace(
+            scenario.play(cell, endpoint, seed, encoding), episode=number, start=start
+        )
         start += episode.duration_s
         if number <= PICTURES or (not episode.success and len(pictures) < 2 * PICTURES):
             picture = cv2.cvtColor(cell.draw("exterior", (270, 480)), cv2.COLOR_RGB2BGR)
             caption = f"{number}. {episode.task}: {episode.cause}"
             pictures.append((caption, cv2.imencode(".jpg", picture)[1].tobytes()))
-            lead = "The last moment of the first episodes, and of the first failures after them."
-            results.exhibits = [("Endings", lead, gallery(pictures))]
+            lead = "The last frame of the first episodes, and of the first failures after them."
+            results.sections = [("Endings", lead, gallery(pictures))]
         results.add(episode)

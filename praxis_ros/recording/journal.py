@@ -1,4 +1,4 @@
-"""What a recording, and replay's `outputs.mcap`, say about a run and about each of its ticks.
+"""The records of a run and of each of its ticks, in a recording and in replay's `outputs.mcap`.
 
 Both are JSON inside `std_msgs/String`, so that every tool that reads bags can show them.
 """
@@ -12,7 +12,6 @@ import numpy as np
 
 from praxis_ros.bundle.manifest import PolicySettings
 from praxis_ros.control import Cause, Controller, Tick
-from praxis_ros.control.clock import SteadyClock as SteadyClock  # gives the records their times
 from praxis_ros.inference.endpoint import Description
 from praxis_ros.policy.tasks import Encoding
 from praxis_ros.settings import Settings, flatten
@@ -20,26 +19,26 @@ from praxis_ros.settings import Settings, flatten
 FORMAT_VERSION = 2  # 1 lacks takeovers, marks, time limits and changes of settings
 RUN_TOPIC, TICK_TOPIC, CANVAS_TOPIC = "/praxis/run", "/praxis/tick", "/praxis/canvas/compressed"
 
-# "new": a canvas comes just before this record. "same": the last canvas again. "none": the policy
-# had no use for the frames. "lost": it had, but they could not be recorded.
+# "new": a canvas comes just before this record. "same": the last canvas again. "none": the tick
+# needed no frames. "lost": it needed them, but the recorder dropped them.
 Frames = Literal["new", "same", "none", "lost"]
 
 
 class Run(msgspec.Struct, kw_only=True):
-    """The first message."""
+    """The header: the first message of the file."""
 
     format_version: int = FORMAT_VERSION
     has_frames: bool
     bundle_digest: str
     tuning: dict[str, int] = {}  # the variants of the bundle's operations, where not the default
-    base_digest: str = ""  # which adding tasks does not change; early recordings lack it
+    base_digest: str = ""  # unchanged by `praxis add-task`; early recordings lack it
     backend: str
     precision: str
     notices: list[str]
     task: str  # at the start
-    first_task: str  # the bundle's, which an empty task stands for
+    first_task: str  # the bundle's first task, which an empty `task` selects
     seed: int  # of the first episode, whose chunk k draws its noise from seed + k
-    episodes_before: int = 0  # that the node ran before this recording began
+    episodes_before: int = 0  # how many the node ran before this recording began
     policy: PolicySettings
     settings: dict[str, Any]
 
@@ -66,7 +65,7 @@ class Run(msgspec.Struct, kw_only=True):
         return self.base_digest == description.base_digest or self.bundle_digest in digests
 
     def entry(self, number: int, tick: Tick, task: str) -> "Entry":
-        """The record of a tick, without its frames. `task` is the controller's."""
+        """The record of a tick, without its frames. `task` is the controller's current task."""
         reading = dataclasses.replace(tick.reading, frames={})
         entry = Entry(number=number, tick=dataclasses.replace(tick, reading=reading, findings=None))
         if tick.begins or tick.request is not None:
@@ -112,7 +111,7 @@ class Call(msgspec.Struct, frozen=True, omit_defaults=True):
 class Entry(msgspec.Struct, kw_only=True, omit_defaults=True):
     """One tick."""
 
-    number: int  # from 0, so that a hole in a damaged file shows
+    number: int  # from 0, to detect missing ticks in a damaged file
     tick: Tick
     calls: tuple[Call, ...] = ()  # made since the tick before
     frames: Frames = "none"

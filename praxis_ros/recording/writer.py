@@ -10,6 +10,7 @@ import mcap.writer
 import numpy as np
 
 from praxis_ros.bags.bag import typestore
+from praxis_ros.control.clock import SteadyClock
 from praxis_ros.errors import PraxisError
 from praxis_ros.inputs import SECOND, Frame, Inputs, resolve_at_root
 from praxis_ros.outputs import MessageBuilder
@@ -57,7 +58,7 @@ class RunWriter:
         self._run: journal.Run | None = run  # until it is written, at the first tick's time
         self._resolve, self._limit = resolve, limit_bytes
         self._settings, self._builder = settings, MessageBuilder(settings, make_message)
-        self._clock = journal.SteadyClock()
+        self._clock = SteadyClock()
         self._channels: dict[str, int] = {}
         self._chunks = 0
         self._unflushed = 0  # bytes

@@ -68,13 +68,13 @@ def compare(
     comparison = Comparison(settings.rig, thresholds)
 
     def run(endpoint: Endpoint, label: str, intercept: Callable[[Request, Values], Values]) -> int:
-        moments = feed.moments(endpoint.description.policy)
+        tick_inputs = feed.tick_inputs(endpoint.description.policy)
         with closing(endpoint):
             endpoint.load(lambda: False)
             controller = Controller(
                 settings, _Intercepted(endpoint, intercept), enforce_limits=False
             )
-            ticks = feed.watch(run_freely(controller, moments, 0.0), controller, label)
+            ticks = feed.watch(run_freely(controller, tick_inputs, 0.0), controller, label)
             return sum(tick.stop is not None for tick in ticks)
 
     with (

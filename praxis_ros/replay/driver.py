@@ -10,13 +10,15 @@ from praxis_ros.control import (
 )
 from praxis_ros.control.events import Findings
 from praxis_ros.inputs.gauge import Gauge
-from praxis_ros.replay.sources import Moment
+from praxis_ros.replay.sources import TickInput
 
 
-def run_freely(controller: Controller, moments: Iterable[Moment], latency: float) -> Iterator[Tick]:
+def run_freely(
+    controller: Controller, tick_inputs: Iterable[TickInput], latency: float
+) -> Iterator[Tick]:
     """Start, and after every stop start again as soon as the inputs allow."""
     instant = latency == 0 and controller.settings.schedule.mode == "synchronous"
-    for now, reading, calls in moments:
+    for now, reading, calls in tick_inputs:
         for call in calls:
             call.apply(controller)
         if not (reading.stop_requested and controller.phase is Phase.STOPPED):

@@ -19,8 +19,8 @@ from praxis_ros.recording.writer import Chains, configured_chains
 from praxis_ros.replay.sources import (
     OTHER_CLOCK_FIX,
     BagSource,
-    Moment,
-    recorded_moments,
+    TickInput,
+    recorded_tick_inputs,
     resolver,
     with_tiles,
 )
@@ -105,25 +105,27 @@ class Feed:
         """A URDF on a topic is known only once its message has been read."""
         return [arm.chain for arm in self._reading.inputs.arms] if self._reading else self._chains
 
-    def moments(self, policy: PolicySettings) -> Iterator[Moment]:
+    def tick_inputs(self, policy: PolicySettings) -> Iterator[TickInput]:
         """From the start, with frames at the size of this policy's tiles."""
         reuse_frame_memory()
         if self.recording is None:
             self._reading = self._source()
-            moments = self._reading.moments()
+            tick_inputs = self._reading.tick_inputs()
         else:
-            moments = recorded_moments(self.recording, follow_tasks="task" not in self.changed)
-        return with_tiles(self._stampable(moments), policy)
+            tick_inputs = recorded_tick_inputs(
+                self.recording, follow_tasks="task" not in self.changed
+            )
+        return with_tiles(self._stampable(tick_inputs), policy)
 
     def settings_warnings(self) -> list[str]:
         """After a run: a URDF on a topic has limits only once it has been read."""
         return settings_warnings(self.settings, self._joint_limits)
 
-    def _stampable(self, moments: Iterable[Moment]) -> Iterator[Moment]:
-        for moment in moments:
-            self._joint_limits = moment.reading.joint_limits
-            if 0 <= moment.time < LAST_TIME:
-                yield moment
+    def _stampable(self, tick_inputs: Iterable[TickInput]) -> Iterator[TickInput]:
+        for tick_input in tick_inputs:
+            self._joint_limits = tick_input.reading.joint_limits
+            if 0 <= tick_input.time < LAST_TIME:
+                yield tick_input
             else:
                 self.bag.warn(
                     "times before 1970 or after 2038, which ROS cannot stamp, were skipped"

@@ -44,7 +44,7 @@ def replay(
         else:
             if changes:
                 notes.append(f"The live run is not repeated exactly: {', '.join(changes)}.")
-            moments = feed.moments(description.policy)
+            tick_inputs = feed.tick_inputs(description.policy)
             if ignore_limits:
                 notes.append(
                     "Targets were measured against their limits and played regardless "
@@ -56,7 +56,7 @@ def replay(
                 enforce_limits=not ignore_limits,
                 bundle_seed=description.policy.seed,
             )
-            ticks = run_freely(controller, moments, latency or 0.0)
+            ticks = run_freely(controller, tick_inputs, latency or 0.0)
 
         run = journal.Run.of(feed.settings, description, has_frames=False)
         log = RunLog(folder, settings.rig)

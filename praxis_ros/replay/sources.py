@@ -40,7 +40,7 @@ SETTING_FOR = {
 }
 
 
-class Moment(NamedTuple):
+class TickInput(NamedTuple):
     time: int  # ns
     reading: Reading
     calls: tuple[Call, ...] = ()  # to make first
@@ -102,7 +102,7 @@ class BagSource:
                 f"`praxis doctor --bag BAG --draft YAML` drafts one that does.{''.join(problems)}"
             )
 
-    def moments(self) -> Iterator[Moment]:
+    def tick_inputs(self) -> Iterator[TickInput]:
         messages = timed_messages(self._bag, self.inputs.topics, self._use_sim_time)
         required = [name for name, kind in self.inputs.topics.items() if not kind.optional]
         decode = partial(decode_input, self._bag)
@@ -146,7 +146,7 @@ def tick_through[Item: (Message, RawMessage)](
     required: Collection[str],
     decode: Callable[[Item], Any],
     queue: Callable[[Item], Hashable] = lambda _: None,
-) -> Iterator[Moment]:
+) -> Iterator[TickInput]:
     """Ticks begin when every required topic has spoken. Each sees what came up to its time.
 
     Of the messages for which `queue` gives the same key, only the last before a tick is decoded.
@@ -168,7 +168,7 @@ def tick_through[Item: (Message, RawMessage)](
             due = time
         while due is not None and due < time:
             deliver()
-            yield Moment(due, inputs.read(due))
+            yield TickInput(due, inputs.read(due))
             due = due + PERIOD if due - last < LONGEST_SILENCE else time
         last = time
         key = queue(item) or number
@@ -181,10 +181,10 @@ def tick_through[Item: (Message, RawMessage)](
             due = time
     deliver()
     if due is not None and due - last < PERIOD // 2:
-        yield Moment(due, inputs.read(due))
+        yield TickInput(due, inputs.read(due))
 
 
-def recorded_moments(recording: Recording, *, follow_tasks: bool) -> Iterator[Moment]:
+def recorded_tick_inputs(recording: Recording, *, follow_tasks: bool) -> Iterator[TickInput]:
     """The ticks at which the policy had the arm, with its resets and changes of task."""
     followed = ("reset", "set_task") if follow_tasks else ("reset",)
     calls: list[Call] = []
@@ -197,22 +197,22 @@ def recorded_moments(recording: Recording, *, follow_tasks: bool) -> Iterator[Mo
         was_running = running
         running = bool(entry.tick.reading.frames) and not entry.tick.taken_over
         if running:
-            yield Moment(entry.tick.time, entry.tick.reading, tuple(calls))
+            yield TickInput(entry.tick.time, entry.tick.reading, tuple(calls))
             calls.clear()
         elif was_running:
             calls.append(Call("stop", "the policy did not have the arm before this"))
 
 
-def with_tiles(moments: Iterable[Moment], policy: PolicySettings) -> Iterator[Moment]:
+def with_tiles(tick_inputs: Iterable[TickInput], policy: PolicySettings) -> Iterator[TickInput]:
     """Each frame resized once, for both the policy and the report. A policy takes tiles as is."""
     canvas = Canvas(policy)
-    for moment in moments:
-        given = moment.reading.frames
+    for tick_input in tick_inputs:
+        given = tick_input.reading.frames
         frames = {view: given[view] for view in policy.views if view in given}
         for view, frame in frames.items():
             with suppress(PraxisError):  # the policy will refuse such a frame itself
                 frames[view] = canvas.tile(frame)
-        yield moment._replace(reading=dataclasses.replace(moment.reading, frames=frames))
+        yield tick_input._replace(reading=dataclasses.replace(tick_input.reading, frames=frames))
 
 
 def _warnings(bag: Bag) -> str:

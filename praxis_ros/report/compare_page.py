@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from praxis_ros.control import PERIOD
+from praxis_ros.control.clock import SteadyClock
 from praxis_ros.inference.endpoint import Description
 from praxis_ros.inputs import SECOND, Values
-from praxis_ros.recording.journal import SteadyClock
 from praxis_ros.recording.writer import Chains
 from praxis_ros.report.differences import MEASURES, display_units, separation
 from praxis_ros.report.page import Line, Page

@@ -9,12 +9,13 @@ import numpy as np
 
 from praxis_ros.bundle.manifest import PolicySettings
 from praxis_ros.control import PERIOD, Action, Cause, Phase, Statistics, Tick
+from praxis_ros.control.clock import SteadyClock
 from praxis_ros.control.input_guard import InputGuard
 from praxis_ros.errors import PraxisError
 from praxis_ros.inputs import SECOND, Frame, Values
 from praxis_ros.inputs.gauge import Measure
 from praxis_ros.policy.canvas import Canvas
-from praxis_ros.recording.journal import Entry, SteadyClock
+from praxis_ros.recording.journal import Entry
 from praxis_ros.recording.writer import Chains
 from praxis_ros.report.differences import display_units, positions, separation
 from praxis_ros.report.episodes import Episodes

@@ -94,7 +94,7 @@ class Cell:
         """Each cube's centre (3, 3) and rotation (3, 3, 3)."""
         return self._data.xpos[self._cubes], self._data.xmat[self._cubes].reshape(-1, 3, 3)
 
-    def photograph(self, view: str) -> Frame:
+    def camera_frame(self, view: str) -> Frame:
         """A camera's frame. With its noise, no two are the same, as on a real sensor."""
         frame = self.draw(view, CAMERA_SIZE)
         start = self._random.integers(frame.size)

@@ -79,7 +79,9 @@ class Drivers:
         def shoot(now: int) -> None:
             if view not in self.unplugged and (always or publisher.get_subscription_count()):
                 frame = (
-                    self.cell.photograph(view) if always else self.cell.draw(view, (height, width))
+                    self.cell.camera_frame(view)
+                    if always
+                    else self.cell.draw(view, (height, width))
                 )
                 bgra = cv2.cvtColor(frame, cv2.COLOR_RGB2BGRA)
                 cv2.resize(bgra, (width, height), pixels, interpolation=cv2.INTER_NEAREST)

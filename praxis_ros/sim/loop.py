@@ -40,7 +40,7 @@ def _messages(cell: Cell, now: int) -> Iterator[tuple[str, SimpleNamespace]]:
     joints = {"name": JOINT_NAMES, "position": position, "velocity": velocity, "effort": ()}
     yield JOINT_TOPIC, SimpleNamespace(header=header, **joints)
     for view, topic in CAMERA_TOPICS.items():
-        frame = cell.photograph(view)
+        frame = cell.camera_frame(view)
         layout = {"height": len(frame), "width": frame.shape[1], "step": frame.strides[0]}
         image = {"encoding": "rgb8", "is_bigendian": 0, "data": frame.ravel()}
         yield topic, SimpleNamespace(header=header, **layout, **image)

@@ -41,8 +41,10 @@ def source_of(bag):
 
 def test_tiling_changes_nothing_in_a_reading_but_the_size_of_its_frames(tmp_path):
     bag, canvas = write_bag(tmp_path / "bag", troubled_messages(150)), Canvas(POLICY)
-    plain, problems = source_of(bag).moments(), 0
-    for found, expected in zip(with_tiles(source_of(bag).moments(), POLICY), plain, strict=True):
+    plain, problems = source_of(bag).tick_inputs(), 0
+    for found, expected in zip(
+        with_tiles(source_of(bag).tick_inputs(), POLICY), plain, strict=True
+    ):
         one, other = found.reading, expected.reading
         assert (found.time, one.streams, one.problem) == (
             expected.time,

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from praxis_ros.control import LocalInference
-from praxis_ros.evaluation.simulated import Trial
+from praxis_ros.evaluation.simulated import Scenario
 from praxis_ros.rigs import kinematics, pose
 from praxis_ros.settings import make_settings
 from praxis_ros.sim.cell import Cell
@@ -56,14 +56,14 @@ def test_a_still_scene_has_noise_and_a_seed_repeats_it():
     cell, again = Cell(5), Cell(9)
     again.advance(0.1)
     again.reset(5)
-    first, second = cell.photograph("wrist"), cell.photograph("wrist")
+    first, second = cell.camera_frame("wrist"), cell.camera_frame("wrist")
     assert 0 < np.abs(first.astype(int) - second).max() <= 6
-    assert np.array_equal(first, again.photograph("wrist"))
+    assert np.array_equal(first, again.camera_frame("wrist"))
 
 
 @pytest.mark.parametrize("view", VIEWS)
 def test_each_camera_sees_each_cube(view):
-    frame = Cell(3).photograph(view).astype(int)
+    frame = Cell(3).camera_frame(view).astype(int)
     for colour in range(3):
         others = np.delete(frame, colour, axis=-1).max(axis=-1)
         assert (frame[..., colour] > 1.6 * others).sum() > 60
@@ -80,13 +80,13 @@ def test_a_cube_in_the_air_is_not_picked_up_unless_the_fingers_hold_it():
 
 @pytest.mark.parametrize(("mode", "latency"), [("synchronous", 0.0), ("overlap", 0.6)])
 def test_the_expert_picks_up_its_cube_under_the_default_guard(mode, latency):
-    cell, trial = Cell(), Trial(make_settings({"schedule.mode": mode}), VIEWS, 10.0)
-    episode = trial.play(cell, LocalInference(Demonstrator(cell, 0, 0.0), latency), 7)
+    cell, scenario = Cell(), Scenario(make_settings({"schedule.mode": mode}), VIEWS, 10.0)
+    episode = scenario.play(cell, LocalInference(Demonstrator(cell, 0, 0.0), latency), 7)
     assert (episode.cause, episode.success, cell.picked) == ("picked", True, 1)
     assert cell.cubes()[0][1, 2] > 0.1
 
 
 def test_the_cell_needs_no_opengl():
     script = "import sys; sys.modules['glfw'] = sys.modules['OpenGL'] = None\n"
-    script += "from praxis_ros.sim.cell import Cell; print(Cell().photograph('wrist').shape)"
+    script += "from praxis_ros.sim.cell import Cell; print(Cell().camera_frame('wrist').shape)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "(180, 320, 3)\n"

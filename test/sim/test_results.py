@@ -7,7 +7,7 @@ import pytest
 from scipy.stats import binomtest
 
 from praxis_ros.errors import PraxisError
-from praxis_ros.evaluation.episodes import Episode, wilson_interval
+from praxis_ros.evaluation.episodes import EpisodeResult, wilson_interval
 from praxis_ros.evaluation.results import Results
 
 HOSTILE = '=HYPERLINK("x"),\n<script>é'
@@ -23,9 +23,9 @@ def test_the_files_are_whole_after_every_episode_and_text_stays_text(tmp_path):
     results = Results(tmp_path / "out", "Title")
     for count, episode in enumerate(
         [
-            Episode(1, HOSTILE, 4, 0.0, 4.0, "picked", True),
-            Episode(2, "Wave", 5, 4.0, 1.0, "speed", False, "too fast"),
-            Episode(3, "Wave", None, 5.0, 9.0, "requested", None),
+            EpisodeResult(1, HOSTILE, 4, 0.0, 4.0, "picked", True),
+            EpisodeResult(2, "Wave", 5, 4.0, 1.0, "speed", False, "too fast"),
+            EpisodeResult(3, "Wave", None, 5.0, 9.0, "requested", None),
         ],
         1,
     ):
