@@ -15,7 +15,7 @@ from praxis_ros.control.scheduler import Scheduler, Step
 from praxis_ros.control.sent_targets import SentTargets
 from praxis_ros.control.slow_motion import SlowMotion
 from praxis_ros.inputs import SECOND, Reading, Values
-from praxis_ros.inputs.gauge import Gauge
+from praxis_ros.inputs.margins import MarginTracker
 from praxis_ros.policy.tasks import Encoding
 from praxis_ros.settings import Settings
 from praxis_ros.settings.changes import changed
@@ -28,11 +28,11 @@ SETTLING_TICKS, MAX_HAND_BACK_TICKS = 5, 5 * RATE_HZ
 class Episode:
     """All that a start, a reset, a change of task or a takeover throws away."""
 
-    def __init__(self, settings: Settings, gauge: Gauge, requests: int = 0) -> None:
+    def __init__(self, settings: Settings, margins: MarginTracker, requests: int = 0) -> None:
         self.scheduler = Scheduler(settings)
         self.pace = SlowMotion(settings, self.scheduler)
         self.arms = [
-            MotionGuard(settings, group, layout, gauge)
+            MotionGuard(settings, group, layout, margins)
             for group, layout in zip(settings.arms, settings.rig.arms, strict=True)
         ]
         self.target: Values | None = None  # that the guards measure the next step from
@@ -65,8 +65,8 @@ class Controller:
         self.taken_over = False
         self.last_stop: Stop | None = None  # why it is stopped
         self.input_fault: Stop | None = None  # what was wrong with the last tick's inputs
-        self.gauge = Gauge()
-        self.input_guard = InputGuard(settings.guard, self.gauge)
+        self.margins = MarginTracker()
+        self.input_guard = InputGuard(settings.guard, self.margins)
         self._enforce_limits = enforce_limits
         self._inference, self._bundle_seed = inference, bundle_seed
         self._clock = TickClock()
@@ -111,7 +111,7 @@ class Controller:
         """No action comes until `hand_back`. The episode goes on, without its plan and history."""
         self.taken_over = True
         if self._running is not None:
-            self._running = Episode(self.settings, self.gauge, self._running.requests)
+            self._running = Episode(self.settings, self.margins, self._running.requests)
             self._running.phase = Phase.TAKEN_OVER
 
     def hand_back(self) -> None:
@@ -122,7 +122,7 @@ class Controller:
         """While stopped. `values` are by dotted name."""
         assert self.permit is not Permit.GRANTED
         self.settings = settings = changed(self.settings, values)
-        self.input_guard = InputGuard(settings.guard, self.gauge)
+        self.input_guard = InputGuard(settings.guard, self.margins)
         if "seed" in values:
             self.next_seed = self._bundle_seed if settings.seed < 0 else settings.seed
         self._unreported_changes |= values
@@ -144,9 +144,9 @@ class Controller:
         clock.advance(now, round(settings.guard.max_tick_gap * SECOND))
         if command is not None:
             self._sent.add(now, command)
-        reading = self._sent.excuse(now, reading)
+        reading = self._sent.drop_explained_faults(now, reading)
         tick = Tick(now, reading, clock.missed, clock.lateness, veto=veto)
-        self.gauge.take()  # drops what others have asked the guard between two ticks
+        self.margins.take()  # drops what others have asked the guard between two ticks
         self.input_fault = self.input_guard.check(now, reading)
         # A start that is content to wait, as autostart is, also waits out the first `/clock`.
         waits = self.phase is Phase.STARTING and self._start_ticks >= 1
@@ -164,7 +164,7 @@ class Controller:
         if self._running and (stop := self._go_on(self._running, tick)):
             tick.plan = None
             self._halt(stop)
-        findings.measures = self.gauge.take()
+        findings.measures = self.margins.take()
         if self.input_guard.stop_topic(reading):  # whichever cause came first
             self.permit = Permit.NONE
         if clock.gap < 0 and self.permit is Permit.AFTER_REWIND:
@@ -205,7 +205,7 @@ class Controller:
         limit = min(self._start_limit or math.inf, self.settings.max_episode_time or math.inf)
         self.episode += 1
         self.progress = Progress(self.episode, self.task, seed, tick.time, limit)
-        self._running = Episode(self.settings, self.gauge)
+        self._running = Episode(self.settings, self.margins)
         tick.begins = True
         if self.taken_over:
             self._running.phase = Phase.TAKEN_OVER
@@ -330,7 +330,7 @@ class Controller:
 
     def inference_timeout(self, now: int, request: Request) -> Stop | None:
         limit = self.settings.guard.inference_timeout
-        if not self.gauge.above("guard.inference_timeout", (now - request.time) / SECOND, limit):
+        if not self.margins.above("guard.inference_timeout", (now - request.time) / SECOND, limit):
             return None
         return Stop(
             Cause.INFERENCE_TIMEOUT, f"no chunk within {limit:g} s (guard.inference_timeout)"

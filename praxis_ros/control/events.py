@@ -6,7 +6,7 @@ from typing import Any
 
 from praxis_ros.control.inference import Request, Result
 from praxis_ros.inputs import Reading, Values
-from praxis_ros.inputs.gauge import Measure
+from praxis_ros.inputs.margins import Measure
 
 
 class Phase(StrEnum):

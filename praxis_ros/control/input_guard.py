@@ -6,14 +6,14 @@ import numpy as np
 
 from praxis_ros.control.events import Cause, Stop
 from praxis_ros.inputs import OTHER_CLOCK, SECOND, Reading, Stream
-from praxis_ros.inputs.gauge import Gauge
+from praxis_ros.inputs.margins import MarginTracker
 from praxis_ros.inputs.reading import Check
 from praxis_ros.settings.declaration import Guard
 
 
 class InputGuard:
-    def __init__(self, limits: Guard, gauge: Gauge | None = None) -> None:
-        self._limits, self._gauge = limits, gauge or Gauge()
+    def __init__(self, limits: Guard, margins: MarginTracker | None = None) -> None:
+        self._limits, self._margins = limits, margins or MarginTracker()
 
     def check(self, now: int, reading: Reading) -> Stop | None:
         return next(iter(self.faults(now, reading)), None)
@@ -42,7 +42,7 @@ class InputGuard:
             if measure.name.startswith("guard.jump_"):
                 counts = self._limits.check_jumps and (jumped or not measure.exceeded)
             if counts:
-                self._gauge.keep(measure)
+                self._margins.keep(measure)
 
     def implausible(self, reading: Reading) -> list[Stop]:
         """The likeliest root first: a second publisher also causes the rest."""
@@ -67,7 +67,7 @@ class InputGuard:
                 f"the clock went back by {-gap / SECOND:.3f} s. For a looping bag, set "
                 "use_sim_time and restart_on_rewind",
             )
-        if self._gauge.above("guard.max_tick_gap", gap / SECOND, self._limits.max_tick_gap):
+        if self._margins.above("guard.max_tick_gap", gap / SECOND, self._limits.max_tick_gap):
             return Stop(
                 Cause.CLOCK_JUMP,
                 f"{gap / SECOND:.2f} s passed between two ticks (guard.max_tick_gap): the clock "
@@ -91,7 +91,7 @@ class InputGuard:
             return None
         lead = stream.stamp - stream.arrival
         ahead, limit = max(lead, 0) / SECOND, self._limits.max_stamp_lead
-        is_ahead = self._gauge.above("guard.max_stamp_lead", ahead, limit, stream.name)
+        is_ahead = self._margins.above("guard.max_stamp_lead", ahead, limit, stream.name)
         if lead > -OTHER_CLOCK and not is_ahead:
             return None
         if stream.stamp == 0:
@@ -110,7 +110,7 @@ class InputGuard:
     def stale(self, now: int, stream: Stream) -> Stop | None:
         name = "max_camera_age" if stream.is_camera else "max_state_age"
         age, limit = self.age(now, stream), getattr(self._limits, name)
-        if not self._gauge.above(f"guard.{name}", age, limit, stream.name):
+        if not self._margins.above(f"guard.{name}", age, limit, stream.name):
             return None
         message = f"{stream.name} is {age:.2f} s old (guard.{name} is {limit:g} s)"
         if stream.is_camera and now - stream.arrival <= limit * SECOND / 2:
@@ -124,7 +124,9 @@ class InputGuard:
         if not (self._limits.check_frozen and stream.is_camera):
             return None
         still = stream.still_for / SECOND
-        if not self._gauge.above("guard.frozen_time", still, self._limits.frozen_time, stream.name):
+        if not self._margins.above(
+            "guard.frozen_time", still, self._limits.frozen_time, stream.name
+        ):
             return None
         return Stop(
             Cause.FROZEN_INPUT,

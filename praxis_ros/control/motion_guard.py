@@ -10,7 +10,7 @@ import numpy as np
 from praxis_ros.control.clock import RATE_HZ
 from praxis_ros.control.events import Cause, Stop
 from praxis_ros.inputs import SECOND, Reading, Values
-from praxis_ros.inputs.gauge import Gauge
+from praxis_ros.inputs.margins import MarginTracker
 from praxis_ros.rigs import Arm, pose
 from praxis_ros.settings import Settings
 
@@ -32,9 +32,9 @@ class MotionGuard:
     """Lives for one episode. It measures against every limit, and gives the first stop."""
 
     def __init__(
-        self, settings: Settings, group: str, layout: Arm, gauge: Gauge | None = None
+        self, settings: Settings, group: str, layout: Arm, margins: MarginTracker | None = None
     ) -> None:
-        self._gauge = gauge or Gauge()
+        self._margins = margins or MarginTracker()
         self._limits, self._arm = settings.guard, settings.arms[group]
         self._group, self._layout = group, layout
         self._to_base = np.linalg.inv(pose.pose_to_transform(self._arm.base_offset))[:3]
@@ -79,7 +79,7 @@ class MotionGuard:
         box = zip("xyz", position, self._arm.workspace_min, self._arm.workspace_max, strict=True)
         stop = None
         for axis, value, low, high in box:
-            if self._gauge.outside(self._ends("workspace", axis), value, low, high):
+            if self._margins.outside(self._ends("workspace", axis), value, low, high):
                 stop = stop or Stop(
                     Cause.WORKSPACE,
                     f"the target's {axis} is {value:.3f} m, outside {low:g} to {high:g} "
@@ -101,7 +101,7 @@ class MotionGuard:
                 allowed = low, high
                 if (value < low or value > high) and self._leaves_rest(joint, value, low, high):
                     allowed = min(low, value), max(high, value)  # no margin, and no fault
-                if self._gauge.outside(self._ends("joint", name), value, *allowed):
+                if self._margins.outside(self._ends("joint", name), value, *allowed):
                     stop = stop or Stop(
                         Cause.JOINT_LIMIT,
                         f"the target for {name} is {value:.3f} rad, outside {low:g} to {high:g}",
@@ -123,7 +123,7 @@ class MotionGuard:
 
     def gripper_range(self, closure: float) -> Stop | None:
         beyond = max(-ROUNDING - closure, closure - 1 - ROUNDING, 0.0)
-        if self._gauge.above(f"{self._group}.gripper", beyond, 0.0):
+        if self._margins.above(f"{self._group}.gripper", beyond, 0.0):
             return Stop(Cause.JOINT_LIMIT, f"the gripper's target is {closure:.3f}, outside 0 to 1")
         return None
 
@@ -135,7 +135,7 @@ class MotionGuard:
             [(angle, "max_joint_speed", "rad")] if target.rotation is None else steps
         ):
             limit = getattr(self._limits, name)
-            if self._gauge.above(f"guard.{name}", step * RATE_HZ, limit, self._group):
+            if self._margins.above(f"guard.{name}", step * RATE_HZ, limit, self._group):
                 stop = stop or Stop(
                     Cause.SPEED,
                     f"the {self._group} target would step {step:.3f} {unit} in a tick, which is "
@@ -154,7 +154,7 @@ class MotionGuard:
             behind = math.nextafter(
                 (now - self._behind_since) / SECOND, math.inf
             )  # reaching it stops
-        if not self._gauge.above(
+        if not self._margins.above(
             "guard.following_time", behind, limits.following_time, self._group
         ):
             return None
@@ -177,7 +177,7 @@ class MotionGuard:
             _, distance, angle = map(min, zip(*gaps, strict=True))
             lasting = [("max_following_angle", angle), ("max_following_distance", distance)]
             for name, gap in lasting[: 1 + has_pose]:
-                self._gauge.above(f"guard.{name}", gap, getattr(limits, name), self._group)
+                self._margins.above(f"guard.{name}", gap, getattr(limits, name), self._group)
 
     def frozen_state(self, now: int, target: Place) -> Stop | None:
         if self._target_at_change is None:
@@ -188,7 +188,9 @@ class MotionGuard:
         if self._frozen_since is None and (distance > FROZEN_DISTANCE or angle > FROZEN_ANGLE):
             self._frozen_since = now
         still = 0.0 if self._frozen_since is None else (now - self._frozen_since) / SECOND
-        if not self._gauge.above("guard.frozen_time", still, self._limits.frozen_time, self._group):
+        if not self._margins.above(
+            "guard.frozen_time", still, self._limits.frozen_time, self._group
+        ):
             return None
         return Stop(
             Cause.FROZEN_INPUT,

@@ -8,9 +8,9 @@ import numpy as np
 
 from praxis_ros.control.motion_guard import place_of, separation
 from praxis_ros.inputs import SECOND, Reading, Values
+from praxis_ros.inputs.duplicate_publishers import WINDOW
 from praxis_ros.inputs.joints import RIVAL_CLOSURE
 from praxis_ros.inputs.reading import Check, Doubt
-from praxis_ros.inputs.rivals import WINDOW
 from praxis_ros.settings import Settings
 
 OBEYED_WITHIN = SECOND // 2
@@ -27,7 +27,7 @@ class SentTargets:
     def add(self, now: int, row: Values) -> None:
         self._sent.append((now, row))
 
-    def excuse(self, now: int, reading: Reading) -> Reading:
+    def drop_explained_faults(self, now: int, reading: Reading) -> Reading:
         """The reading without the doubts that our own targets explain. Call it at every tick."""
         state = reading.state
         is_new = not self._states or state is not self._states[-1]

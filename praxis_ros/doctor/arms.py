@@ -11,7 +11,7 @@ from praxis_ros.doctor.findings import Finding, error, ok, warning
 from praxis_ros.doctor.samples import is_stale
 from praxis_ros.doctor.watch import Watch
 from praxis_ros.settings import Settings
-from praxis_ros.settings.declaration import Arm
+from praxis_ros.settings.declaration import ArmSettings
 
 GRIPPER_SLACK = 0.1  # of its travel
 
@@ -47,7 +47,7 @@ def check_arms(settings: Settings, watch: Watch) -> Iterator[Finding]:
             yield error("frames", f"there is no {stream.name}", fix)
 
 
-def _stale_copies(group: str, arm: Arm, watch: Watch) -> Iterator[Finding]:
+def _stale_copies(group: str, arm: ArmSettings, watch: Watch) -> Iterator[Finding]:
     """A node that merges topics goes on publishing a joint that it no longer hears."""
     heard, unused = watch.joints.merged(), watch.unused_joints
     for topic, spans in unused.by_topic.items():
@@ -63,7 +63,7 @@ def _stale_copies(group: str, arm: Arm, watch: Watch) -> Iterator[Finding]:
 
 
 def _gripper_direction(
-    group: str, arm: Arm, watch: Watch, *, rests_closed: bool
+    group: str, arm: ArmSettings, watch: Watch, *, rests_closed: bool
 ) -> Iterator[Finding]:
     gripper = arm.gripper
     starts = [value for (_, name), value in watch.joints.starts.items() if name == gripper.joint]
@@ -79,7 +79,7 @@ def _gripper_direction(
 
 
 def _joints(
-    group: str, arm: Arm, needed: tuple[str, ...], heard: dict[str, tuple[float, float]]
+    group: str, arm: ArmSettings, needed: tuple[str, ...], heard: dict[str, tuple[float, float]]
 ) -> Iterator[Finding]:
     gripper = arm.gripper
     for setting, names in (("joints", needed), ("gripper.joint", (gripper.joint,))):

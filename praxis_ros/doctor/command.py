@@ -25,7 +25,7 @@ from praxis_ros.replay.output import refuse_inside
 from praxis_ros.replay.sources import resolver
 from praxis_ros.rigs import RIGS
 from praxis_ros.settings import Settings
-from praxis_ros.settings.warnings import settings_warnings
+from praxis_ros.settings.rules import settings_warnings
 
 EXAMPLE = """praxis doctor --bundle bundle --config config/droid.yaml --live
 praxis doctor --bag my_bag --rig droid --draft robot.yaml"""

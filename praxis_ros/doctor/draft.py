@@ -11,7 +11,7 @@ from praxis_ros.doctor.samples import COMMANDED, Samples
 from praxis_ros.doctor.scene import Scene
 from praxis_ros.errors import PraxisError
 from praxis_ros.inputs import Kind
-from praxis_ros.replay.feed import Choices
+from praxis_ros.replay.feed import SettingsOptions
 from praxis_ros.rigs import Arm, Rig
 from praxis_ros.settings import Settings, dump_settings, make_settings
 from praxis_ros.settings.parameters import arm_groups
@@ -26,7 +26,9 @@ TO_CHECK = ("joints", "joint_topics", "gripper.joint", "gripper.open", "gripper.
 
 
 class Draft:
-    def __init__(self, scene: Scene, rig: Rig, views: Sequence[str], choices: Choices) -> None:
+    def __init__(
+        self, scene: Scene, rig: Rig, views: Sequence[str], choices: SettingsOptions
+    ) -> None:
         self._scene, self._rig = scene, rig
         self._samples = Samples(scene, choices.namespace)
         cameras, self.doubts = match_cameras(self._samples, views)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from praxis_ros.doctor.findings import Finding, warning
 from praxis_ros.doctor.samples import Samples, Span, is_stale
 from praxis_ros.rigs import Arm, Rig
-from praxis_ros.settings.warnings import known_travel
+from praxis_ros.settings.rules import known_travel
 
 GRIPPER = re.compile("finger|gripper|knuckle|jaw", re.IGNORECASE)
 # Without a URDF, only its name tells that a joint follows another.

@@ -13,7 +13,7 @@ from praxis_ros.doctor.watch import Watch
 from praxis_ros.inputs import Frame, Inputs, Kind
 from praxis_ros.replay.sources import CLOCK_TOPIC, topic_problem
 from praxis_ros.settings import Settings
-from praxis_ros.settings.warnings import settings_warnings
+from praxis_ros.settings.rules import settings_warnings
 
 
 class Examination(NamedTuple):

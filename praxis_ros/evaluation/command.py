@@ -9,9 +9,10 @@ from praxis_ros.errors import PraxisError, needs_extra
 from praxis_ros.evaluation.results import Results
 from praxis_ros.inference.opening import open_endpoint
 from praxis_ros.replay.commands import options
-from praxis_ros.replay.feed import Choices
+from praxis_ros.replay.feed import SettingsOptions
 from praxis_ros.replay.sources import resolver
-from praxis_ros.settings.files import NODE_NAME, check_rig
+from praxis_ros.settings import NODE_NAME
+from praxis_ros.settings.files import check_rig
 from praxis_ros.sim.command import require_ros
 from praxis_ros.sim.scene import SEEDS
 
@@ -105,7 +106,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _through_node(arguments: argparse.Namespace, given: Choices) -> Results:
+def _through_node(arguments: argparse.Namespace, given: SettingsOptions) -> Results:
     require_ros()
     from praxis_ros.evaluation.cell import evaluate
 
@@ -122,7 +123,7 @@ def _through_node(arguments: argparse.Namespace, given: Choices) -> Results:
     return evaluate(node, arguments.output, wishes, resumes=arguments.resume)
 
 
-def _simulate(arguments: argparse.Namespace, given: Choices) -> Results:
+def _simulate(arguments: argparse.Namespace, given: SettingsOptions) -> Results:
     first, seconds = arguments.seed or 0, arguments.seconds or 20.0
     seeds = range(first, first + (arguments.episodes or 20))
     if seeds.start < 0 or seeds.stop > SEEDS:
@@ -133,7 +134,7 @@ def _simulate(arguments: argparse.Namespace, given: Choices) -> Results:
         from praxis_ros.evaluation.simulated import Scenario, evaluate
 
     overrides = {**given.overrides, **({"task": tasks[0]} if tasks else {})}
-    settings = Choices(given.config, overrides).settings("droid")
+    settings = SettingsOptions(given.config, overrides).settings("droid")
     results = Results(arguments.output, "Evaluation in simulation")
     bundle = arguments.bundle or (None if arguments.server else settings.bundle or demo_bundle())
     with closing(open_endpoint(bundle, arguments.server, arguments.latency)) as endpoint:

@@ -8,18 +8,23 @@ import numpy as np
 
 from praxis_ros import rigs
 from praxis_ros.errors import PraxisError
+from praxis_ros.inputs.duplicate_publishers import rival_message
 from praxis_ros.inputs.joints import JointInput
 from praxis_ros.inputs.plausibility import Plausibility, Sample, franka_chain
 from praxis_ros.inputs.reading import Check, Doubt, Stream, Values
-from praxis_ros.inputs.rivals import rival_message
 from praxis_ros.inputs.transforms import PoseStream, TransformTree, to_transform
 from praxis_ros.rigs import kinematics, pose
-from praxis_ros.settings.declaration import NO_OFFSET, Arm, Guard
+from praxis_ros.settings.declaration import NO_OFFSET, ArmSettings, Guard
 
 
 class ArmInput:
     def __init__(
-        self, group: str, arm: Arm, layout: rigs.Arm, guard: Guard, resolve: Callable[[str], str]
+        self,
+        group: str,
+        arm: ArmSettings,
+        layout: rigs.Arm,
+        guard: Guard,
+        resolve: Callable[[str], str],
     ) -> None:
         self.settings, self.layout, self._group = arm, layout, group
         self.joint_topics = [resolve(topic) for topic in arm.joint_topics]
@@ -34,7 +39,7 @@ class ArmInput:
         pose_sources = {"tf": f"TF ({arm.tool_frame})", "topic": self.pose_topic}
         self._source = pose_sources.get(arm.pose.source, joint_source)
         self._checks = Plausibility(group, arm, guard, joint_source)
-        self.gauge = self._checks.gauge
+        self.margins = self._checks.margins
         self.chain: kinematics.Chain | None = None
         self.limits: Values | None = None  # (2, joints), on joint-space rigs with a URDF
         self._description_error: str | None = None
@@ -46,7 +51,7 @@ class ArmInput:
         elif arm.pose.urdf:
             self._use(kinematics.read_urdf(arm.pose.urdf))
 
-    def follow(self, arm: Arm, guard: Guard) -> None:
+    def follow(self, arm: ArmSettings, guard: Guard) -> None:
         self.settings = arm
         self.joints.follow(guard)
         self._checks.follow_limits(arm, guard)

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from praxis_ros.errors import PraxisError
+from praxis_ros.inputs.duplicate_publishers import Turns, rival_message
 from praxis_ros.inputs.images import Frame, decode_image
 from praxis_ros.inputs.newest import Newest
 from praxis_ros.inputs.reading import Check, Doubt, OtherPublisher, Stream
-from praxis_ros.inputs.rivals import Turns, rival_message
 from praxis_ros.settings.declaration import Camera, Guard
 
 SAMPLE_STRIDE = 4099  # a prime, so the bytes compared first span all rows and channels

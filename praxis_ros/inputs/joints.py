@@ -6,10 +6,10 @@ from typing import Any
 
 from praxis_ros.errors import PraxisError
 from praxis_ros.inputs.comparison import Comparison
+from praxis_ros.inputs.duplicate_publishers import Turns, rival_message
 from praxis_ros.inputs.newest import Newest
 from praxis_ros.inputs.reading import SECOND, Check, Stream
-from praxis_ros.inputs.rivals import Turns, rival_message
-from praxis_ros.settings.declaration import Arm, Guard
+from praxis_ros.settings.declaration import ArmSettings, Guard
 
 MAX_SOURCES = 64
 MOST_TURNS = 10**6  # a wilder reading would cost the next ones their precision
@@ -34,7 +34,7 @@ class _Source:
 
 class JointInput:
     def __init__(
-        self, arm: Arm, topics: Sequence[str], needed: Sequence[str], guard: Guard
+        self, arm: ArmSettings, topics: Sequence[str], needed: Sequence[str], guard: Guard
     ) -> None:
         """The arm's joints that are not `needed` are kept if they come, for comparisons."""
         self._arm, self._topics, self._needed, self._guard = arm, topics, needed, guard

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from praxis_ros.inputs.comparison import Comparison
-from praxis_ros.inputs.gauge import Gauge
+from praxis_ros.inputs.margins import MarginTracker
 from praxis_ros.inputs.reading import SECOND, Check, Values
 from praxis_ros.rigs import kinematics, pose
-from praxis_ros.settings.declaration import NO_OFFSET, Arm, Guard
+from praxis_ros.settings.declaration import NO_OFFSET, ArmSettings, Guard
 
 SHORTEST_STEP = SECOND // 15  # stamps given on receipt can be closer than the measurements were
 ZERO = 1e-3  # rad
@@ -33,9 +33,9 @@ def franka_chain() -> kinematics.Chain:
 
 
 class Plausibility:
-    def __init__(self, group: str, arm: Arm, guard: Guard, joint_source: str) -> None:
+    def __init__(self, group: str, arm: ArmSettings, guard: Guard, joint_source: str) -> None:
         self._group, self._joint_source = group, joint_source
-        self.gauge = Gauge()
+        self.margins = MarginTracker()
         self._range = [(-math.inf, math.inf)] * len(arm.joints)
         # The flange by the joints, where the pose comes from elsewhere.
         self.witness: Callable[[Sequence[float]], Values] | None = None
@@ -48,7 +48,7 @@ class Plausibility:
         self.follow_limits(arm, guard)
         self.clear()
 
-    def follow_limits(self, arm: Arm, guard: Guard) -> None:
+    def follow_limits(self, arm: ArmSettings, guard: Guard) -> None:
         self._arm, self._guard = arm, guard
         if arm.pose.source == "none":  # the user's limits may be far inside the arm's
             self.set_range(
@@ -75,7 +75,9 @@ class Plausibility:
         margin = ZERO if zeros else self._guard.joint_margin
         for name, value, (low, high) in rows:
             past = max(low - value, value - high, 0.0)
-            if not (self.gauge.above("guard.joint_margin", past, margin, name) or math.isnan(past)):
+            if not (
+                self.margins.above("guard.joint_margin", past, margin, name) or math.isnan(past)
+            ):
                 continue
             text = f"{name} is at {value:.3f}, outside its range of {low:.3f} to {high:.3f} rad"
             if zeros:
@@ -130,7 +132,7 @@ class Plausibility:
         jumps = []
         for name, step, unit, setting in steps:
             limit = getattr(self._guard, setting)
-            if self.gauge.above(f"guard.{setting}", step / seconds, limit, name):
+            if self.margins.above(f"guard.{setting}", step / seconds, limit, name):
                 jumps.append(
                     f"{source}: {name} jumped {step:.3f} {unit} in {seconds:.3f} s "
                     f"(guard.{setting} is {limit:g} {unit}/s). Check for a second publisher or a "
@@ -180,7 +182,7 @@ class Plausibility:
         )
 
 
-def _joints_can_check_pose(arm: Arm) -> bool:
+def _joints_can_check_pose(arm: ArmSettings) -> bool:
     """A Franka's joints give the flange in link 0, which Franka's broadcaster calls `base`."""
     is_franka = len(arm.joints) == 7 and FRANKA_JOINTS.fullmatch(arm.joints[0])
     is_base = (arm.base_frame, arm.pose.source, arm.base_offset) == ("base", "topic", NO_OFFSET)

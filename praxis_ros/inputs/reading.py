@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from praxis_ros.inputs.gauge import Measure
 from praxis_ros.inputs.images import Frame
+from praxis_ros.inputs.margins import Measure
 
 SECOND = 1_000_000_000  # every time is a whole number of nanoseconds
 OTHER_CLOCK = 30 * SECOND  # no transport is this slow: such a stamp is from another clock

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from praxis_ros.inputs.gauge import Gauge
+from praxis_ros.inputs.margins import MarginTracker
 from praxis_ros.inputs.reading import SECOND, Stream
 from praxis_ros.settings.declaration import Guard
 
@@ -31,7 +31,7 @@ class StopTopics:
 
     def __init__(self, guard: Guard, resolve: Callable[[str], str]) -> None:
         self.topics: dict[str, StopTopic] = {}
-        self.gauge = Gauge()
+        self.margins = MarginTracker()
         self._unread: str | None = None  # a true that a false has already followed still stops
         self.follow(guard, resolve)
 
@@ -92,7 +92,7 @@ class StopTopics:
 
         def is_silent(heard: int) -> bool:
             seconds = max(now - heard, 0) / SECOND
-            return self.gauge.above("guard.heartbeat_timeout", seconds, self._timeout, name)
+            return self.margins.above("guard.heartbeat_timeout", seconds, self._timeout, name)
 
         for publisher, (heard, repeats) in list(topic.beats.items()):
             topic.beats[publisher] = min(heard, now), repeats  # the clock may have gone back

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from praxis_ros.errors import PraxisError
+from praxis_ros.inputs.duplicate_publishers import Turns
 from praxis_ros.inputs.newest import Newest
 from praxis_ros.inputs.reading import Stream, Values
-from praxis_ros.inputs.rivals import Turns
 from praxis_ros.rigs import pose
 
 MAX_FRAMES = 4096

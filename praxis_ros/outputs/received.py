@@ -13,7 +13,7 @@ from praxis_ros.inputs.transforms import to_transform
 from praxis_ros.outputs.messages import GRIPPER_TYPES
 from praxis_ros.rigs import pose
 from praxis_ros.settings import Settings
-from praxis_ros.settings.declaration import POSE_COMMANDS, Arm
+from praxis_ros.settings.declaration import POSE_COMMANDS, ArmSettings
 
 TWIST_HOLDS = SECOND // 4  # a velocity controller times out; a position controller holds on
 
@@ -53,7 +53,7 @@ class ReceivedCommands:
 
 
 class _ArmCommands:
-    def __init__(self, settings: Arm, layout: rigs.Arm, last_action: Values | None) -> None:
+    def __init__(self, settings: ArmSettings, layout: rigs.Arm, last_action: Values | None) -> None:
         self.settings, self._layout = settings, layout
         self._base = pose.pose_to_transform(settings.base_offset)
         self._offset = pose.pose_to_transform(settings.command.offset)

@@ -9,7 +9,7 @@ from praxis_ros.control import (
     Tick,
 )
 from praxis_ros.control.events import Findings
-from praxis_ros.inputs.gauge import Gauge
+from praxis_ros.inputs.margins import MarginTracker
 from praxis_ros.replay.sources import TickInput
 
 
@@ -36,7 +36,7 @@ def run_freely(
 def _both(first: Findings | None, second: Findings | None) -> Findings | None:
     if first is None or second is None:
         return first or second
-    gauge = Gauge()
+    margins = MarginTracker()
     for measure in first.measures + second.measures:
-        gauge.keep(measure)
-    return Findings(gauge.take(), second.step or first.step, first.waived or second.waived)
+        margins.keep(measure)
+    return Findings(margins.take(), second.step or first.step, first.waived or second.waived)

@@ -24,9 +24,9 @@ from praxis_ros.replay.sources import (
     resolver,
     with_tiles,
 )
-from praxis_ros.settings import Settings, flatten, load_settings
-from praxis_ros.settings.files import NODE_NAME, read_values
-from praxis_ros.settings.warnings import settings_warnings
+from praxis_ros.settings import NODE_NAME, Settings, flatten, load_settings
+from praxis_ros.settings.files import read_values
+from praxis_ros.settings.rules import settings_warnings
 
 # Settings that cannot change what a recording's ticks lead to.
 IMMATERIAL = (
@@ -46,7 +46,7 @@ UNSET = (("task", ""), ("seed", -1))
 
 
 @dataclass(frozen=True)
-class Choices:
+class SettingsOptions:
     """What the user gave besides the bag and the bundle."""
 
     config: Path | None = None
@@ -69,7 +69,7 @@ class Choices:
 
 
 class Feed:
-    def __init__(self, bag: Bag, description: Description, choices: Choices) -> None:
+    def __init__(self, bag: Bag, description: Description, choices: SettingsOptions) -> None:
         self.bag = bag
         self.resolve = resolver(choices.namespace)
         self.recording = Recording(bag) if is_recording(bag) else None

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from praxis_ros.control import Phase, Tick
-from praxis_ros.inputs.gauge import Measure
+from praxis_ros.inputs.margins import Measure
 from praxis_ros.report.limits import use_of
 
 MAX_EPISODES = 300

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from praxis_ros.control import Tick
-from praxis_ros.inputs.gauge import Measure
+from praxis_ros.inputs.margins import Measure
 from praxis_ros.settings import Settings
 
 
@@ -50,8 +50,8 @@ def key_of(measure: Measure) -> str:
 
 def use_of(measure: Measure) -> float:
     """How much of its room a value takes: 0 at rest or mid-range, 1 at the limit."""
-    if measure.room > 0:
-        return max(1 - measure.margin / measure.room, 0.0)
+    if measure.full_margin > 0:
+        return max(1 - measure.margin / measure.full_margin, 0.0)
     return 1 - measure.margin if measure.exceeded else 0.0
 
 

@@ -50,7 +50,7 @@ def _limit_row(worst: Worst) -> list[str | Cell | Bar]:
     mood = "bad" if measure.exceeded else ""
     subject = "" if measure.subject in ("", "arm") else f" · {measure.subject}"
     over = f"over at {worst.ticks_over:,} tick{'s' * (worst.ticks_over != 1)}"
-    moved = measure.exceeded or abs(measure.value) >= 5e-4 or measure.room != measure.limit
+    moved = measure.exceeded or abs(measure.value) >= 5e-4 or measure.full_margin != measure.limit
     return [
         Cell(label_of(measure), measure.name + subject, mood),
         Cell(amount(measure, measure.value), mood=mood),

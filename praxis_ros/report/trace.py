@@ -13,7 +13,7 @@ from praxis_ros.control.clock import SteadyClock
 from praxis_ros.control.input_guard import InputGuard
 from praxis_ros.errors import PraxisError
 from praxis_ros.inputs import SECOND, Frame, Values
-from praxis_ros.inputs.gauge import Measure
+from praxis_ros.inputs.margins import Measure
 from praxis_ros.policy.canvas import Canvas
 from praxis_ros.recording.journal import Entry
 from praxis_ros.recording.writer import Chains

@@ -12,7 +12,7 @@ from praxis_ros.inputs import SECOND
 from praxis_ros.outputs import GoalGate
 from praxis_ros.outputs.messages import ArmMessages
 from praxis_ros.ros.interfaces import interface
-from praxis_ros.settings.declaration import Arm, Command
+from praxis_ros.settings.declaration import ArmSettings, Command
 
 GRIPPER_ACTIONS = {
     "action": "control_msgs/action/GripperCommand",
@@ -21,7 +21,7 @@ GRIPPER_ACTIONS = {
 SERVO_SERVICE = "moveit_msgs/srv/ServoCommandType"
 
 
-def check_installed(arm: Arm) -> None:
+def check_installed(arm: ArmSettings) -> None:
     if arm.gripper.type in GRIPPER_ACTIONS:
         interface(GRIPPER_ACTIONS[arm.gripper.type])
     if arm.command.servo_service:

@@ -4,7 +4,7 @@ from praxis_ros.control import Cause, Phase, Tick
 from praxis_ros.inputs import Values
 from praxis_ros.ros.log import Log
 from praxis_ros.ros.session import Session
-from praxis_ros.settings.warnings import settings_warnings
+from praxis_ros.settings.rules import settings_warnings
 
 MOTION_CAUSES = (Cause.SPEED, Cause.WORKSPACE, Cause.NOT_FOLLOWING)
 

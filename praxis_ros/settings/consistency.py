@@ -4,7 +4,13 @@ from collections.abc import Iterator
 
 from praxis_ros import rigs
 from praxis_ros.errors import PraxisError
-from praxis_ros.settings.declaration import JOINT_COMMANDS, POSE_COMMANDS, Arm, Camera, Settings
+from praxis_ros.settings.declaration import (
+    JOINT_COMMANDS,
+    POSE_COMMANDS,
+    ArmSettings,
+    Camera,
+    Settings,
+)
 
 
 def check_consistency(settings: Settings) -> None:
@@ -46,7 +52,7 @@ def _camera_problems(group: str, camera: Camera) -> Iterator[str]:
         )
 
 
-def _arm_problems(group: str, arm: Arm) -> Iterator[str]:
+def _arm_problems(group: str, arm: ArmSettings) -> Iterator[str]:
     names = (*arm.joints, arm.gripper.joint)
     if len(set(names)) < len(names) or "" in names:
         yield f"{group}.joints and {group}.gripper.joint must be different, non-empty names"
@@ -64,7 +70,7 @@ def _arm_problems(group: str, arm: Arm) -> Iterator[str]:
         yield f"{group}.pose.urdf is given but not used; set {group}.pose.source to urdf"
 
 
-def _cartesian_problems(group: str, arm: Arm) -> Iterator[str]:
+def _cartesian_problems(group: str, arm: ArmSettings) -> Iterator[str]:
     if arm.command.type not in POSE_COMMANDS:
         yield f"this rig's actions are poses: {group}.command.type must be pose or twist"
     if arm.pose.source == "none":
@@ -82,7 +88,7 @@ def _cartesian_problems(group: str, arm: Arm) -> Iterator[str]:
         yield f"this rig's targets are poses, so {group}.joint_min and joint_max cannot apply"
 
 
-def _joint_space_problems(group: str, arm: Arm, layout: rigs.Arm) -> Iterator[str]:
+def _joint_space_problems(group: str, arm: ArmSettings, layout: rigs.Arm) -> Iterator[str]:
     assert layout.joints is not None
     count = layout.joints.stop - layout.joints.start
     if len(arm.joints) != count:
@@ -91,7 +97,10 @@ def _joint_space_problems(group: str, arm: Arm, layout: rigs.Arm) -> Iterator[st
         yield f"{group}.command.type must be {' or '.join(JOINT_COMMANDS)} on this rig"
     if arm.pose.source not in ("urdf", "description", "none"):
         yield f"{group}.pose.source must be urdf, description or none on this rig"
-    if (arm.workspace_min, arm.workspace_max) != (Arm.workspace_min, Arm.workspace_max):
+    if (arm.workspace_min, arm.workspace_max) != (
+        ArmSettings.workspace_min,
+        ArmSettings.workspace_max,
+    ):
         yield f"this rig's targets are joints: limit them with {group}.joint_min and joint_max"
     if arm.joint_min or arm.joint_max or arm.pose.source == "none":
         if not len(arm.joint_min) == len(arm.joint_max) == count:

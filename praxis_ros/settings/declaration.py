@@ -32,7 +32,7 @@ def setting(default: Any, description: str, **rule: Any) -> Any:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Schedule:
+class ScheduleSettings:
     mode: str = setting(
         "synchronous",
         "`synchronous` waits for each chunk, as the policy was evaluated. `overlap` computes "
@@ -229,7 +229,7 @@ class Gripper:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Arm:
+class ArmSettings:
     joints: tuple[str, ...] = setting(
         tuple(f"fr3_joint{number}" for number in range(1, 8)),
         "The arm's joints from base to tool, without the gripper. Joint commands use this order.",
@@ -303,8 +303,8 @@ class Settings:
     )
     record_limit_mb: int = setting(2048, "Most that the recording may take.", limits=(1, 10**7))
     output: str = setting("", "A folder for `summary.json` and `actions.csv`.", is_path=True)
-    schedule: Schedule
+    schedule: ScheduleSettings
     guard: Guard
     cameras: dict[str, Camera]  # by view: `cameras.<view>.topic`
-    arms: dict[str, Arm]  # in the rig's order: `arm.*`, or `left_arm.*` and `right_arm.*`
+    arms: dict[str, ArmSettings]  # in the rig's order: `arm.*`, or `left_arm.*` and `right_arm.*`
     rig: Rig

@@ -14,7 +14,6 @@ from praxis_ros.errors import PraxisError
 from praxis_ros.settings.declaration import Settings
 from praxis_ros.settings.parameters import flatten, make_settings, parameters_for, rig_of, user_path
 from praxis_ros.settings.sections import EVERY_NODE, check_sections, sections_for
-from praxis_ros.settings.sections import NODE_NAME as NODE_NAME
 
 SECTION = "ros__parameters"
 MAX_FILE_BYTES = 256 * 1024

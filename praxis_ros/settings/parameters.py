@@ -15,7 +15,7 @@ import yaml
 from praxis_ros.errors import PraxisError
 from praxis_ros.rigs import Rig, get_rig
 from praxis_ros.settings.consistency import check_consistency
-from praxis_ros.settings.declaration import Arm, Camera, Rule, Settings
+from praxis_ros.settings.declaration import ArmSettings, Camera, Rule, Settings
 from praxis_ros.settings.plausibility import check_plausibility
 
 # Parameters that ROS itself declares on a node.
@@ -153,7 +153,7 @@ def parameters_for(rig: Rig) -> dict[str, Parameter]:
     for view in rig.views:
         found += group_parameters(Camera, f"cameras.{view}.", view=view)
     for group in arm_groups(rig):
-        found += group_parameters(Arm, f"{group}.")
+        found += group_parameters(ArmSettings, f"{group}.")
     return {parameter.name: parameter for parameter in found}
 
 
@@ -198,7 +198,7 @@ def make_settings(values: Mapping[str, object] | None = None) -> Settings:
         parsed,
         rig=rig,
         cameras={view: _build(Camera, f"cameras.{view}.", parsed) for view in rig.views},
-        arms={group: _build(Arm, f"{group}.", parsed) for group in arm_groups(rig)},
+        arms={group: _build(ArmSettings, f"{group}.", parsed) for group in arm_groups(rig)},
     )
     check_consistency(settings)
     check_plausibility(settings)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from praxis_ros.errors import PraxisError
-from praxis_ros.settings.declaration import Arm, Settings
+from praxis_ros.settings.declaration import ArmSettings, Settings
 
 MAX_TOOL_OFFSET = 1.0  # m; a Franka Hand's is 0.1034 and a Robotiq 2F-85's 0.17
 MAX_BASE_OFFSET = 5.0  # m
@@ -20,7 +20,7 @@ def check_plausibility(settings: Settings) -> None:
             raise PraxisError(f"{problem}. If it is right as it is, turn guard.check_config off")
 
 
-def _unit_problems(group: str, arm: Arm) -> Iterator[str]:
+def _unit_problems(group: str, arm: ArmSettings) -> Iterator[str]:
     for name, offset, longest in (
         ("pose.offset", arm.pose.offset, MAX_TOOL_OFFSET),
         ("command.offset", arm.command.offset, MAX_TOOL_OFFSET),
@@ -38,7 +38,7 @@ def _unit_problems(group: str, arm: Arm) -> Iterator[str]:
             yield f"{group}.{name} holds {angle:g} rad, as if in degrees. Give radians"
 
 
-def _frame_problems(group: str, arm: Arm) -> Iterator[str]:
+def _frame_problems(group: str, arm: ArmSettings) -> Iterator[str]:
     frame = arm.base_frame.lstrip("/")
     if arm.pose.source != "franka" or frame == FRANKA_ROOT:
         return

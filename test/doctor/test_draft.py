@@ -9,7 +9,7 @@ from support.bags import FR3_JOINTS, START_NS, write_bag
 from praxis_ros.bags import Bag
 from praxis_ros.doctor.draft import Draft
 from praxis_ros.doctor.scene import BagScene
-from praxis_ros.replay.feed import Choices
+from praxis_ros.replay.feed import SettingsOptions
 from praxis_ros.rigs import get_rig
 
 ARM, FINGER = FR3_JOINTS[:7], FR3_JOINTS[7]
@@ -38,7 +38,7 @@ def draft(tmp_path):
                     yield time, topic, state
 
         scene = BagScene(Bag(write_bag(tmp_path / "bag", messages())), None)
-        made = Draft(scene, get_rig(rig), get_rig(rig).views, Choices())
+        made = Draft(scene, get_rig(rig), get_rig(rig).views, SettingsOptions())
         return made, next(iter(made.settings.arms.values())), " ".join(d.text for d in made.doubts)
 
     return run

@@ -10,7 +10,7 @@ import yaml
 from praxis_ros.errors import PraxisError
 from praxis_ros.settings import dump_settings, flatten, load_settings, make_settings
 from praxis_ros.settings.files import check_params_files, read_values
-from praxis_ros.settings.warnings import settings_warnings
+from praxis_ros.settings.rules import settings_warnings
 
 CONFIG = Path(__file__).parents[2] / "config"
 SO101 = read_values(CONFIG / "so101.yaml")

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from praxis_ros.errors import PraxisError
-from praxis_ros.replay.feed import Choices
+from praxis_ros.replay.feed import SettingsOptions
 from praxis_ros.settings.parameters import is_ros_name
 
 MAX_SECONDS = 86_400
@@ -68,14 +68,14 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def read_choices(arguments: argparse.Namespace) -> Choices:
+def read_choices(arguments: argparse.Namespace) -> SettingsOptions:
     overrides = dict(_parse_assignment(text) for text in arguments.set)
     for name in ("task", "seed"):
         if (value := getattr(arguments, name, None)) is not None:
             overrides[name] = value
     if (namespace := arguments.namespace.strip("/")) and not is_ros_name(f"/{namespace}"):
         raise PraxisError(f"--namespace must be a ROS name such as /left, not {namespace!r}")
-    return Choices(arguments.config, overrides, arguments.namespace)
+    return SettingsOptions(arguments.config, overrides, arguments.namespace)
 
 
 def not_negative(text: str) -> float:

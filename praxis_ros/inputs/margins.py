@@ -1,4 +1,4 @@
-"""Every comparison with a limit goes through a gauge, so a report shows what the guard measured."""
+"""Every comparison with a limit is recorded here, so a report shows what the guard measured."""
 
 import math
 from typing import NamedTuple
@@ -10,7 +10,7 @@ class Measure(NamedTuple):
     limit: float
     subject: str = ""  # the arm, joint or input that was measured
     is_lower: bool = False
-    room: float = 0.0  # the margin at its widest: from zero, or from the middle of a range
+    full_margin: float = 0.0  # the margin at its widest: from zero, or from the middle of a range
 
     @property
     def margin(self) -> float:
@@ -21,7 +21,7 @@ class Measure(NamedTuple):
         return self.margin < 0
 
 
-class Gauge:
+class MarginTracker:
     """Keeps the measure with the least margin for each limit."""
 
     def __init__(self) -> None:
@@ -32,9 +32,9 @@ class Gauge:
         return value > limit
 
     def outside(self, names: tuple[str, str], value: float, low: float, high: float) -> bool:
-        room = (high - low) / 2 if math.isfinite(high - low) else 0.0
-        self.keep(Measure(names[0], value, low, "", True, room))
-        self.keep(Measure(names[1], value, high, "", False, room))
+        full_margin = (high - low) / 2 if math.isfinite(high - low) else 0.0
+        self.keep(Measure(names[0], value, low, "", True, full_margin))
+        self.keep(Measure(names[1], value, high, "", False, full_margin))
         return value < low or value > high
 
     def keep(self, measure: Measure) -> None:

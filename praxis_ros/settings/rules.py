@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from praxis_ros.errors import PraxisError
 from praxis_ros.rigs import kinematics
-from praxis_ros.settings.declaration import NO_OFFSET, Arm, Guard, Settings
+from praxis_ros.settings.declaration import NO_OFFSET, ArmSettings, Guard, Settings
 from praxis_ros.settings.plausibility import FRANKA_ROOT, FULL_TURN
 
 MAX_REACH = 3.0  # m; an FR3 reaches 0.86
@@ -61,7 +61,7 @@ def _loose_limits(guard: Guard) -> Iterator[str]:
             )
 
 
-def _cartesian(group: str, arm: Arm) -> Iterator[str]:
+def _cartesian(group: str, arm: ArmSettings) -> Iterator[str]:
     if (reach := max(map(abs, arm.workspace_min + arm.workspace_max))) > MAX_REACH:
         yield (
             f"the {group}'s workspace reaches {reach:g} m from its base, as if in centimetres or "
@@ -85,14 +85,16 @@ def _cartesian(group: str, arm: Arm) -> Iterator[str]:
         )
 
 
-def _urdf_limits(arm: Arm) -> NDArray[np.float64] | None:
+def _urdf_limits(arm: ArmSettings) -> NDArray[np.float64] | None:
     if arm.pose.source == "urdf":
         with suppress(PraxisError):  # the inputs report it
             return np.array(kinematics.read_urdf(arm.pose.urdf).limits(arm.joints)[:2])
     return None
 
 
-def _unlimited_joints(group: str, arm: Arm, urdf: NDArray[np.float64] | None) -> Iterator[str]:
+def _unlimited_joints(
+    group: str, arm: ArmSettings, urdf: NDArray[np.float64] | None
+) -> Iterator[str]:
     if urdf is None and arm.pose.source != "none":
         return
     low, high = np.full((2, len(arm.joints)), [[-np.inf], [np.inf]]) if urdf is None else urdf
@@ -106,7 +108,7 @@ def _unlimited_joints(group: str, arm: Arm, urdf: NDArray[np.float64] | None) ->
         )
 
 
-def _gripper(group: str, arm: Arm) -> Iterator[str]:
+def _gripper(group: str, arm: ArmSettings) -> Iterator[str]:
     gripper = arm.gripper
     if (ends := known_travel(gripper.joint)) is None:
         return

@@ -156,7 +156,7 @@ class Inputs:
             stop,
             tuple(problems[1:]),
             tuple(doubts),
-            sum((arm.gauge.take() for arm in self.arms), self.stops.gauge.take()),
+            sum((arm.margins.take() for arm in self.arms), self.stops.margins.take()),
         )
 
     def follow(self, settings: Settings) -> None:
