@@ -5,24 +5,21 @@ tick nor a chunk ever waits for the interpreter's lock behind it.
 """
 
 import os
-import subprocess
-import sys
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
-from pathlib import Path
+from functools import cached_property, partial
 from typing import Any
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from praxis_ros.bundle.folder import Bundle
-from praxis_ros.bundle.manifest import FreeText, Manifest
+from praxis_ros.bundle.manifest import FreeText
 from praxis_ros.bundle.reading import load_tensors, read_file, stream_file
 from praxis_ros.bundle.weights import parse_head, views_of
 from praxis_ros.errors import PraxisError, needs_extra
+from praxis_ros.jobs import Job, JobTimedOut
 
 TOLERANCE = 0.01  # against float32 transformers, relative; rounding rows to bfloat16 takes 0.002
 MAX_CHARACTERS = 4096  # keeps the tokenizer within a tick
@@ -31,8 +28,6 @@ NICENESS = 10
 READ_AHEAD = 6  # layers being read and hashed while one is computed
 OVERREAD = 64  # floats past an input's end that XNNPACK's vector loads may touch
 PIECE = 1 << 20  # values that one thread widens at a time
-
-type Job = tuple[str, Manifest, list[int]]  # the bundle's folder, and a sentence's tokens
 
 
 class TextEncoder:
@@ -69,26 +64,18 @@ class TextEncoder:
 
     def encode(self, tokens: list[int]) -> bytes:
         """The rows of a task's `text` tensor that are not padding."""
-        job: Job = (str(self._bundle.path), self._bundle.manifest, tokens)
+        job = Job(
+            "the text encoder",
+            _encode,
+            {"bundle": self._bundle, "tokens": tokens},
+            timeout_s=MAX_SECONDS,
+            initializer=partial(os.nice, NICENESS),
+            capture_output=True,
+        )
         try:
-            done = subprocess.run(
-                [sys.executable, "-m", __name__],
-                input=msgspec.json.encode(job),
-                capture_output=True,
-                timeout=MAX_SECONDS,
-                process_group=0,
-            )
-        except subprocess.TimeoutExpired:
-            raise PraxisError(
-                f"the text encoder took over {MAX_SECONDS} s. Use `praxis add-task` instead."
-            ) from None
-        if done.returncode:
-            said = done.stderr.decode(errors="replace").strip().splitlines()
-            raise PraxisError(
-                f"the text encoder failed (exit status {done.returncode}): "
-                + (said[-1] if said else "it may have run out of memory.")
-            )
-        return done.stdout
+            return b"".join(job.run())
+        except JobTimedOut as error:
+            raise PraxisError(f"{error} Use `praxis add-task` instead.") from None
 
     def check(self) -> float:
         """The relative difference from float32 transformers, on the bundle's first task."""
@@ -137,7 +124,7 @@ def run(bundle: Bundle, tokens: list[int]) -> NDArray[Any]:
             states = np.asarray(methods[step.program_file].execute(inputs)[0])
     rows = states[-len(tokens) :]  # the last step has turned them round
     if not np.isfinite(rows).all():
-        raise PraxisError("it gave NaN or infinity. Export the bundle again.")
+        raise PraxisError("the text encoder gave NaN or infinity. Export the bundle again.")
     return rows.astype(load_tensors(bundle, bundle.task().file)["text"].dtype)
 
 
@@ -192,16 +179,5 @@ def _widen(
     return wide
 
 
-def main() -> None:
-    os.nice(NICENESS)
-    folder, manifest, tokens = msgspec.json.decode(sys.stdin.buffer.read(), type=Job)
-    with os.fdopen(os.dup(1), "wb") as result:
-        os.dup2(2, 1)  # what a library prints must not become part of the result
-        try:
-            result.write(run(Bundle(Path(folder), manifest, ""), tokens).tobytes())
-        except PraxisError as error:
-            sys.exit(str(error))
-
-
-if __name__ == "__main__":
-    main()
+def _encode(bundle: Bundle, tokens: list[int]) -> Iterator[bytes]:
+    yield run(bundle, tokens).tobytes()

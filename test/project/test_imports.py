@@ -10,6 +10,7 @@ ROOT = Path(__file__).parents[2]
 # A part imports only parts of an earlier layer.
 LAYERS = [
     {"errors"},
+    {"jobs", "machine"},
     {"rigs", "bundle"},
     {"runtime", "settings"},
     {"policy"},
