@@ -8,8 +8,16 @@ class PraxisError(Exception):
     """A mistake in a user's input or set-up.
 
     The message names the cause and the fix. The command line prints it without a traceback and
-    exits with status 2.
+    exits with status 2. Give `fix` separately where a caller, such as the doctor, shows it apart.
     """
+
+    def __init__(self, message: str, fix: str = "") -> None:
+        super().__init__(with_fix(message, fix))
+        self.message, self.fix = message, fix
+
+
+def with_fix(message: str, fix: str) -> str:
+    return f"{message}. {fix}" if fix else message
 
 
 @contextmanager

@@ -5,7 +5,9 @@ from enum import StrEnum
 from typing import Any
 
 from praxis_ros.control.inference import Request, Result
+from praxis_ros.errors import with_fix
 from praxis_ros.inputs import Reading, Values
+from praxis_ros.inputs.faults import InputFault
 from praxis_ros.inputs.margins import Measure
 
 
@@ -56,13 +58,24 @@ class Cause(StrEnum):
 @dataclass(frozen=True, slots=True)
 class Stop:
     cause: Cause
-    message: str
-    source: str = ""  # the topic at fault, resolved
-    setting: str = ""  # the parameter whose limit was exceeded, by its dotted name
+    message: str  # what is wrong. For people only: code reads the other fields
+    sources: tuple[str, ...] = ()  # the input topics at fault, resolved
+    setting: str = ""  # the parameter that holds the limit or turns the check off
     fix: str = ""  # what the user can do about it
 
+    @classmethod
+    def of(cls, cause: Cause, fault: InputFault | str) -> "Stop":
+        if isinstance(fault, str):
+            return cls(cause, fault)
+        return cls(cause, fault.message, fault.sources, fault.setting, fault.fix)
+
+    @property
+    def text(self) -> str:
+        """What to show a person, where the cause is shown separately."""
+        return with_fix(self.message, self.fix)
+
     def __str__(self) -> str:
-        return f"{self.cause}: {self.message}"
+        return f"{self.cause}: {self.text}"
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""The half of the guard that watches one arm's targets, and whether the arm follows them."""
+"""The guard's checks on one arm's targets, and on whether the arm follows them."""
 
 import math
 from collections import deque
@@ -14,14 +14,14 @@ from praxis_ros.inputs.margins import MarginTracker
 from praxis_ros.rigs import Arm, pose
 from praxis_ros.settings import Settings
 
-# An arm at rest may report identical values. Once its target has moved this far, it may not.
+# Identical measurements count as frozen only once the target has moved this far.
 FROZEN_DISTANCE = 0.02  # m
 FROZEN_ANGLE = 0.15  # rad
 REST_SLACK = 0.005  # rad; three steps of an SO-101's encoder
 ROUNDING = 1e-6  # actions are float32
 
 
-class Place(NamedTuple):
+class ArmPosition(NamedTuple):
     """One arm's part of a row, ready to be compared."""
 
     values: list[float]  # x y z roll pitch yaw, or joints
@@ -29,7 +29,7 @@ class Place(NamedTuple):
 
 
 class MotionGuard:
-    """Lives for one episode. It measures against every limit, and gives the first stop."""
+    """Lives for one episode. It records the margin to every limit, and returns the first stop."""
 
     def __init__(
         self, settings: Settings, group: str, layout: Arm, margins: MarginTracker | None = None
@@ -38,10 +38,10 @@ class MotionGuard:
         self._limits, self._arm = settings.guard, settings.arms[group]
         self._group, self._layout = group, layout
         self._to_base = np.linalg.inv(pose.pose_to_transform(self._arm.base_offset))[:3]
-        self._measured = Place([], None)
+        self._measured = ArmPosition([], None)
         self._start: list[float] = []  # the first measured values
-        self._target: Place | None = None  # the last one that passed
-        self._target_at_change: Place | None = None  # when the measured values last changed
+        self._target: ArmPosition | None = None  # the last one that passed
+        self._target_at_change: ArmPosition | None = None  # when the measured values last changed
         self._frozen_since: int | None = None
         self._behind_since: int | None = None
         self._gaps: deque[tuple[int, float, float]] = deque()  # ns, m, rad; over `following_time`
@@ -51,7 +51,7 @@ class MotionGuard:
         self._target = None
 
     def measure(self, state: Values) -> None:
-        measured = place_of(self._layout, state)
+        measured = position_of(self._layout, state)
         if measured.values != self._measured.values:
             self._target_at_change, self._frozen_since = self._target, None
         self._measured, self._start = measured, self._start or measured.values
@@ -62,7 +62,7 @@ class MotionGuard:
         return first([self.frozen_state(now, self._target), self.not_following(now, self._target)])
 
     def check_target(self, row: Values, reading: Reading) -> Stop | None:
-        target = place_of(self._layout, row)
+        target = position_of(self._layout, row)
         stops = [
             self.workspace(target),
             self.joint_limits(target, reading),
@@ -72,22 +72,30 @@ class MotionGuard:
         self._target = target
         return first(stops)
 
-    def workspace(self, target: Place) -> Stop | None:
+    def check_position(self, reading: Reading) -> Stop | None:
+        """Whether the arm itself is outside the limits that its targets must keep."""
+        measured = self._measured
+        return self.workspace(measured, "the arm's") or self.joint_limits(measured, reading, "")
+
+    def workspace(self, target: ArmPosition, subject: str = "the target's") -> Stop | None:
         if target.rotation is None:
             return None
         position = (self._to_base @ (*target.values[:3], 1.0)).tolist()
         box = zip("xyz", position, self._arm.workspace_min, self._arm.workspace_max, strict=True)
         stop = None
         for axis, value, low, high in box:
-            if self._margins.outside(self._ends("workspace", axis), value, low, high):
+            if self._margins.outside(self._limit_names("workspace", axis), value, low, high):
                 stop = stop or Stop(
                     Cause.WORKSPACE,
-                    f"the target's {axis} is {value:.3f} m, outside {low:g} to {high:g} "
+                    f"{subject} {axis} is {value:.3f} m, outside {low:g} to {high:g} "
                     f"({self._group}.workspace_min and workspace_max)",
+                    setting=f"{self._group}.workspace_{'min' if value < low else 'max'}",
                 )
         return stop
 
-    def joint_limits(self, target: Place, reading: Reading) -> Stop | None:
+    def joint_limits(
+        self, target: ArmPosition, reading: Reading, prefix: str = "the target for "
+    ) -> Stop | None:
         if target.rotation is not None:
             return None
         ranges = [(self._arm.joint_min, self._arm.joint_max)] if self._arm.joint_min else []
@@ -101,10 +109,11 @@ class MotionGuard:
                 allowed = low, high
                 if (value < low or value > high) and self._leaves_rest(joint, value, low, high):
                     allowed = min(low, value), max(high, value)  # no margin, and no fault
-                if self._margins.outside(self._ends("joint", name), value, *allowed):
+                if self._margins.outside(self._limit_names("joint", name), value, *allowed):
                     stop = stop or Stop(
                         Cause.JOINT_LIMIT,
-                        f"the target for {name} is {value:.3f} rad, outside {low:g} to {high:g}",
+                        f"{prefix}{name} is {value:.3f} rad, outside {low:g} to {high:g}",
+                        setting=f"{self._group}.joint_{'min' if value < low else 'max'}",
                     )
         return stop
 
@@ -118,7 +127,7 @@ class MotionGuard:
             return low - margin <= start < low and now < low and target >= start - REST_SLACK
         return high < start <= high + margin and now > high and target <= start + REST_SLACK
 
-    def _ends(self, setting: str, part: str) -> tuple[str, str]:
+    def _limit_names(self, setting: str, part: str) -> tuple[str, str]:
         return f"{self._group}.{setting}_min.{part}", f"{self._group}.{setting}_max.{part}"
 
     def gripper_range(self, closure: float) -> Stop | None:
@@ -127,7 +136,7 @@ class MotionGuard:
             return Stop(Cause.JOINT_LIMIT, f"the gripper's target is {closure:.3f}, outside 0 to 1")
         return None
 
-    def speed(self, target: Place) -> Stop | None:
+    def speed(self, target: ArmPosition) -> Stop | None:
         distance, angle = separation(self._target or self._measured, target)
         steps = [(distance, "max_speed", "m"), (angle, "max_turn_speed", "rad")]
         stop = None
@@ -140,10 +149,11 @@ class MotionGuard:
                     Cause.SPEED,
                     f"the {self._group} target would step {step:.3f} {unit} in a tick, which is "
                     f"{step * RATE_HZ:.2f} {unit}/s (guard.{name} is {limit:g})",
+                    setting=f"guard.{name}",
                 )
         return stop
 
-    def not_following(self, now: int, target: Place) -> Stop | None:
+    def not_following(self, now: int, target: ArmPosition) -> Stop | None:
         distance, angle = separation(self._measured, target)
         limits = self._limits
         self._measure_lasting_gap(now, distance, angle, has_pose=target.rotation is not None)
@@ -151,21 +161,17 @@ class MotionGuard:
             self._behind_since, behind = None, 0.0
         else:
             self._behind_since = now if self._behind_since is None else self._behind_since
-            behind = math.nextafter(
-                (now - self._behind_since) / SECOND, math.inf
-            )  # reaching it stops
-        if not self._margins.above(
-            "guard.following_time", behind, limits.following_time, self._group
-        ):
+            # Rounded up, so that reaching the limit stops the arm.
+            behind = math.nextafter((now - self._behind_since) / SECOND, math.inf)
+        setting = "guard.following_time"
+        if not self._margins.above(setting, behind, limits.following_time, self._group):
             return None
         gap = (
             f"{angle:.2f} rad" if target.rotation is None else f"{distance:.3f} m, {angle:.2f} rad"
         )
-        return Stop(
-            Cause.NOT_FOLLOWING,
-            f"the {self._group} stays {gap} from its target. Is it blocked, or is its controller "
-            f"not listening on {self._arm.command.topic}?",
-        )
+        text = f"the {self._group} stays {gap} from its target"
+        fix = f"Is it blocked, or is its controller not listening on {self._arm.command.topic}?"
+        return Stop(Cause.NOT_FOLLOWING, text, setting=setting, fix=fix)
 
     def _measure_lasting_gap(self, now: int, distance: float, angle: float, has_pose: bool) -> None:
         """Only a gap that lasts for `following_time` counts against its limit."""
@@ -179,7 +185,7 @@ class MotionGuard:
             for name, gap in lasting[: 1 + has_pose]:
                 self._margins.above(f"guard.{name}", gap, getattr(limits, name), self._group)
 
-    def frozen_state(self, now: int, target: Place) -> Stop | None:
+    def frozen_state(self, now: int, target: ArmPosition) -> Stop | None:
         if self._target_at_change is None:
             self._target_at_change = target
         if not self._limits.check_frozen or target is self._target_at_change:
@@ -188,15 +194,12 @@ class MotionGuard:
         if self._frozen_since is None and (distance > FROZEN_DISTANCE or angle > FROZEN_ANGLE):
             self._frozen_since = now
         still = 0.0 if self._frozen_since is None else (now - self._frozen_since) / SECOND
-        if not self._margins.above(
-            "guard.frozen_time", still, self._limits.frozen_time, self._group
-        ):
+        setting = "guard.frozen_time"
+        if not self._margins.above(setting, still, self._limits.frozen_time, self._group):
             return None
-        return Stop(
-            Cause.FROZEN_INPUT,
-            f"the {self._group} has reported identical values for {still:.1f} s while its target "
-            "moved. Check its driver, and that its controller is active",
-        )
+        text = f"the {self._group} has reported identical values for {still:.1f} s"
+        fix = "Check its driver, and that its controller is active"
+        return Stop(Cause.FROZEN_INPUT, f"{text} while its target moved", setting=setting, fix=fix)
 
 
 def first(stops: list[Stop | None]) -> Stop | None:
@@ -209,19 +212,19 @@ def joints_outside_limits(settings: Settings, reading: Reading) -> Iterator[Stop
         if layout.joints is not None and reading.state is not None:
             guard = MotionGuard(settings, group, layout)
             guard.measure(reading.state)
-            if stop := guard.joint_limits(place_of(layout, reading.state), reading):
-                text = stop.message.removeprefix("the target for ")
-                yield Stop(stop.cause, f"{text}. Move it inside, or raise guard.joint_margin")
+            if stop := guard.check_position(reading):
+                fix = "Move it inside, or raise guard.joint_margin"
+                yield Stop(stop.cause, stop.message, setting="guard.joint_margin", fix=fix)
 
 
-def place_of(layout: Arm, row: Values) -> Place:
+def position_of(layout: Arm, row: Values) -> ArmPosition:
     if layout.pose is None:
-        return Place(row[layout.joints].tolist(), None)
+        return ArmPosition(row[layout.joints].tolist(), None)
     values = row[layout.pose]
-    return Place(values.tolist(), pose.rpy_to_matrix(values[3:]))
+    return ArmPosition(values.tolist(), pose.rpy_to_matrix(values[3:]))
 
 
-def separation(one: Place, other: Place) -> tuple[float, float]:
+def separation(one: ArmPosition, other: ArmPosition) -> tuple[float, float]:
     """Metres and radians between two poses; for joints, 0 and the largest difference."""
     if one.rotation is None or other.rotation is None:
         return 0.0, max(abs(a - b) for a, b in zip(one.values, other.values, strict=True))

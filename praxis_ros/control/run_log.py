@@ -57,7 +57,7 @@ class Statistics:
             cause = str(tick.stop.cause)
             self.stop_counts[cause] += 1
             if len(self._stops) < MAX_LISTED_STOPS:
-                entry = {"time": tick.time / SECOND, "cause": cause, "message": tick.stop.message}
+                entry = {"time": tick.time / SECOND, "cause": cause, "message": tick.stop.text}
                 self._stops.append(entry | {"elapsed_s": round((now - self._start) / SECOND, 3)})
 
     def lateness_ms(self, quantile: float) -> float:

@@ -1,4 +1,4 @@
-"""Tells an arm that obeys very fast, as a simulator's may, from a state that jumps."""
+"""Drops jump faults that our own commands caused. A simulated arm can follow them instantly."""
 
 import dataclasses
 import itertools
@@ -6,16 +6,16 @@ from collections import deque
 
 import numpy as np
 
-from praxis_ros.control.motion_guard import place_of, separation
+from praxis_ros.control.motion_guard import position_of, separation
 from praxis_ros.inputs import SECOND, Reading, Values
 from praxis_ros.inputs.duplicate_publishers import WINDOW
-from praxis_ros.inputs.joints import RIVAL_CLOSURE
-from praxis_ros.inputs.reading import Check, Doubt
+from praxis_ros.inputs.faults import InputCheck, InputFault
+from praxis_ros.inputs.joints import DUPLICATE_CLOSURE
 from praxis_ros.settings import Settings
 
-OBEYED_WITHIN = SECOND // 2
-METRES_A_RADIAN = 0.3
-TOWARDS = 0.8  # of a step must bring the arm nearer to the target
+MAX_RESPONSE_TIME = SECOND // 2
+METRES_PER_RADIAN = 0.3  # to add an angle to a distance
+TOWARDS_TARGET = 0.8  # the fraction of a step that must bring the arm nearer to a target
 
 
 class SentTargets:
@@ -28,33 +28,33 @@ class SentTargets:
         self._sent.append((now, row))
 
     def drop_explained_faults(self, now: int, reading: Reading) -> Reading:
-        """The reading without the doubts that our own targets explain. Call it at every tick."""
+        """The reading without the faults that our own targets explain. Call it at every tick."""
         state = reading.state
         is_new = not self._states or state is not self._states[-1]
         if state is not None and is_new and np.isfinite(state).all():
             self._states.append(state)
         if not reading.doubts:
             return reading
-        doubts = tuple(doubt for doubt in reading.doubts if not self._explains(now, doubt))
-        return dataclasses.replace(reading, doubts=doubts)
+        faults = tuple(fault for fault in reading.doubts if not self._explains(now, fault))
+        return dataclasses.replace(reading, doubts=faults)
 
-    def _explains(self, now: int, doubt: Doubt) -> bool:
-        if doubt.check is Check.GRIPPER_RIVALS:
-            column = self._layouts[doubt.source].gripper
-            closures = [row[column] for row in self._since(now, 2 * WINDOW + OBEYED_WITHIN)]
-            return sum(abs(a - b) > RIVAL_CLOSURE for a, b in itertools.pairwise(closures)) > 2
-        if doubt.check is not Check.JUMP or len(self._states) < 2:
+    def _explains(self, now: int, fault: InputFault) -> bool:
+        if fault.check is InputCheck.DUPLICATE_GRIPPER_PUBLISHER:
+            column = self._layouts[fault.group].gripper
+            closures = [row[column] for row in self._since(now, 2 * WINDOW + MAX_RESPONSE_TIME)]
+            return sum(abs(a - b) > DUPLICATE_CLOSURE for a, b in itertools.pairwise(closures)) > 2
+        if fault.check is not InputCheck.JUMP or len(self._states) < 2:
             return False
-        layout = self._layouts[doubt.source]
+        layout = self._layouts[fault.group]
 
         def length(one: Values, other: Values) -> float:
-            distance, angle = separation(place_of(layout, one), place_of(layout, other))
-            return distance + METRES_A_RADIAN * angle
+            distance, angle = separation(position_of(layout, one), position_of(layout, other))
+            return distance + METRES_PER_RADIAN * angle
 
         before, after = self._states
         return any(
-            length(before, row) - length(after, row) > TOWARDS * length(before, after)
-            for row in self._since(now, OBEYED_WITHIN)
+            length(before, row) - length(after, row) > TOWARDS_TARGET * length(before, after)
+            for row in self._since(now, MAX_RESPONSE_TIME)
         )
 
     def _since(self, now: int, span: int) -> list[Values]:

@@ -30,19 +30,18 @@ def check_arms(settings: Settings, watch: Watch) -> Iterator[Finding]:
             continue
         guard = MotionGuard(settings, group, layout)
         guard.measure(watch.state)
-        if stop := guard.check_target(watch.state, watch.last):
-            text = stop.message.replace("the target's", "the arm's").replace("the target for ", "")
+        if stop := guard.check_position(watch.last):
             fix = (
                 "Check base_frame, tool_frame and the offsets; if they are right, widen the limits"
             )
-            yield error("frames", f"{group} starts outside its limits: {text}", fix)
+            yield error("frames", f"{group} starts outside its limits: {stop.message}", fix)
         elif layout.pose is not None:
             place = ", ".join(f"{value:.3f}" for value in watch.state[layout.pose][:3])
             turn = ", ".join(f"{value:.0f}" for value in np.degrees(watch.state[layout.pose][3:]))
             frames = f"from {arm.base_frame} to {arm.tool_frame} by {arm.pose.source}"
             yield ok("frames", f"{group}: the flange is at {place} m, turned {turn}°; {frames}")
     for stream in watch.last.streams if watch.last else ():
-        if stream.stamp is None and stream.name.startswith("TF from") and "/tf" in watch.traffic:
+        if stream.stamp is None and stream.topics == ("/tf",) and "/tf" in watch.traffic:
             fix = "Set the arm's base_frame and tool_frame to frames of one tree"
             yield error("frames", f"there is no {stream.name}", fix)
 

@@ -1,10 +1,9 @@
 """Checks on topics: types, QoS, rates and stamps, and who listens to the commands."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping
 
 from praxis_ros.control import RATE_HZ, Cause
-from praxis_ros.doctor.findings import Finding, error, from_message, ok, warning
+from praxis_ros.doctor.findings import Finding, error, ok, warning
 from praxis_ros.doctor.scene import Scene
 from praxis_ros.doctor.watch import Watch
 from praxis_ros.inputs import OTHER_CLOCK, SECOND, Kind
@@ -101,15 +100,17 @@ def check_camera_stamps(
 def check_faults(scene: Scene, watch: Watch) -> Iterator[Finding]:
     """What would have stopped the arm."""
     for fault in watch.faults.values():
-        cause = fault.stop.cause
-        fix = FIXES.get(cause, "Check the driver that publishes it")
-        found = from_message(SUBJECTS.get(cause, "inputs"), fault.stop.message, fix)
-        if cause is Cause.OTHER_CLOCK and not scene.is_live:
-            switch = re.search(r"cameras\.\w+\.use_stamps", fault.stop.message)
-            alone = f" ({switch[0]} for this camera alone)" if switch else ""
-            found = found._replace(fix=OTHER_CLOCK_FIX + alone)
+        stop = fault.stop
+        fix = stop.fix or FIXES.get(stop.cause, "Check the driver that publishes it")
+        if stop.cause is Cause.OTHER_CLOCK and not scene.is_live:
+            is_camera = stop.setting != "guard.use_stamps"
+            fix = OTHER_CLOCK_FIX + (
+                f" ({stop.setting} for this camera alone)" if is_camera else ""
+            )
         share = f"{fault.ticks} of {watch.ticks} ticks, first at {fault.seconds:.1f} s"
-        yield found._replace(text=f"{found.text} ({share})")
+        yield error(
+            SUBJECTS.get(stop.cause, "inputs"), f"{stop.message} ({share})", fix.rstrip(".")
+        )
 
 
 def check_commands(

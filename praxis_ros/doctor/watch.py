@@ -1,6 +1,6 @@
 """Passes a scene's messages through the node's own inputs and guard, and keeps what they show."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,7 +85,7 @@ class Watch:
         self.traffic: dict[str, Traffic] = {}
         self.joints = JointRanges()
         self.unused_joints = JointRanges()  # of topics that the config does not name
-        self.faults: dict[tuple[str, Cause], Fault] = {}  # by stream and cause
+        self.faults: dict[tuple[Hashable, Cause], Fault] = {}
         self.frames: dict[str, Frame] = {}
         self.state: Values | None = None  # the first one
         self.last: Reading | None = None
@@ -131,23 +131,16 @@ class Watch:
         if self.state is None and reading.state is not None and np.isfinite(reading.state).all():
             self.state = reading.state
         guard = self._guard
-        stops = [
-            ("", check(reading))
-            for check in (guard.stop_topic, guard.unusable, guard.state_not_finite)
-        ]
-        stops += [("", Stop(Cause.BAD_INPUT, problem)) for problem in reading.more_problems]
-        # By the switch that ends the message, so that one check on a topic does not hide another.
-        stops += [
-            (stop.message.partition(" ")[0] + stop.message.rpartition(" ")[2], stop)
-            for stop in guard.implausible(reading)
-        ]
-        for stream in reading.streams:
-            if stream.stamp is not None:
-                stop = guard.other_clock(stream) or guard.stale(now, stream)
-                stops.append((stream.name, stop or guard.frozen_camera(stream)))
-        for name, stop in stops:
-            if stop is None:
-                continue
-            key = (name or stop.message.partition(":")[0], stop.cause)
-            if key in self.faults or len(self.faults) < MAX_FAULTS:
-                self.faults.setdefault(key, Fault(stop, (now - self._start) / SECOND)).ticks += 1
+        stops = [guard.stop_topic(reading), guard.unusable(reading)]
+        stops += [guard.state_not_finite(reading)]
+        stops += [Stop.of(Cause.BAD_INPUT, problem) for problem in reading.more_problems]
+        for stop in filter(None, [*stops, *guard.implausible(reading)]):
+            self._count(now, stop, (stop.sources, stop.setting))
+        for stream in reading.streams:  # by name, since one topic can hold several TF links
+            if stream.stamp is not None and (fault := guard.check_stream(now, stream)):
+                self._count(now, fault, stream.name)
+
+    def _count(self, now: int, stop: Stop, subject: Hashable) -> None:
+        key = (subject, stop.cause)
+        if key in self.faults or len(self.faults) < MAX_FAULTS:
+            self.faults.setdefault(key, Fault(stop, (now - self._start) / SECOND)).ticks += 1

@@ -56,7 +56,7 @@ class Scenario:
         for tick in closed_loop(cell, controller, self.views):
             elapsed, picked = (tick.time - FIRST_TICK) / SECOND, cell.picked
             if tick.stop is not None:
-                cause, detail = str(tick.stop.cause), tick.stop.message
+                cause, detail = str(tick.stop.cause), tick.stop.text
             elif picked is not None:
                 cause = PICKED if picked == wanted else WRONG_CUBE
                 detail = f"the {COLOURS[picked]} cube was picked up"

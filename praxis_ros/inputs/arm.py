@@ -8,10 +8,11 @@ import numpy as np
 
 from praxis_ros import rigs
 from praxis_ros.errors import PraxisError
-from praxis_ros.inputs.duplicate_publishers import rival_message
+from praxis_ros.inputs.duplicate_publishers import duplicate_publisher
+from praxis_ros.inputs.faults import InputCheck, InputError, InputFault, InputSource, on_topic
 from praxis_ros.inputs.joints import JointInput
-from praxis_ros.inputs.plausibility import Plausibility, Sample, franka_chain
-from praxis_ros.inputs.reading import Check, Doubt, Stream, Values
+from praxis_ros.inputs.plausibility import ArmMeasurement, Plausibility, franka_chain
+from praxis_ros.inputs.reading import Stream, Values
 from praxis_ros.inputs.transforms import PoseStream, TransformTree, to_transform
 from praxis_ros.rigs import kinematics, pose
 from praxis_ros.settings.declaration import NO_OFFSET, ArmSettings, Guard
@@ -32,17 +33,20 @@ class ArmInput:
         self.description_topic = resolve(arm.pose.description_topic)
         self._reads_joints = layout.pose is None or arm.pose.source not in ("tf", "topic")
         needed = (*(arm.joints if self._reads_joints or arm.pose.urdf else ()), arm.gripper.joint)
-        self.joints = JointInput(arm, self.joint_topics, needed, guard)
+        self.joints = JointInput(group, arm, self.joint_topics, needed, guard)
         self._use_stamps = guard.use_stamps
         self.pose = PoseStream(guard.use_stamps)
-        joint_source = " and ".join(self.joint_topics)
-        pose_sources = {"tf": f"TF ({arm.tool_frame})", "topic": self.pose_topic}
+        joint_source = InputSource(" and ".join(self.joint_topics), tuple(self.joint_topics))
+        pose_sources = {
+            "tf": InputSource(f"TF ({arm.tool_frame})", (resolve("/tf"),)),
+            "topic": InputSource(self.pose_topic, (self.pose_topic,)),
+        }
         self._source = pose_sources.get(arm.pose.source, joint_source)
         self._checks = Plausibility(group, arm, guard, joint_source)
         self.margins = self._checks.margins
         self.chain: kinematics.Chain | None = None
         self.limits: Values | None = None  # (2, joints), on joint-space rigs with a URDF
-        self._description_error: str | None = None
+        self._description_error: PraxisError | None = None
         self._in_world = pose.pose_to_transform(arm.base_offset)
         self._to_flange = np.linalg.inv(pose.pose_to_transform(arm.pose.offset))
         self._has_offsets = (arm.base_offset, arm.pose.offset) != (NO_OFFSET, NO_OFFSET)
@@ -54,7 +58,7 @@ class ArmInput:
     def follow(self, arm: ArmSettings, guard: Guard) -> None:
         self.settings = arm
         self.joints.follow(guard)
-        self._checks.follow_limits(arm, guard)
+        self._checks.update_limits(arm, guard)
 
     def clear(self) -> None:
         self.joints.clear()
@@ -66,28 +70,34 @@ class ArmInput:
             self._use(kinematics.parse_urdf(message.data))
             self._description_error = None
         except PraxisError as error:
-            self._description_error = f"{self.description_topic}: {error}"
+            self._description_error = error
 
     def _use(self, model: kinematics.RobotModel) -> None:
         arm = self.settings
         chain = model.chain(arm.base_frame, arm.tool_frame)
         if tuple(chain.joint_names) != arm.joints:
-            raise PraxisError(
+            raise InputError(
                 f"the URDF's joints from {arm.base_frame} to {arm.tool_frame} are "
-                f"{', '.join(chain.joint_names)}. Set {self._group}.joints to those, or change "
-                f"{self._group}.base_frame and {self._group}.tool_frame"
+                f"{', '.join(chain.joint_names)}",
+                f"Set {self._group}.joints to those, or change {self._group}.base_frame and "
+                f"{self._group}.tool_frame",
+                setting=f"{self._group}.joints",
             )
         if self._reads_joints:
             self.chain = chain
-        elif self._checks.witness is None:  # a Franka's own chain also knows where its flange is
-            self._checks.witness = lambda joints: chain.transform(joints) @ self._to_flange
+        elif self._checks.flange_from_joints is None:  # else the Franka chain is used
+            self._checks.flange_from_joints = lambda joints: (
+                chain.transform(joints) @ self._to_flange
+            )
         lower, upper, _ = model.limits(arm.joints)
         self._checks.set_range(lower, upper)
         if self.layout.joints is not None:
             self.limits = np.array([lower, upper])
-        else:  # a whole turn changes no pose. To a joint command it is a move like any other
-            endless = [name for name in arm.joints if model.joints[name].kind == "continuous"]
-            self.joints.endless = {name: self.joints.endless.get(name, 0.0) for name in endless}
+        else:  # unwrap on pose rigs only: for a joint command, a full turn is real motion
+            continuous = [name for name in arm.joints if model.joints[name].kind == "continuous"]
+            self.joints.continuous = {
+                name: self.joints.continuous.get(name, 0.0) for name in continuous
+            }
 
     def read(
         self,
@@ -95,16 +105,17 @@ class ArmInput:
         state: Values,
         tree: TransformTree,
         streams: list[Stream],
-        doubts: list[Doubt],
+        faults: list[InputFault],
     ) -> bool:
         """Fill this arm's values in `state`. False if something is missing."""
         arm, gripper = self.settings, self.settings.gripper
         measured = self.joints.read(streams)
         reported = None if self._reads_joints else self._reported_pose(tree, streams)
         if self._description_error is not None:
-            raise PraxisError(self._description_error)
+            raise on_topic(self.description_topic, self._description_error)
         if arm.pose.source == "description" and self.chain is None:
-            streams.append(Stream(self.description_topic, False, None))
+            topic = self.description_topic
+            streams.append(Stream(topic, False, None, topics=(topic,)))
             return False
         if measured is None or (reported is None and not self._reads_joints):
             return False
@@ -115,7 +126,7 @@ class ArmInput:
         closure = (positions[gripper.joint] - gripper.open) / (gripper.closed - gripper.open)
         state[self.layout.gripper] = min(max(0.0, closure), 1.0)
         joints = [positions[name] for name in arm.joints] if self._reads_joints else []
-        found = list(self.joints.doubts(now))
+        found = list(self.joints.faults(now))
         if self.layout.joints is not None:
             state[self.layout.joints], flange = joints, None
         else:
@@ -125,43 +136,46 @@ class ArmInput:
             else:
                 tool, links = reported
                 time = min(link.time for link in links.values())
-                rivals = [name for name, link in links.items() if link.turns.seen(now)]
-                found += [(Check.RIVALS, rival_message(name, "this pose")) for name in rivals]
-                found += self._checks.pose_at_base(tool, self._source)
+                for source, link in links.items():
+                    if link.duplicates.detected(now):
+                        found.append(duplicate_publisher(self._group, source, "this pose"))
+                found += self._checks.zero_position(tool, self._source)
             flange = tool @ self._to_flange if self._has_offsets else tool
             placed = self._in_world @ tool @ self._to_flange if self._has_offsets else tool
             state[self.layout.pose] = pose.transform_to_pose(placed)
-        found += self._doubts(Sample(time, joints, flange), now)
+        found += self._check_plausibility(ArmMeasurement(time, joints, flange), now)
         found += self._checks.gripper_out_of_range(positions[gripper.joint], closure)
-        if any(check is Check.JUMP for check, _ in found):
-            self.joints.forget_motion()
-        doubts += [Doubt(check, self._group, message) for check, message in found]
+        if any(fault.check is InputCheck.JUMP for fault in found):
+            self.joints.reset_comparisons()
+        faults += found
         return True
 
-    def _doubts(self, sample: Sample, now: int) -> Iterator[tuple[Check, str]]:
+    def _check_plausibility(self, sample: ArmMeasurement, now: int) -> Iterator[InputFault]:
         checks = self._checks
         if sample.flange is not None and math.isnan(sample.flange[0, 0]):
             return
-        yield from checks.follow(sample, self._source, now)
+        yield from checks.jumps(sample, self._source, now)
         if sample.joints:
             yield from checks.joints_out_of_range(sample.joints)
-        elif checks.witness is not None and (found := self.joints.fresh_arm(now)):
+        elif checks.flange_from_joints is not None and (found := self.joints.fresh_arm(now)):
             yield from checks.joints_out_of_range(found[0])
             yield from checks.compare(sample, self._source, *found, now)
 
     def _reported_pose(
         self, tree: TransformTree, streams: list[Stream]
-    ) -> tuple[Values, dict[str, PoseStream]] | None:
+    ) -> tuple[Values, dict[InputSource, PoseStream]] | None:
         arm, message = self.settings, self.pose.message
         if arm.pose.source == "tf":
             return tree.read(arm.base_frame, arm.tool_frame, streams)
-        streams.append(self.pose.stream(self.pose_topic))
+        streams.append(self.pose.stream(self.pose_topic, self.pose_topic))
         if message is None:
             return None
         if message.header.frame_id.lstrip("/") not in ("", arm.base_frame.lstrip("/")):
-            raise PraxisError(
-                f"{self.pose_topic} is in frame {message.header.frame_id}, and "
-                f"{self._group}.base_frame is {arm.base_frame}. Make them agree"
+            setting = f"{self._group}.base_frame"
+            text = (
+                f"{self.pose_topic} is in frame {message.header.frame_id}, and {setting} is "
+                f"{arm.base_frame}"
             )
-        tool = to_transform(message.pose.position, message.pose.orientation, self.pose_topic)
-        return tool, {self.pose_topic: self.pose}
+            raise InputError(text, "Make them agree", self.pose_topic, setting=setting)
+        tool = to_transform(message.pose.position, message.pose.orientation, self._source)
+        return tool, {self._source: self.pose}

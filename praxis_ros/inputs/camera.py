@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from praxis_ros.errors import PraxisError
-from praxis_ros.inputs.duplicate_publishers import Turns, rival_message
+from praxis_ros.inputs.duplicate_publishers import DuplicatePublisherDetector, duplicate_publisher
+from praxis_ros.inputs.faults import InputError, InputFault, InputSource, on_topic
 from praxis_ros.inputs.images import Frame, decode_image
-from praxis_ros.inputs.newest import Newest
-from praxis_ros.inputs.reading import Check, Doubt, OtherPublisher, Stream
+from praxis_ros.inputs.newest import NewestMessage
+from praxis_ros.inputs.reading import OtherPublisher, Stream
 from praxis_ros.settings.declaration import Camera, Guard
 
 SAMPLE_STRIDE = 4099  # a prime, so the bytes compared first span all rows and channels
@@ -29,26 +30,26 @@ class CameraInput:
         self.clear()
 
     def clear(self) -> None:
-        self._newest = Newest(self._use_stamps)
+        self._newest = NewestMessage(self._use_stamps)
         self._decoded: Any = None  # the message that `_frame` came from
         self._frame: Frame | None = None
         self._changed = 0  # arrival of the last message with new pixels
         self._formats: tuple[Hashable, Hashable] = (None, None)  # the last, and the one before it
-        self._turns = Turns(OTHER_SCENE)
+        self._duplicates = DuplicatePublisherDetector(OTHER_SCENE)
 
     def receive(self, message: Any, now: int) -> None:
         if isinstance(message, OtherPublisher):
-            self._turns.add_stray(now)
+            self._duplicates.add_outlier(now)
             return
         if (current := (message.header.frame_id, _format(message))) != self._formats[0]:
             if current == self._formats[1]:
-                self._turns.add_stray(now)
+                self._duplicates.add_outlier(now)
             self._formats = current, self._formats[0]
         self._newest.offer(message, now)
         if hasattr(message, "encoding"):
             data = np.frombuffer(message.data, np.uint8)
             if data.size == int(message.height) * int(message.step) > 0:
-                self._watch_scene(data.reshape(message.height, -1), now)
+                self._detect_duplicates(data.reshape(message.height, -1), now)
 
     def read(self, streams: list[Stream]) -> Frame | None:
         newest = self._newest
@@ -59,43 +60,45 @@ class CameraInput:
                     self._frame = self._decode(newest.message)
                 self._decoded = newest.message
         except PraxisError as error:
-            raise PraxisError(f"{self.topic}: {error}") from None
+            raise on_topic(self.topic, error) from None
         finally:
-            stream = newest.stream(self.topic)._replace(is_camera=True, view=self._view)
+            stream = newest.stream(self.topic, self.topic)._replace(is_camera=True, view=self._view)
             still_for = newest.arrival - self._changed
             streams.append(stream._replace(still_for=still_for, use_stamps=self._camera.use_stamps))
         return self._frame
 
-    def doubts(self, now: int) -> list[Doubt]:
-        if not self._turns.seen(now):
-            return []
-        return [Doubt(Check.RIVALS, self._view, rival_message(self.topic, "this camera"))]
+    def faults(self, now: int) -> list[InputFault]:
+        source = InputSource(self.topic, (self.topic,))
+        is_duplicated = self._duplicates.detected(now)
+        return [duplicate_publisher(self._view, source, "this camera")] if is_duplicated else []
 
     def _decode(self, message: Any) -> Frame:
         frame = decode_image(message, strict=self._strict)
-        if not hasattr(message, "encoding"):  # a raw image was looked at when it came
-            self._watch_scene(frame.reshape(len(frame), -1), self._newest.arrival)
+        if not hasattr(message, "encoding"):  # `receive` has done this for a raw image
+            self._detect_duplicates(frame.reshape(len(frame), -1), self._newest.arrival)
         if self._camera.crop:
             x, y, width, height = self._camera.crop
             if x + width > frame.shape[1] or y + height > frame.shape[0]:
-                raise PraxisError(
+                setting = f"cameras.{self._view}.crop"
+                raise InputError(
                     f"the image is {frame.shape[1]}x{frame.shape[0]}, and the crop reaches to "
-                    f"{x + width}x{y + height}. Correct cameras.{self._view}.crop, which is in "
-                    "pixels of the image before it is rotated"
+                    f"{x + width}x{y + height}",
+                    f"Correct {setting}, which is in pixels of the image before it is rotated",
+                    setting=setting,
                 )
             frame = frame[y : y + height, x : x + width]
         if self._camera.rotate:
             return np.asarray(cv2.rotate(frame, ROTATIONS[self._camera.rotate]), np.uint8)
         return np.ascontiguousarray(frame) if self._camera.crop else frame
 
-    def _watch_scene(self, rows: NDArray[np.uint8], now: int) -> None:
+    def _detect_duplicates(self, rows: NDArray[np.uint8], now: int) -> None:
         height, width = BLOCK_ROWS * BLOCK_SIDE, BLOCK_COLUMNS * BLOCK_SIDE
         if rows.shape[0] >= height and rows.shape[1] >= width:
             samples = rows[:: rows.shape[0] // height, :: rows.shape[1] // width][:height, :width]
             size = (BLOCK_COLUMNS, BLOCK_ROWS)
             blocks = cv2.resize(samples.copy(), size, interpolation=cv2.INTER_AREA).ravel().tolist()
             mean = sum(blocks) / len(blocks)
-            self._turns.add([block - mean for block in blocks], now)
+            self._duplicates.add([block - mean for block in blocks], now)
 
 
 def _format(message: Any) -> Hashable:

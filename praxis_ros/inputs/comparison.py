@@ -1,4 +1,4 @@
-"""Compares two sources of the same thing, either of which may lag."""
+"""Compares two sources of the same quantity, either of which may lag."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ LAG = 3 * SECOND // 10  # a node that merges topics gives old values new stamps
 MARGIN_TIME = SECOND // 15  # an operator's fastest motion covers about a margin in this time
 
 
-class Comparison[Value]:
+class SourceComparison[Value]:
     """The sources may differ by the margins, and by as far as either has moved within `LAG`."""
 
     def __init__(
@@ -18,8 +18,8 @@ class Comparison[Value]:
         self._gaps, self._margins = gaps, margins
         self._history: deque[tuple[int, Value, Value]] = deque(maxlen=16)
 
-    def forget(self) -> None:
-        """After a jump, which is no motion that the other source could still be following."""
+    def reset(self) -> None:
+        """Call after a jump, so that the jump does not count as motion and widen the tolerance."""
         self._history.clear()
 
     def differ(self, now: int, one: Value, other: Value, skew: int) -> bool:

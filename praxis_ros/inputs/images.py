@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from praxis_ros.errors import PraxisError
 from praxis_ros.inputs import jpeg
+from praxis_ros.inputs.faults import damaged
 
 Frame = NDArray[np.uint8]  # (height, width, 3) RGB
 
@@ -60,7 +61,7 @@ def load_bridge() -> Any:
     try:
         with contextlib.redirect_stderr(io.StringIO()):
             bridge = importlib.import_module("cv_bridge").CvBridge()
-            bridge.encoding_to_dtype_with_channels("rgb8")  # loads the compiled half
+            bridge.encoding_to_dtype_with_channels("rgb8")  # loads its C++ extension
     except Exception:  # which error a mismatched binary raises depends on the versions
         return None
     return bridge
@@ -71,8 +72,8 @@ def decode_raw(message: Any, bridge: Any = None, strict: bool = True) -> Frame:
     if encoding not in ENCODINGS:
         _refuse_depth(message.encoding)
         raise PraxisError(
-            f"the encoding {message.encoding!r} is not supported. Set the driver to one of "
-            + ", ".join(ENCODINGS)
+            f"the encoding {message.encoding!r} is not supported",
+            f"Set the driver to one of {', '.join(ENCODINGS)}",
         )
     channels, conversion = ENCODINGS[encoding]
     height, width, step = int(message.height), int(message.width), int(message.step)
@@ -80,8 +81,9 @@ def decode_raw(message: Any, bridge: Any = None, strict: bool = True) -> Frame:
     data = np.frombuffer(message.data, np.uint8)
     if data[:2].tobytes() == jpeg.START and jpeg.declared_size(data[:JPEG_HEADER_BYTES].tobytes()):
         raise PraxisError(
-            f"the image is labelled {encoding} and holds a JPEG file. Make the driver decode it "
-            "(usb_cam: pixel_format mjpeg2rgb), or use its compressed topic"
+            f"the image is labelled {encoding} and holds a JPEG file",
+            "Make the driver decode it (usb_cam: pixel_format mjpeg2rgb), or use its compressed "
+            "topic",
         )
     count, stride = height, step  # of the rows of bytes
     if encoding in PLANAR:
@@ -89,13 +91,13 @@ def decode_raw(message: Any, bridge: Any = None, strict: bool = True) -> Frame:
         if data.size == height * step:  # some drivers count both planes in the step
             stride = step * 2 // 3
     odd = (width % 2 or height % 2) if encoding in PLANAR else (channels == 2 and width % 2)
-    spare = data.size - count * stride
-    if stride < width * channels or odd or spare < 0 or (strict and spare):
-        raise PraxisError(
+    extra_bytes = data.size - count * stride
+    if stride < width * channels or odd or extra_bytes < 0 or (strict and extra_bytes):
+        text = (
             f"a {width}x{height} {encoding} image cannot have a step of {step} and "
-            f"{data.size} bytes. Check the camera's driver"
-            + (" (guard.check_damage)" if spare > 0 else "")
+            f"{data.size} bytes"
         )
+        raise (damaged if extra_bytes > 0 else PraxisError)(text, "Check the camera's driver")
     # Versions of cv_bridge misread padded rows, lack YUV names, or fail on the big-endian flag.
     is_yuv = channels == 2 or encoding in PLANAR
     is_plain = step == width * channels and not is_yuv and not message.is_bigendian
@@ -112,7 +114,9 @@ def _decode_compressed(message: Any, strict: bool) -> Frame:
     # ordinary image file whatever that word says, so it never changes the channel order.
     _refuse_depth(message.format)
     if message.format.lower().startswith("bayer"):
-        raise PraxisError("this is a compressed Bayer mosaic. Use the camera's raw or colour topic")
+        raise PraxisError(
+            "this is a compressed Bayer mosaic", "Use the camera's raw or colour topic"
+        )
     data = bytes(message.data)
     if is_jpeg := data.startswith(jpeg.START):
         data = jpeg.whole_file(data) or data
@@ -123,7 +127,7 @@ def _decode_compressed(message: Any, strict: bool) -> Frame:
     flags = (READ_AS_RGB if is_rgb else cv2.IMREAD_COLOR) | cv2.IMREAD_IGNORE_ORIENTATION
     pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
     if pixels is None:
-        raise PraxisError("the compressed image is damaged. Check the camera's driver")
+        raise PraxisError("the compressed image is damaged", "Check the camera's driver")
     return np.asarray(pixels if is_rgb else cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB), np.uint8)
 
 
@@ -137,14 +141,14 @@ def _declared_size(data: bytes, format_name: str) -> tuple[int, int]:
     if data.endswith(jpeg.END) and (size := jpeg.declared_size(data)):
         return size
     raise PraxisError(
-        f"the image (format {format_name!r}, {len(data)} bytes) is not a whole JPEG or PNG. "
-        "Use the camera's raw or `compressed` topic"
+        f"the image (format {format_name!r}, {len(data)} bytes) is not a whole JPEG or PNG",
+        "Use the camera's raw or `compressed` topic",
     )
 
 
 def _refuse_depth(encoding: str) -> None:
     if DEPTH.search(encoding.lower()):
-        raise PraxisError(f"this is a depth image ({encoding}). Use the camera's colour topic")
+        raise PraxisError(f"this is a depth image ({encoding})", "Use the camera's colour topic")
 
 
 def _check_size(height: int, width: int) -> None:

@@ -4,53 +4,69 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from praxis_ros.errors import PraxisError
-from praxis_ros.inputs.comparison import Comparison
-from praxis_ros.inputs.duplicate_publishers import Turns, rival_message
-from praxis_ros.inputs.newest import Newest
-from praxis_ros.inputs.reading import SECOND, Check, Stream
+from praxis_ros.inputs.comparison import SourceComparison
+from praxis_ros.inputs.duplicate_publishers import DuplicatePublisherDetector, duplicate_publisher
+from praxis_ros.inputs.faults import (
+    InputCheck,
+    InputError,
+    InputFault,
+    InputSource,
+    damaged,
+    implausible,
+)
+from praxis_ros.inputs.newest import NewestMessage
+from praxis_ros.inputs.reading import SECOND, Stream
 from praxis_ros.settings.declaration import ArmSettings, Guard
 
 MAX_SOURCES = 64
-MOST_TURNS = 10**6  # a wilder reading would cost the next ones their precision
-# How far two publishers must differ. A gripper's figures are parts of its travel.
-RIVAL_ANGLE, RIVAL_CLOSURE = 0.05, 0.25
+MAX_TURNS = 10**6  # unwrapping a larger reading would cost later ones their precision
+# How far two publishers must differ. A gripper's figures are fractions of its travel.
+DUPLICATE_ANGLE, DUPLICATE_CLOSURE = 0.05, 0.25
 SOURCES_ANGLE, SOURCES_CLOSURE = 0.1, 0.15
-SPEED = 5.0  # rad/s or travels/s
+MAX_SPEED = 5.0  # rad/s or travels/s
 
 
-class _Source:
+class _JointSource:
     """The messages of one topic that name the same joints."""
 
     def __init__(self, topic: str, use_stamps: bool) -> None:
-        self.topic, self.newest = topic, Newest(use_stamps)
+        self.topic, self.newest = topic, NewestMessage(use_stamps)
         self.positions: dict[str, float] = {}  # of this arm's joints; NaN if the message is damaged
-        self.damage: str | None = None
-        self.turns = {
-            Check.RIVALS: Turns(RIVAL_ANGLE, SPEED),
-            Check.GRIPPER_RIVALS: Turns(RIVAL_CLOSURE, SPEED),
+        self.damage: InputError | None = None
+        self.duplicates = {
+            InputCheck.DUPLICATE_PUBLISHER: DuplicatePublisherDetector(DUPLICATE_ANGLE, MAX_SPEED),
+            InputCheck.DUPLICATE_GRIPPER_PUBLISHER: DuplicatePublisherDetector(
+                DUPLICATE_CLOSURE, MAX_SPEED
+            ),
         }
 
 
 class JointInput:
     def __init__(
-        self, arm: ArmSettings, topics: Sequence[str], needed: Sequence[str], guard: Guard
+        self,
+        group: str,
+        arm: ArmSettings,
+        topics: Sequence[str],
+        needed: Sequence[str],
+        guard: Guard,
     ) -> None:
         """The arm's joints that are not `needed` are kept if they come, for comparisons."""
         self._arm, self._topics, self._needed, self._guard = arm, topics, needed, guard
-        self._names = (*arm.joints, arm.gripper.joint)
+        self._group, self._names = group, (*arm.joints, arm.gripper.joint)
         self._travel = abs(arm.gripper.closed - arm.gripper.open)
         # The last angle of each joint whose driver may wrap it, as Kinova's does at half a turn.
-        self.endless: dict[str, float] = {}
+        self.continuous: dict[str, float] = {}
         self.clear()
 
     def follow(self, guard: Guard) -> None:
         self._guard = guard
 
     def clear(self) -> None:
-        self._sources: dict[tuple[str, frozenset[str]], _Source] = {}  # least recently heard first
-        self._comparisons: dict[str, Comparison[float]] = {}
-        self._damage: str | None = None  # of any message since the last read
+        self._sources: dict[
+            tuple[str, frozenset[str]], _JointSource
+        ] = {}  # least recently heard first
+        self._comparisons: dict[str, SourceComparison[float]] = {}
+        self._damage: InputError | None = None  # of any message since the last read
         self._nameless: dict[str, int] = {}  # by topic: positions in its last message, if unnamed
 
     def receive(self, topic: str, message: Any, now: int) -> None:
@@ -62,7 +78,7 @@ class JointInput:
             return
         self._nameless.pop(topic, None)
         key = (topic, frozenset(names))
-        source = self._sources.pop(key, None) or _Source(topic, self._guard.use_stamps)
+        source = self._sources.pop(key, None) or _JointSource(topic, self._guard.use_stamps)
         self._sources[key] = source
         if len(self._sources) > MAX_SOURCES:
             del self._sources[next(iter(self._sources))]
@@ -77,7 +93,7 @@ class JointInput:
             self._unwrap(positions)
         late = source.newest.offer(message, now)
         if not damage:
-            self._watch_turns(source, positions, late, now)
+            self._detect_duplicates(source, positions, late, now)
         if not late:
             source.positions, source.damage = positions, damage
 
@@ -90,7 +106,7 @@ class JointInput:
             if not found:
                 continue
             name = source.topic if len(found) == len(names) else _part(source.topic, found)
-            streams.append(source.newest.stream(name))
+            streams.append(source.newest.stream(name, source.topic))
             damage = damage or source.damage
             positions.update((name, source.positions[name]) for name in found)
             if found != [self._arm.gripper.joint]:  # a slow gripper says nothing of the arm's speed
@@ -99,14 +115,14 @@ class JointInput:
         if missing and self._nameless:
             damage = damage or _nameless(*next(iter(self._nameless.items())))
         if damage:
-            raise PraxisError(damage)
+            raise damage.with_traceback(None)  # it may be raised at every tick
         if not missing:
             return positions, min(times, default=0)
         place = " or ".join(self._topics)
         heard = sorted({name for _, names in self._sources for name in names})
         if heard:
             place = f"{', '.join(missing)} on {place} (it has {', '.join(heard[:24])})"
-        streams.append(Stream(place, False, None))
+        streams.append(Stream(place, False, None, topics=tuple(self._topics)))
         return None
 
     def fresh_arm(self, now: int) -> tuple[list[float], int] | None:
@@ -118,35 +134,39 @@ class JointInput:
         joints = [positions.get(name, math.nan) for name in self._arm.joints]
         return (joints, oldest) if all(map(math.isfinite, joints)) else None
 
-    def forget_motion(self) -> None:
+    def reset_comparisons(self) -> None:
         for comparison in self._comparisons.values():
-            comparison.forget()
+            comparison.reset()
 
-    def doubts(self, now: int) -> Iterator[tuple[Check, str]]:
+    def faults(self, now: int) -> Iterator[InputFault]:
         for source in self._sources.values():
-            for check, turns in source.turns.items():
-                if turns.seen(now):
-                    what = "the arm's joints" if check is Check.RIVALS else self._arm.gripper.joint
-                    yield check, rival_message(source.topic, what)
+            for check, detector in source.duplicates.items():
+                if detector.detected(now):
+                    is_arm = check is InputCheck.DUPLICATE_PUBLISHER
+                    what = "the arm's joints" if is_arm else self._arm.gripper.joint
+                    yield self._duplicate(check, source.topic, what)
         fresh = self._fresh(now)
         if len(fresh) > 1:
-            found = [text for name in self._needed if (text := self._compare(name, fresh, now))]
-            yield from ((Check.SOURCES, text) for text in found[:1])
+            found = [fault for name in self._needed if (fault := self._compare(name, fresh, now))]
+            yield from found[:1]
+
+    def _duplicate(self, check: InputCheck, topic: str, what: str) -> InputFault:
+        return duplicate_publisher(self._group, InputSource(topic, (topic,)), what, check)
 
     def _unwrap(self, positions: dict[str, float]) -> None:
-        for name, last in self.endless.items():
-            if abs(angle := positions.get(name, math.nan)) < MOST_TURNS * math.tau:
+        for name, last in self.continuous.items():
+            if abs(angle := positions.get(name, math.nan)) < MAX_TURNS * math.tau:
                 turns = round((last - angle) / math.tau)
-                self.endless[name] = positions[name] = angle + turns * math.tau
+                self.continuous[name] = positions[name] = angle + turns * math.tau
 
-    def _newest_first(self) -> list[_Source]:
+    def _newest_first(self) -> list[_JointSource]:
         return sorted(self._sources.values(), key=lambda source: source.newest.time)[::-1]
 
-    def _fresh(self, now: int) -> list[_Source]:
+    def _fresh(self, now: int) -> list[_JointSource]:
         oldest = now - self._guard.max_state_age * SECOND
         return [s for s in self._newest_first() if s.newest.time >= oldest and not s.damage]
 
-    def _compare(self, name: str, fresh: list[_Source], now: int) -> str | None:
+    def _compare(self, name: str, fresh: list[_JointSource], now: int) -> InputFault | None:
         sources = [source for source in fresh if name in source.positions]
         if len(sources) < 2:
             return None
@@ -155,45 +175,42 @@ class JointInput:
         if name not in self._comparisons:
             is_gripper = name == self._arm.gripper.joint
             margin = SOURCES_CLOSURE * self._travel if is_gripper else SOURCES_ANGLE
-            self._comparisons[name] = Comparison[float](lambda a, b: [abs(a - b)], [margin])
+            self._comparisons[name] = SourceComparison[float](lambda a, b: [abs(a - b)], [margin])
         one, other = low.positions[name], high.positions[name]
         if not self._comparisons[name].differ(now, one, other, low.newest.time - high.newest.time):
             return None
+        check = InputCheck.DISAGREEMENT
         if low.topic == high.topic:
-            return rival_message(low.topic, f"{name}, at {one:.3g} and {other:.3g}")
-        return (
-            f"{name} is {one:.3g} on {low.topic} and {other:.3g} on {high.topic}. Keep only the "
-            "driver's own topics in joint_topics: a merged one may hold old values "
-            "(guard.check_sources)"
-        )
+            return self._duplicate(check, low.topic, f"{name}, at {one:.3g} and {other:.3g}")
+        text = f"{name} is {one:.3g} on {low.topic} and {other:.3g} on {high.topic}"
+        fix = "Keep only the driver's own topics in joint_topics: a merged one may hold old values"
+        return implausible(check, self._group, (low.topic, high.topic), text, fix)
 
-    def _watch_turns(
-        self, source: _Source, positions: dict[str, float], late: int, now: int
+    def _detect_duplicates(
+        self, source: _JointSource, positions: dict[str, float], late: int, now: int
     ) -> None:
         groups = (
-            (Check.RIVALS, self._needed[:-1], 1.0),
-            (Check.GRIPPER_RIVALS, self._needed[-1:], self._travel),
+            (InputCheck.DUPLICATE_PUBLISHER, self._needed[:-1], 1.0),
+            (InputCheck.DUPLICATE_GRIPPER_PUBLISHER, self._needed[-1:], self._travel),
         )
         for check, group, unit in groups:
             sample = [positions[name] / unit for name in group if name in positions]
-            source.turns[check].add(sample, now, late)
+            source.duplicates[check].add(sample, now, late)
 
-    def _damage_of(self, topic: str, names: list[str], values: Any, repeats: bool) -> str | None:
+    def _damage_of(
+        self, topic: str, names: list[str], values: Any, repeats: bool
+    ) -> InputError | None:
         if len(values) != len(names):
-            return (
-                f"{topic}: a message has {len(names)} names and {len(values)} positions. "
-                "Check the arm's driver"
-            )
+            text = f"{topic}: a message has {len(names)} names and {len(values)} positions"
+            return InputError(text, "Check the arm's driver", topic)
         for name in self._needed if repeats and self._guard.check_damage else ():
             if names.count(name) > 1:
-                return (
-                    f"{topic}: a message names {name} twice. Give each joint a name of its own "
-                    "(guard.check_damage)"
-                )
+                text = f"{topic}: a message names {name} twice"
+                return damaged(text, "Give each joint a name of its own", topic)
         return None
 
     def _receive_nameless(self, topic: str, count: int) -> None:
-        """Another device's are passed over. As many positions as ours have are taken for ours."""
+        """A message without names is this arm's, and damaged, if it has as many positions."""
         self._nameless[topic] = count
         for (place, names), source in self._sources.items():
             ours = place == topic and not names.isdisjoint(self._needed)
@@ -201,11 +218,9 @@ class JointInput:
                 self._damage = _nameless(topic, count)
 
 
-def _nameless(topic: str, count: int) -> str:
-    return (
-        f"{topic}: messages come with {count} positions and no names. "
-        "Make the driver fill in `name`"
-    )
+def _nameless(topic: str, count: int) -> InputError:
+    text = f"{topic}: messages come with {count} positions and no names"
+    return InputError(text, "Make the driver fill in `name`", topic)
 
 
 def _part(topic: str, joints: list[str]) -> str:

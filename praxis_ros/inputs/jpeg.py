@@ -9,19 +9,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from praxis_ros.errors import PraxisError
+from praxis_ros.inputs.faults import damaged
 
 START, END, SCAN = b"\xff\xd8", b"\xff\xd9", b"\xff\xda"
 FRAME_MARKERS = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 BASELINE, HUFFMAN_TABLE, RESTART_INTERVAL = 0xC0, 0xC4, 0xDD
-END_MARKER = re.compile(END)  # quicker than `bytes.find` for so short a word
+END_MARKER = re.compile(END)  # quicker than `bytes.find` for a two-byte pattern
 RESTART = re.compile(rb"\xff[\xd0-\xd7]")
-# libjpeg's words
-SPARE = re.compile(r"(\d+) extraneous bytes before marker 0x(\w\w)")
+# libjpeg reports its warnings only as text.
+EXTRA_BYTES = re.compile(r"(\d+) extraneous bytes before marker 0x(\w\w)")
 LOSS = re.compile(r"corrupt|premature|progression|marker|process|bogus|structure", re.IGNORECASE)
-MAX_SPARE = 64  # bytes; webcams leave a few before a marker
+MAX_EXTRA_BYTES = 64  # bytes; webcams leave a few before a marker
 # How many codes of each length the standard's table for brightness has (ITU-T T.81, K.3.3.2).
 STANDARD_CODES = bytes((0, 2, 1, 3, 3, 2, 4, 3, 5, 5, 4, 4, 0, 0, 1, 125))
-HOLE = bytes(64)
+ZERO_RUN = bytes(64)
 NOT_ZERO = re.compile(rb"[^\0]")
 
 
@@ -35,29 +36,29 @@ def declared_size(data: bytes) -> tuple[int, int] | None:
 
 
 def whole_file(data: bytes) -> bytes | None:
-    """The data up to the picture's end, which is not a thumbnail's. Any bytes may follow it."""
+    """The data up to the main image's end marker (not a thumbnail's), without trailing bytes."""
     scan = dict(_segments(data)).get(SCAN[1]) or data.rfind(SCAN)  # a header may have stray bytes
     found = END_MARKER.search(data, scan) if scan > 0 else None
     return data[: found.end()] if found else None
 
 
 def decode(data: bytes) -> NDArray[np.uint8] | None:
-    """None for a file that is odd in a way that shows no loss. OpenCV may still read it."""
+    """None for a file that libjpeg refuses although no data is lost. OpenCV may still read it."""
     try:
-        import simplejpeg  # not at the top: a cell with raw images does without it
+        import simplejpeg  # not at the top: raw images do not need it
     except ImportError:
-        raise PraxisError("JPEG images need a package. Run `pip install simplejpeg`") from None
+        raise PraxisError("JPEG images need a package", "Run `pip install simplejpeg`") from None
 
-    if _has_hole(data):
+    if _has_zero_run(data):
         raise _damaged("a part of it is zeros")
     try:
         return np.asarray(simplejpeg.decode_jpeg(data, "RGB", strict=True), np.uint8)
     except ValueError as error:
-        spare = SPARE.search(str(error))
-        harmless = _is_padding(data, *spare.groups()) if spare else not LOSS.search(str(error))
-        # libjpeg reports only its first complaint, so one about padding may hide a loss.
+        extra = EXTRA_BYTES.search(str(error))
+        harmless = _is_padding(data, *extra.groups()) if extra else not LOSS.search(str(error))
+        # libjpeg reports only its first warning, so one about padding may hide a loss.
         if harmless and not _lacks_intervals(data):
-            if spare:  # OpenCV would print the complaint at every frame
+            if extra:  # OpenCV would print the warning at every frame
                 with suppress(ValueError):
                     return np.asarray(simplejpeg.decode_jpeg(data, "RGB", strict=False), np.uint8)
             return None
@@ -65,22 +66,19 @@ def decode(data: bytes) -> NDArray[np.uint8] | None:
 
 
 def _damaged(how: str) -> PraxisError:
-    return PraxisError(
-        f"the JPEG is damaged ({how}). Check the camera's cable and USB bandwidth "
-        "(guard.check_damage)"
-    )
+    return damaged(f"the JPEG is damaged ({how})", "Check the camera's cable and USB bandwidth")
 
 
-def _has_hole(data: bytes) -> bool:
-    """Zeros in place of a lost packet decode without a complaint.
+def _has_zero_run(data: bytes) -> bool:
+    """Whether zeros replace a lost packet, which libjpeg decodes without a warning.
 
-    The standard's codes, which MJPEG implies, give no picture such a run. A file's own codes may.
+    The standard Huffman tables, which MJPEG implies, never produce such a run. Custom ones may.
     """
-    places = dict(_segments(data))
-    at = places.get(SCAN[1], len(data))
-    if HUFFMAN_TABLE in places and STANDARD_CODES not in data[:at]:
+    offsets = dict(_segments(data))
+    at = offsets.get(SCAN[1], len(data))
+    if HUFFMAN_TABLE in offsets and STANDARD_CODES not in data[:at]:
         return False
-    while (at := data.find(HOLE, at)) >= 0 and (after := NOT_ZERO.search(data, at)):
+    while (at := data.find(ZERO_RUN, at)) >= 0 and (after := NOT_ZERO.search(data, at)):
         if after[0] != b"\xff":  # before a marker, zeros are padding
             return True
         at = after.end()
@@ -88,16 +86,16 @@ def _has_hole(data: bytes) -> bool:
 
 
 def _is_padding(data: bytes, count: str, marker: str) -> bool:
-    """Bytes are also left over when garbage in a picture's middle made it end early."""
-    spare, in_header = int(count), SCAN[1] not in dict(_segments(data))
-    if in_header or spare <= MAX_SPARE:
+    """Whether the extra bytes are padding, and not the rest of a scan that garbage cut short."""
+    extra, in_header = int(count), SCAN[1] not in dict(_segments(data))
+    if in_header or extra <= MAX_EXTRA_BYTES:
         return in_header or 0xD0 <= int(marker, 16) <= END[1]
     body = data.removesuffix(END)
-    return abs(len(body) - len(body.rstrip(b"\0")) - spare) <= MAX_SPARE
+    return abs(len(body) - len(body.rstrip(b"\0")) - extra) <= MAX_EXTRA_BYTES
 
 
 def _segments(data: bytes) -> Iterator[tuple[int, int]]:
-    """The marker and the place of each segment of the header."""
+    """The marker and the offset of each segment of the header."""
     at = 2
     while data.startswith(START) and at + 9 < len(data) and data[at] == 0xFF:
         yield data[at + 1], at
@@ -108,14 +106,14 @@ def _segments(data: bytes) -> Iterator[tuple[int, int]]:
 
 def _lacks_intervals(data: bytes) -> bool:
     """Whether a baseline file with restart markers has fewer than its size calls for."""
-    places = dict(_segments(data))
-    if not places.keys() >= {BASELINE, RESTART_INTERVAL, SCAN[1]}:
+    offsets = dict(_segments(data))
+    if not offsets.keys() >= {BASELINE, RESTART_INTERVAL, SCAN[1]}:
         return False
-    (interval,) = struct.unpack_from(">H", data, places[RESTART_INTERVAL] + 4)
-    height, width, components = struct.unpack_from(">HHB", data, places[BASELINE] + 5)
-    sampling = data[places[BASELINE] + 11 :: 3][:components] if components > 1 else b"\x11"
+    (interval,) = struct.unpack_from(">H", data, offsets[RESTART_INTERVAL] + 4)
+    height, width, components = struct.unpack_from(">HHB", data, offsets[BASELINE] + 5)
+    sampling = data[offsets[BASELINE] + 11 :: 3][:components] if components > 1 else b"\x11"
     across = max((1, *(factors >> 4 for factors in sampling)))
     down = max((1, *(factors & 15 for factors in sampling)))
     units = -(-width // (8 * across)) * -(-height // (8 * down))
-    restarts = len(RESTART.findall(data, places[SCAN[1]]))
+    restarts = len(RESTART.findall(data, offsets[SCAN[1]]))
     return bool(interval and restarts < -(-units // interval) - 1)

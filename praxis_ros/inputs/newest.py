@@ -10,7 +10,7 @@ def stamp_of(message: Any) -> int:
     return int(time.sec) * SECOND + int(time.nanosec)
 
 
-class Newest:
+class NewestMessage:
     __slots__ = ("_use_stamps", "arrival", "message", "stamp")
 
     def __init__(self, use_stamps: bool) -> None:
@@ -21,19 +21,20 @@ class Newest:
 
     @property
     def time(self) -> int:
-        """When the message was measured, as far as that can be told."""
+        """The time of the measurement: the stamp if it is usable, else the arrival."""
         return (self._use_stamps and min(self.stamp, self.arrival)) or self.arrival
 
     def offer(self, message: Any, now: int) -> int:
-        """0, or by how much the message was overtaken on its way. Such a one is dropped."""
+        """Keep the message and return 0, or drop an out-of-order one and return its delay, ns."""
         stamp = stamp_of(message)
-        # A stamp from the future or from another clock decides nothing, or one bad message would
-        # shut out all the good ones.
-        overtaken = self.stamp - OTHER_CLOCK < stamp < self.stamp <= now
-        if overtaken and self._use_stamps and self.message is not None:
+        # A kept stamp from the future or from another clock is not compared with, or one bad
+        # message would make all later ones look out of order.
+        is_out_of_order = self.stamp - OTHER_CLOCK < stamp < self.stamp <= now
+        if is_out_of_order and self._use_stamps and self.message is not None:
             return self.stamp - stamp
         self.message, self.stamp, self.arrival = message, stamp, now
         return 0
 
-    def stream(self, name: str) -> Stream:
-        return Stream(name, False, None if self.message is None else self.stamp, self.arrival)
+    def stream(self, name: str, topic: str) -> Stream:
+        stamp = None if self.message is None else self.stamp
+        return Stream(name, False, stamp, self.arrival, topics=(topic,))

@@ -1,4 +1,4 @@
-"""Whether an arm can be where its inputs say, and can have got there since the last tick."""
+"""Checks an arm's measured state: its range, its speed, and its pose against its joints."""
 
 import math
 import re
@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from praxis_ros.inputs.comparison import Comparison
+from praxis_ros.inputs.comparison import SourceComparison
+from praxis_ros.inputs.faults import InputCheck, InputFault, InputSource, implausible
 from praxis_ros.inputs.margins import MarginTracker
-from praxis_ros.inputs.reading import SECOND, Check, Values
+from praxis_ros.inputs.reading import SECOND, Values
 from praxis_ros.rigs import kinematics, pose
 from praxis_ros.settings.declaration import NO_OFFSET, ArmSettings, Guard
 
@@ -18,10 +19,11 @@ ZERO = 1e-3  # rad
 GRIPPER_REACH = 5.0  # travels beyond either end; the SO-101's jaw opens 1.4 further than `open`
 SOURCES_DISTANCE, SOURCES_ANGLE = 0.02, 0.1  # m, rad
 FRANKA_JOINTS = re.compile(r"\w*(fr3|panda|fer)\w*_joint1")
+CHECK_CONNECTION = "Check that the driver is connected"
 HAND_TCP = (0.0, 0.0, 0.1034, 0.0, 0.0, -math.pi / 4)
 
 
-class Sample(NamedTuple):
+class ArmMeasurement(NamedTuple):
     time: int  # of the measurement
     joints: Sequence[float]  # empty where the state does not come from them
     flange: Values | None  # 4x4, in the base frame
@@ -33,22 +35,24 @@ def franka_chain() -> kinematics.Chain:
 
 
 class Plausibility:
-    def __init__(self, group: str, arm: ArmSettings, guard: Guard, joint_source: str) -> None:
+    def __init__(
+        self, group: str, arm: ArmSettings, guard: Guard, joint_source: InputSource
+    ) -> None:
         self._group, self._joint_source = group, joint_source
         self.margins = MarginTracker()
         self._range = [(-math.inf, math.inf)] * len(arm.joints)
-        # The flange by the joints, where the pose comes from elsewhere.
-        self.witness: Callable[[Sequence[float]], Values] | None = None
+        # Forward kinematics, to check a pose that comes from TF or a topic.
+        self.flange_from_joints: Callable[[Sequence[float]], Values] | None = None
         if _joints_can_check_pose(arm):
-            self.witness = franka_chain().transform
-        if arm.pose.source == "franka" or self.witness is not None:
+            self.flange_from_joints = franka_chain().transform
+        if arm.pose.source == "franka" or self.flange_from_joints is not None:
             models = [kinematics.builtin(name) for name in kinematics.BUILTIN_MODELS]
             limits = np.array([model.limits(list(model.joints)[:7])[:2] for model in models])
             self.set_range(limits[:, 0].min(axis=0), limits[:, 1].max(axis=0))
-        self.follow_limits(arm, guard)
+        self.update_limits(arm, guard)
         self.clear()
 
-    def follow_limits(self, arm: ArmSettings, guard: Guard) -> None:
+    def update_limits(self, arm: ArmSettings, guard: Guard) -> None:
         self._arm, self._guard = arm, guard
         if arm.pose.source == "none":  # the user's limits may be far inside the arm's
             self.set_range(
@@ -56,10 +60,10 @@ class Plausibility:
             )
 
     def clear(self) -> None:
-        self._last: Sample | None = None
+        self._last: ArmMeasurement | None = None
         self._last_read = 0
         self._fell_to_zero = False
-        self._comparison = Comparison(_gaps, (SOURCES_DISTANCE, SOURCES_ANGLE))
+        self._comparison = SourceComparison(_gaps, (SOURCES_DISTANCE, SOURCES_ANGLE))
 
     def set_range(self, lower: Values, upper: Values) -> None:
         # CAD exporters write two zeros for "not set".
@@ -68,7 +72,7 @@ class Plausibility:
             for low, high in zip(lower.tolist(), upper.tolist(), strict=True)
         ]
 
-    def joints_out_of_range(self, joints: Sequence[float]) -> Iterator[tuple[Check, str]]:
+    def joints_out_of_range(self, joints: Sequence[float]) -> Iterator[InputFault]:
         rows = list(zip(self._arm.joints, joints, self._range, strict=True))
         # A Panda's range misses zero by only 0.07 rad, so the margin would let all zeros pass.
         zeros = all(abs(value) < ZERO for value in joints)
@@ -82,7 +86,7 @@ class Plausibility:
             text = f"{name} is at {value:.3f}, outside its range of {low:.3f} to {high:.3f} rad"
             if zeros:
                 text = "every joint is 0, where this arm cannot be"
-                fix = "Check that the driver is connected, and stop any joint_state_publisher"
+                fix = f"{CHECK_CONNECTION}, and stop any joint_state_publisher"
             elif max(map(abs, joints)) > math.tau and all(
                 low - margin <= math.radians(value) <= high + margin
                 for _, value, (low, high) in rows
@@ -91,31 +95,29 @@ class Plausibility:
             else:
                 fix = "Check the driver's units and calibration, or raise guard.joint_margin"
             if self._guard.check_range:
-                self._last = None  # the way back from here is no jump
-            yield Check.RANGE, f"{self._joint_source}: {text}. {fix} (guard.check_range)"
+                self._last = None  # returning into range must not count as a jump
+            yield self._fault(InputCheck.RANGE, self._joint_source, text, fix)
             return
 
-    def gripper_out_of_range(self, position: float, closure: float) -> Iterator[tuple[Check, str]]:
+    def gripper_out_of_range(self, position: float, closure: float) -> Iterator[InputFault]:
         if not -GRIPPER_REACH <= closure <= 1 + GRIPPER_REACH:
             gripper = self._arm.gripper
-            yield (
-                Check.RANGE,
-                f"{self._joint_source}: {gripper.joint} is at {position:.3g}, far outside its "
-                f"travel of {gripper.open:g} to {gripper.closed:g}. Check the driver's units, and "
-                f"{self._group}.gripper.open and closed (guard.check_range)",
+            yield self._fault(
+                InputCheck.RANGE,
+                self._joint_source,
+                f"{gripper.joint} is at {position:.3g}, far outside its travel of "
+                f"{gripper.open:g} to {gripper.closed:g}",
+                f"Check the driver's units, and {self._group}.gripper.open and closed",
             )
 
-    def pose_at_base(self, tool: Values, source: str) -> Iterator[tuple[Check, str]]:
-        """A workspace around the origin shows that the base frame is not the arm's foot."""
+    def zero_position(self, tool: Values, source: InputSource) -> Iterator[InputFault]:
+        """A position of exactly zero is a fault, unless the workspace contains the origin."""
         box = zip(self._arm.workspace_min, self._arm.workspace_max, strict=True)
         if not tool[:3, 3].any() and not all(low < 0 < high for low, high in box):
-            yield (
-                Check.RANGE,
-                f"{source}: the position is all zeros, as in a message that was never filled in. "
-                "Check that the driver is connected (guard.check_range)",
-            )
+            text = "the position is all zeros, as in a message that was never filled in"
+            yield self._fault(InputCheck.RANGE, source, text, CHECK_CONNECTION)
 
-    def follow(self, sample: Sample, source: str, now: int) -> Iterator[tuple[Check, str]]:
+    def jumps(self, sample: ArmMeasurement, source: InputSource, now: int) -> Iterator[InputFault]:
         last, self._last = self._last, sample
         since_read, self._last_read = now - self._last_read, now
         if last is None:
@@ -134,35 +136,37 @@ class Plausibility:
             limit = getattr(self._guard, setting)
             if self.margins.above(f"guard.{setting}", step / seconds, limit, name):
                 jumps.append(
-                    f"{source}: {name} jumped {step:.3f} {unit} in {seconds:.3f} s "
-                    f"(guard.{setting} is {limit:g} {unit}/s). Check for a second publisher or a "
-                    "driver that restarted (guard.check_jumps)"
+                    f"{name} jumped {step:.3f} {unit} in {seconds:.3f} s "
+                    f"(guard.{setting} is {limit:g} {unit}/s)"
                 )
-        # Zeros may be a true pose. After a jump they are one only in a noise-free simulator.
+        # All zeros can be a real pose, but after a jump only in a noise-free simulator.
         zeros = bool(sample.joints) and not any(sample.joints) and self._guard.check_frozen
         self._fell_to_zero = zeros and (self._fell_to_zero or bool(jumps))
         if jumps:
-            self._comparison.forget()
-            yield Check.JUMP, jumps[0]
+            self._comparison.reset()
+            fix = "Check for a second publisher or a driver that restarted"
+            yield self._fault(InputCheck.JUMP, source, jumps[0], fix)
         elif self._fell_to_zero:
-            yield (
-                Check.JUMP,
-                f"{source}: every joint jumped to 0 and has stayed there. Check that the driver is "
-                "connected (guard.check_jumps)",
-            )
+            text = "every joint jumped to 0 and has stayed there"
+            yield self._fault(InputCheck.JUMP, source, text, CHECK_CONNECTION)
 
     def compare(
-        self, reported: Sample, source: str, joints: Sequence[float], time: int, now: int
-    ) -> Iterator[tuple[Check, str]]:
+        self,
+        reported: ArmMeasurement,
+        source: InputSource,
+        joints: Sequence[float],
+        time: int,
+        now: int,
+    ) -> Iterator[InputFault]:
         """A pose that a topic or TF reports, against where the joints put the flange."""
-        assert self.witness is not None and reported.flange is not None
-        flange = self.witness(joints)
+        assert self.flange_from_joints is not None and reported.flange is not None
+        flange = self.flange_from_joints(joints)
         if not self._comparison.differ(now, flange, reported.flange, reported.time - time):
             return
         distance, angle = _gaps(flange, reported.flange)
         text = (
-            f"{source} puts the flange {distance:.3f} m and {math.degrees(angle):.0f} degrees from "
-            f"where {self._joint_source} puts it"
+            f"{source.label} puts the flange {distance:.3f} m and {math.degrees(angle):.0f} "
+            f"degrees from where {self._joint_source.label} puts it"
         )
         tool = (
             np.linalg.inv(flange) @ reported.flange @ pose.pose_to_transform(self._arm.pose.offset)
@@ -175,11 +179,12 @@ class Plausibility:
         fix = f"{self._group}.pose.offset to [{numbers}]"
         if self._arm.pose.urdf:
             fix = f"{self._group}.tool_frame to its link and {fix}"
-        yield (
-            Check.SOURCES,
-            f"{text}. If it is a frame on the tool, set {fix}; if not, check both drivers "
-            "(guard.check_sources)",
-        )
+        fix = f"If it is a frame on the tool, set {fix}; if not, check both drivers"
+        topics = source.topics + self._joint_source.topics
+        yield implausible(InputCheck.DISAGREEMENT, self._group, topics, text, fix)
+
+    def _fault(self, check: InputCheck, source: InputSource, text: str, fix: str) -> InputFault:
+        return implausible(check, self._group, source.topics, f"{source.label}: {text}", fix)
 
 
 def _joints_can_check_pose(arm: ArmSettings) -> bool:

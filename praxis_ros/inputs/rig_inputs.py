@@ -10,14 +10,15 @@ import numpy as np
 from praxis_ros.errors import PraxisError
 from praxis_ros.inputs.arm import ArmInput
 from praxis_ros.inputs.camera import CameraInput
-from praxis_ros.inputs.reading import SECOND, Damaged, Doubt, Reading, Stream, Values
+from praxis_ros.inputs.faults import InputError, InputFault, damaged
+from praxis_ros.inputs.reading import SECOND, Damaged, Reading, Stream, Values
 from praxis_ros.inputs.stops import StopTopics
 from praxis_ros.inputs.transforms import TransformTree
 from praxis_ros.settings import NODE_NAME, Settings
 
 Receiver = Callable[[Any, int], object]
 
-TICKING = 2 * SECOND // 15  # reads that are no further apart leave no message waiting for long
+MAX_READ_GAP = 2 * SECOND // 15  # with reads this frequent, time in a queue is negligible
 
 
 class Kind(Enum):
@@ -84,42 +85,41 @@ class Inputs:
             for (group, arm), layout in zip(settings.arms.items(), settings.rig.arms, strict=True)
         ]
         self._receivers: dict[str, list[Receiver]] = {}
-        self._tree = TransformTree(settings.guard.use_stamps)
+        self._tree = TransformTree(resolve("/tf"), settings.guard.use_stamps)
         self._size = len(settings.rig.value_names)
         self.stops = stops or StopTopics(settings.guard, resolve)
         self._now = 0
         self._last_read: int | None = None
         self._check_damage = settings.guard.check_damage
-        # By topic: damage stands until a whole message follows, and for one read in any case.
-        self._damaged: dict[str, str] = {}
-        self._unread_damage: dict[str, str] = {}
+        # By topic: a fault lasts until a valid message follows, and for at least one read.
+        self._damaged: dict[str, InputFault] = {}
+        self._unread_damage: dict[str, InputFault] = {}
 
         for camera in self.cameras.values():
-            self._listen(camera.topic, Kind.IMAGE, camera.receive)
+            self._add_receiver(camera.topic, Kind.IMAGE, camera.receive)
         for arm in self.arms:
-            self._listen_to_arm(arm)
+            self._add_arm_receivers(arm)
         if any(arm.settings.pose.source == "tf" for arm in self.arms):
-            self._listen(resolve("/tf"), Kind.TF, partial(self._tree.receive, static=False))
-            self._listen(
+            self._add_receiver(resolve("/tf"), Kind.TF, partial(self._tree.receive, static=False))
+            self._add_receiver(
                 resolve("/tf_static"), Kind.STATIC_TF, partial(self._tree.receive, static=True)
             )
         for topic in self.stops.topics:
-            self._listen(topic, Kind.STOP, partial(self.stops.receive, topic))
+            self._add_receiver(topic, Kind.STOP, partial(self.stops.receive, topic))
 
     def receive(self, topic: str, message: Any, now: int, waited: int = 0) -> None:
-        """`waited` is how long the message lay in a queue, as it does while the bundle loads."""
+        """`waited` is how long the message was queued (ns), as happens while the bundle loads."""
         self._advance(now)
         if isinstance(message, Damaged):
             if self._check_damage:
-                self._damaged[topic] = self._unread_damage[topic] = (
-                    f"{topic}: a message's bytes are not a whole {message.type}. Check its "
-                    "publisher, and any bridge on the way (guard.check_damage)"
-                )
+                text = f"{topic}: a message's bytes are not a whole {message.type}"
+                error = damaged(text, "Check its publisher, and any bridge on the way", topic)
+                self._damaged[topic] = self._unread_damage[topic] = error.fault
             return
         self._damaged.pop(topic, None)
         if self._last_read is not None:  # a queue's clock runs on while simulated time is paused
             unread = now - self._last_read
-            waited = min(waited, unread) if unread > TICKING else 0
+            waited = min(waited, unread) if unread > MAX_READ_GAP else 0
         for receiver in self._receivers[topic]:
             receiver(message, now - waited)
 
@@ -127,22 +127,22 @@ class Inputs:
         self._advance(now)
         self._last_read = now
         streams: list[Stream] = []
-        doubts: list[Doubt] = []
+        faults: list[InputFault] = []
         frames, problems = {}, list((self._damaged | self._unread_damage).values())
         self._unread_damage.clear()
         for view, camera in self.cameras.items():
-            doubts += camera.doubts(now)
+            faults += camera.faults(now)
             try:
                 if (frame := camera.read(streams)) is not None:
                     frames[view] = frame
-            except PraxisError as error:
-                problems.append(str(error))
+            except InputError as error:
+                problems.append(error.fault)
         state, complete = np.full(self._size, np.nan), True
         for arm in self.arms:
             try:
-                complete &= arm.read(now, state, self._tree, streams, doubts)
-            except PraxisError as error:
-                problems.append(str(error))
+                complete &= arm.read(now, state, self._tree, streams, faults)
+            except InputError as error:
+                problems.append(error.fault)
                 complete = False
         stop = self.stops.read(now, streams)
         problem = problems[0] if problems else None
@@ -155,12 +155,12 @@ class Inputs:
             self._limits(),
             stop,
             tuple(problems[1:]),
-            tuple(doubts),
+            tuple(faults),
             sum((arm.margins.take() for arm in self.arms), self.stops.margins.take()),
         )
 
     def follow(self, settings: Settings) -> None:
-        """Take new limits, and keep all that has been heard."""
+        """Apply new limits, and keep the messages received so far."""
         for arm, arm_settings in zip(self.arms, settings.arms.values(), strict=True):
             arm.follow(arm_settings, settings.guard)
 
@@ -174,7 +174,7 @@ class Inputs:
         return limits
 
     def _advance(self, now: int) -> None:
-        if now < self._now:  # what came before the clock went back has no age any more
+        if now < self._now:  # the clock went back, so earlier messages have no valid age
             for camera in self.cameras.values():
                 camera.clear()
             for arm in self.arms:
@@ -183,20 +183,22 @@ class Inputs:
             self._last_read = None
         self._now = now
 
-    def _listen(self, topic: str, kind: Kind, receiver: Receiver) -> None:
+    def _add_receiver(self, topic: str, kind: Kind, receiver: Receiver) -> None:
         if self.topics.setdefault(topic, kind) is not kind:
             raise PraxisError(
                 f"{topic} is configured both as {self.topics[topic].value} and as {kind.value}"
             )
         self._receivers.setdefault(topic, []).append(receiver)
 
-    def _listen_to_arm(self, arm: ArmInput) -> None:
+    def _add_arm_receivers(self, arm: ArmInput) -> None:
         for topic in arm.joint_topics:
-            self._listen(topic, Kind.JOINTS, partial(arm.joints.receive, topic))
+            self._add_receiver(topic, Kind.JOINTS, partial(arm.joints.receive, topic))
         if arm.settings.pose.source == "topic":
-            self._listen(arm.pose_topic, Kind.POSE, lambda pose, now: arm.pose.receive(pose, now))
+            self._add_receiver(
+                arm.pose_topic, Kind.POSE, lambda pose, now: arm.pose.receive(pose, now)
+            )
         if arm.settings.pose.source == "description":
-            self._listen(
+            self._add_receiver(
                 arm.description_topic,
                 Kind.DESCRIPTION,
                 lambda message, _: arm.receive_description(message),

@@ -1,42 +1,44 @@
-"""The stop topics. Each publisher is a device of its own, and holds its true until it lets go."""
+"""The stop topics. Each publisher's `true` latches until that publisher sends `false`."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from praxis_ros.inputs.faults import InputCheck, InputFault
 from praxis_ros.inputs.margins import MarginTracker
 from praxis_ros.inputs.reading import SECOND, Stream
 from praxis_ros.settings.declaration import Guard
 
 
 class StopMessage(NamedTuple):
-    """A `std_msgs/Bool` and its origin. A bag keeps no origin, so all of its are one device's."""
+    """A `std_msgs/Bool` and its publisher. A bag stores none, so it counts as one publisher."""
 
     data: bool
     publisher: Hashable = None
-    has_gone: Callable[[Hashable], bool] = lambda _: False  # of another publisher of the topic
+    has_gone: Callable[[Hashable], bool] = lambda _: False  # whether another publisher has left
 
 
 @dataclass
 class StopTopic:
     is_heartbeat: bool = False
-    holders: dict[Hashable, str] = field(default_factory=dict)  # why, by publisher
-    heard: int | None = None  # a heartbeat's last message
-    # Each publisher's last message, and whether it had sent one before. A single one is no beat.
+    holders: dict[Hashable, InputFault] = field(default_factory=dict)  # latched stops by publisher
+    heard: int | None = None  # the time of the last heartbeat from any publisher
+    # By publisher: the time of its last message, and whether that was at least its second.
+    # A publisher's heartbeat is monitored from its second message on.
     beats: dict[Hashable, tuple[int, bool]] = field(default_factory=dict)
 
 
 class StopTopics:
-    """The node keeps one for its whole life, so that cleanup forgets no true."""
+    """The node keeps one for its whole life, so that latched stops survive a cleanup."""
 
     def __init__(self, guard: Guard, resolve: Callable[[str], str]) -> None:
         self.topics: dict[str, StopTopic] = {}
         self.margins = MarginTracker()
-        self._unread: str | None = None  # a true that a false has already followed still stops
+        self._unread: InputFault | None = None  # stops the next tick even if it was released since
         self.follow(guard, resolve)
 
     def follow(self, guard: Guard, resolve: Callable[[str], str]) -> None:
-        """Take new settings. A topic that they still name keeps what it has heard."""
+        """Apply new settings. A topic that they still name keeps its latched stops."""
         self._timeout = guard.heartbeat_timeout
         names = {resolve(guard.stop_topic): False}
         names |= {resolve(name): True for name in guard.heartbeat_topics}
@@ -45,8 +47,8 @@ class StopTopics:
             if topic.is_heartbeat != names[name]:
                 self.topics[name] = StopTopic(names[name], topic.holders)
 
-    def receive(self, name: str, message: Any, now: int) -> str | None:
-        """The reason, if this message is a new stop and not the repeat of one."""
+    def receive(self, name: str, message: Any, now: int) -> InputFault | None:
+        """The fault, if this message latches a stop. None for `false` and a repeated `true`."""
         topic = self.topics[name]
         data, publisher, has_gone = (
             message if isinstance(message, StopMessage) else StopMessage(bool(message.data))
@@ -55,50 +57,60 @@ class StopTopics:
             topic.heard, topic.beats[publisher] = now, (now, publisher in topic.beats)
         if not data:
             topic.holders.pop(publisher, None)
-            topic.holders = {key: why for key, why in topic.holders.items() if not has_gone(key)}
+            topic.holders = {
+                key: fault for key, fault in topic.holders.items() if not has_gone(key)
+            }
             return None
         is_new = publisher not in topic.holders
-        self._unread = topic.holders[publisher] = (
-            f"{name} is true; publish false from the same device to release"
-        )
+        text = f"{name} is true; publish false from the same device to release"
+        setting = "guard.heartbeat_topics" if topic.is_heartbeat else "guard.stop_topic"
+        fault = InputFault(InputCheck.STOP_TOPIC, "", text, (name,), setting)
+        self._unread = topic.holders[publisher] = fault
         return self._unread if is_new else None
 
     def forget_released(self) -> None:
         self._unread = None
 
-    def holding(self, now: int) -> str | None:
-        """Why a tick at this time would stop."""
-        reasons = [why for name in self.topics if (why := self.held(name, now))]
-        return "; ".join(reasons) or self._unread
+    def holding(self, now: int) -> InputFault | None:
+        """Why a tick at this time would stop: the faults of all stop topics, as one."""
+        faults = [fault for name in self.topics if (fault := self.held(name, now))]
+        if not faults:
+            return self._unread
+        *others, last = faults
+        return last._replace(
+            message="; ".join([*map(str, others), last.message]),
+            sources=tuple(topic for fault in faults for topic in fault.sources),
+        )
 
-    def held(self, name: str, now: int) -> str | None:
+    def held(self, name: str, now: int) -> InputFault | None:
         topic = self.topics[name]
         return self.silence(name, topic, now) or next(iter(topic.holders.values()), None)
 
-    def read(self, now: int, streams: list[Stream]) -> str | None:
-        """As `holding`, for a tick. A heartbeat that has never been heard is a missing input."""
+    def read(self, now: int, streams: list[Stream]) -> InputFault | None:
+        """As `holding`, for a tick. A heartbeat that has never arrived is a missing input."""
         for name, topic in self.topics.items():
             if topic.is_heartbeat and topic.heard is None:
-                streams.append(Stream(name, False, None))
+                streams.append(Stream(name, False, None, topics=(name,)))
         reason, self._unread = self.holding(now), None
         return reason
 
-    def silence(self, name: str, topic: StopTopic, now: int) -> str | None:
-        """A device that falls silent counts as true, so that another's beats cannot hide it."""
+    def silence(self, name: str, topic: StopTopic, now: int) -> InputFault | None:
+        """A publisher that times out latches a stop, so that another's heartbeat cannot hide it."""
         if topic.heard is None:
             return None
-        why = f"a heartbeat on {name} has been silent for over {self._timeout:g} s"
-        why += " (guard.heartbeat_timeout). Check that device"
+        setting = "guard.heartbeat_timeout"
+        text = f"a heartbeat on {name} has been silent for over {self._timeout:g} s ({setting})"
+        fault = InputFault(InputCheck.STOP_TOPIC, "", text, (name,), setting, "Check that device")
 
         def is_silent(heard: int) -> bool:
             seconds = max(now - heard, 0) / SECOND
-            return self.margins.above("guard.heartbeat_timeout", seconds, self._timeout, name)
+            return self.margins.above(setting, seconds, self._timeout, name)
 
         for publisher, (heard, repeats) in list(topic.beats.items()):
             topic.beats[publisher] = min(heard, now), repeats  # the clock may have gone back
             if repeats and is_silent(heard):
-                self._unread = topic.holders.setdefault(publisher, why)
+                self._unread = topic.holders.setdefault(publisher, fault)
             if (now - heard) / SECOND > self._timeout:
                 del topic.beats[publisher]
         topic.heard = min(topic.heard, now)
-        return why if is_silent(topic.heard) else None
+        return fault if is_silent(topic.heard) else None

@@ -146,11 +146,11 @@ class Feed:
             raise PraxisError(self._why_nothing_ran(reason))
 
     def _why_nothing_ran(self, stop: Stop | None) -> str:
-        why = stop.message if stop else "it has no tick with a message from every input"
+        why = stop.text if stop else "it has no tick with a message from every input"
         if self.recording is not None:
-            why = "the node never began an episode" + (f" ({stop.message})" if stop else "")
+            why = "the node never began an episode" + (f" ({stop.text})" if stop else "")
         elif stop and stop.cause is Cause.OTHER_CLOCK:
-            why = f"{stop.message.partition('. ')[0]}. {OTHER_CLOCK_FIX}"
+            why = f"{stop.message}. {OTHER_CLOCK_FIX}"
         notes = "".join(f" Note that {warning}." for warning in self.bag.warnings[:3])
         return (
             f"the policy could not run on {self.bag.path}: {why.rstrip('.')}.{notes} "

@@ -267,19 +267,19 @@ class Trace:
             self._event(tick, "overlap_fallback", tick.note)
         waived = tick.findings.waived if tick.findings else None
         if waived and waived.cause is not self._last_waived:  # one event for a stretch of ticks
-            self._event(tick, waived.cause, f"would have stopped: {waived.message}")
+            self._event(tick, waived.cause, f"would have stopped: {waived.text}")
         self._last_waived = waived.cause if waived else None
         is_guard = tick.stop is not None and tick.stop.cause.is_fault
         if tick.stop is not None:
             self._last_cause = tick.stop.cause
             self.guard_stops.update([str(tick.stop.cause)] * is_guard)
-            self._event(tick, tick.stop.cause, tick.stop.message, is_stop=is_guard)
+            self._event(tick, tick.stop.cause, tick.stop.text, is_stop=is_guard)
         elif tick.phase is Phase.STARTING:
             # A second fault can begin while the first still keeps the next episode from starting.
             fault = self._guard.check(tick.time, tick.reading)
             if fault is not None and fault.cause is not self._last_cause:
                 self._last_cause = fault.cause
-                self._event(tick, fault.cause, f"waiting to start: {fault.message}")
+                self._event(tick, fault.cause, f"waiting to start: {fault.text}")
         elif tick.phase is not Phase.STOPPED:
             self._last_cause = None
         return is_guard or waived is not None

@@ -1,6 +1,5 @@
 """What the node reports on `/diagnostics`."""
 
-import re
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -28,7 +27,6 @@ UNCONFIGURED = {  # the keys of `_guard`, so that a script finds each in every r
     "dry_run": "",
     "taken_over": "",
 }
-WORD = re.compile(r"[\w/]+")
 
 
 class Status(NamedTuple):
@@ -119,7 +117,7 @@ class Diagnostics:
         stops = self._supervisor.stop_topics
         for name, subscription in self._inbox.stop_subscriptions.items():
             topic = stops.topics[name]
-            problem = subscription.problem or stops.held(name, now)
+            problem = subscription.problem or str(stops.held(name, now) or "")
             if topic.is_heartbeat and topic.heard is None:
                 problem = problem or "no heartbeat has arrived"
             # One that nobody uses is left out, unless a monitor would go on showing its last word.
@@ -225,12 +223,11 @@ def _inputs(session: Session) -> Iterator[Status]:
             "type": subscription.requested.type,
             "reliability": "reliable" if subscription.requested.reliable else "best_effort",
         }
-        label = "TF" if subscription.kind is Kind.TF else topic
         for stream in tick.reading.streams if tick else ():
-            if tick and stream.stamp is not None and stream.name.partition(" ")[0] == label:
+            if tick and stream.stamp is not None and topic in stream.topics:
                 values["age_s"] = max(values.get("age_s", 0.0), guard.age(tick.time, stream))
         problems = [subscription.problem, None if subscription.publishers else "no publisher"]
-        problems += [stop.message for stop in faults if label in WORD.findall(stop.message)]
+        problems += [stop.text for stop in faults if topic in stop.sources]
         if topic not in session.heard:
             problems.append("nothing has arrived" if tick else NO_TICK)
         problem = next(filter(None, problems), None)

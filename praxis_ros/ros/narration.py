@@ -38,7 +38,7 @@ class Narration:
         if tick.stop is not None:
             loops = tick.stop.cause is Cause.CLOCK_JUMP and tick.phase is Phase.STARTING
             if loops or not tick.stop.cause.is_fault:
-                log.info(f"stopped: {tick.stop.message}")
+                log.info(f"stopped: {tick.stop.text}")
             else:
                 log.error(f"stopped: {tick.stop}")
             scatters = session.description.synthetic and tick.stop is not tick.veto

@@ -115,9 +115,7 @@ class RunTask:
         self._active = None
         stop, progress = session.controller.last_stop, session.controller.progress
         assert stop is not None
-        result = self._type.Result(
-            task=session.task, seed=-1, cause=stop.cause, message=stop.message
-        )
+        result = self._type.Result(task=session.task, seed=-1, cause=stop.cause, message=stop.text)
         if progress is not None and progress.episode > episodes_before:
             result.episode, result.seed = progress.episode, progress.seed
             result.duration, result.person_duration = progress.duration, progress.person_duration

@@ -60,7 +60,7 @@ def _describe(session: Session, state: State) -> None:
     state.state, state.permit = controller.phase, controller.permit
     state.task, state.next_task = session.task, session.next_task.text or ""
     if stop := controller.last_stop:
-        state.cause, state.message = stop.cause, stop.message
+        state.cause, state.message = stop.cause, stop.text
     if progress := controller.progress:
         state.episode, state.seed = progress.episode, progress.seed
         state.start = progress.start / SECOND

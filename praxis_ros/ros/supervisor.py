@@ -148,7 +148,7 @@ class Supervisor:
         controller, tick = self._session.controller, self._session.last_tick
         found = []
         if held := self.stop_topics.holding(now):
-            found.append(Stop(Cause.STOP_TOPIC, held))
+            found.append(Stop.of(Cause.STOP_TOPIC, held))
         if tick is not None:
             faults = controller.input_guard.faults(tick.time, tick.reading)
             found += [stop for stop in faults if stop.cause is not Cause.STOP_TOPIC]

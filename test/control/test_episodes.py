@@ -7,7 +7,7 @@ from support.cell import Cell, cell_settings
 from praxis_ros.control import PERIOD, Cause, Controller, Phase, Stop
 from praxis_ros.control.controller import MAX_HAND_BACK_TICKS
 from praxis_ros.control.events import Permit
-from praxis_ros.control.motion_guard import place_of, separation
+from praxis_ros.control.motion_guard import position_of, separation
 from praxis_ros.control.slow_motion import part_way
 from praxis_ros.rigs import get_rig
 from praxis_ros.settings import flatten
@@ -108,7 +108,7 @@ def test_slow_motion_plays_the_same_path_and_gives_the_policy_the_same_history(r
     for layout in get_rig(rig).arms:
         fast, slow = (
             np.array(
-                [separation(*(place_of(layout, row) for row in path[n : n + 2])) for n in steps]
+                [separation(*(position_of(layout, row) for row in path[n : n + 2])) for n in steps]
             )
             for path, steps in ((rows, range(79)), (slow_rows, range(3, 3 + 4 * 79)))
         )

@@ -136,7 +136,7 @@ def test_a_rewind_restarts_only_a_simulation_that_nobody_stopped(
     ticks = cell.run(10)
     assert ticks[0].stop and ticks[0].action is None
     assert bool(ticks[-1].action) is restarts
-    assert ("restart_on_rewind" in ticks[0].stop.message) is not simulated
+    assert ("restart_on_rewind" in ticks[0].stop.text) is not simulated
 
 
 def weight(index, rows):

@@ -242,7 +242,9 @@ def test_two_views_crop_one_stereo_image_and_then_turn_it_clockwise(turns):
 
 
 def test_a_wrong_crop_or_rotation_names_its_setting():
-    assert "10x6, and the crop reaches to 11x6" in frames_with({"wrist.crop": [6, 0, 5, 6]}).problem
+    fault = frames_with({"wrist.crop": [6, 0, 5, 6]}).problem
+    assert "10x6, and the crop reaches to 11x6" in fault.message
+    assert (fault.sources, fault.setting) == (("/stereo",), "cameras.wrist.crop")
     for crop in ([0, 0, 5], [-1, 0, 5, 5], [0, 0, 0, 5], [0, 0, 0.5, 1]):
         with pytest.raises(PraxisError, match=r"cameras\.wrist\.crop must be"):
             frames_with({"wrist.crop": crop})

@@ -61,10 +61,9 @@ def faults(send, values=None, ticks=12):
 
 def assert_refused(send, values, switch, words, cause=Cause.IMPLAUSIBLE_STATE, at=-1):
     stop = faults(send, values)[at][0]
-    assert stop.cause is cause and words in stop.message and f"guard.{switch}" in stop.message
-    assert not any(
-        words in s.message for s in faults(send, values | {f"guard.{switch}": False})[at]
-    )
+    assert stop.cause is cause and words in stop.text and f"guard.{switch}" in stop.text
+    assert stop.sources and stop.setting == f"guard.{switch}"
+    assert not any(words in s.text for s in faults(send, values | {f"guard.{switch}": False})[at])
 
 
 @pytest.mark.parametrize("source", ["franka", "topic", "tf"])
@@ -195,7 +194,7 @@ def test_an_endless_joint_may_wrap_at_half_a_turn(other_arm):
     assert not any(faults(lambda tick, now: [turned(now, 3.1415 * (-1) ** tick)], values))
     assert not any(faults(lambda tick, now: [turned(now, 5 + 0.3 * tick)], values))
     stop = faults(lambda tick, now: [turned(now, -2.5 if tick else 3.0)], values)[1][0]
-    assert "turn jumped 0.783 rad" in stop.message
+    assert "turn jumped 0.783 rad" in stop.text
 
 
 @pytest.mark.parametrize("source", ["topic", "tf"])
@@ -209,7 +208,7 @@ def test_a_urdf_checks_any_arms_pose_against_its_joints(other_arm, source):
     assert not any(faults(reporting((0,) * 6), values | {"arm.pose.offset": tool}))
     assert_refused(reporting(tool), values, "check_sources", "offset to [0.0, 0.0, 0.15, 0.0,")
     without_joints = faults(lambda _, now: [hand(now), flange(now, source=source)], values)
-    assert "nothing has arrived for turn" in without_joints[0][0].message
+    assert "nothing has arrived for turn" in without_joints[0][0].text
 
 
 @pytest.mark.parametrize("obeys", [True, False])
@@ -222,7 +221,7 @@ def test_only_a_leap_towards_the_target_is_the_arms_own(obeys):
         pass
     cell.state[1] *= 1 if obeys else -1
     stop = cell.tick().stop
-    assert stop is None if obeys else "jumped" in stop.message
+    assert stop is None if obeys else "jumped" in stop.text
 
 
 RIVALS = {
@@ -415,8 +414,8 @@ def test_a_damaged_joint_message_is_bad_input_even_if_a_good_one_follows(damage,
 
     found = faults(between_good_ones)
     assert [bool(stops) for stops in found] == [tick == 5 for tick in range(12)]
-    assert found[5][0].cause is Cause.BAD_INPUT and words in found[5][0].message
-    assert all(words in stops[0].message for stops in faults(lambda _, now: [damage(now)]))
+    assert found[5][0].cause is Cause.BAD_INPUT and words in found[5][0].text
+    assert all(words in stops[0].text for stops in faults(lambda _, now: [damage(now)]))
     assert not any(faults(between_good_ones, {"guard.check_damage": False}))
 
 
@@ -435,7 +434,7 @@ def test_every_bad_input_is_named():
         ("/exterior/image_raw", bad),
         changed(joints(START), name=[]),
     ]
-    topics = [stop.message.partition(":")[0] for stop in faults(lambda *_: sent, ticks=1)[0]]
+    topics = [topic for stop in faults(lambda *_: sent, ticks=1)[0] for topic in stop.sources]
     assert topics == ["/exterior/image_raw", "/wrist/image_raw", "/joint_states"]
 
 
@@ -450,7 +449,7 @@ def late_camera(lateness):
 @pytest.mark.parametrize("late", [SECOND * 8 // 10, START, -SECOND])
 def test_a_camera_with_wrong_stamps_says_what_to_set(late):
     send = late_camera(lambda _: late)
-    assert "set cameras.wrist.use_stamps to false" in faults(send)[-1][0].message
+    assert "set cameras.wrist.use_stamps to false" in faults(send)[-1][0].text
     assert not any(faults(send, {"cameras.wrist.use_stamps": False}))
     assert all(faults(send, {"cameras.exterior.use_stamps": False}))
 
@@ -473,7 +472,7 @@ def test_without_stamps_every_tf_link_has_its_own_age():
         links = [(1, "fr3_link0", "a"), (3, "b", "fr3_link8")] + [(2, "a", "b")] * (tick == 0)
         return [hand(now), *(("/tf", messages.transform(*link, [0] * 6)) for link in links)]
 
-    assert "TF (b) is 0.73 s old" in faults(send, TF | {"guard.use_stamps": False})[-1][0].message
+    assert "TF (b) is 0.73 s old" in faults(send, TF | {"guard.use_stamps": False})[-1][0].text
 
 
 @pytest.mark.parametrize(("last_read", "age"), [(None, 40.0), (9 * SECOND, 9.0), (PERIOD, 0.0)])

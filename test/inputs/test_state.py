@@ -68,9 +68,9 @@ def test_joints_may_be_split_over_messages_and_topics_and_each_has_its_age(expec
     names = list(ARM)
     for part in (names[3:], names[:3]):
         bench.joints({name: ARM[name] for name in part}, topic="/arm")
-    assert "fr3_finger_joint1 on /arm or /hand (it has fr3_joint1," in bench.verdict().message
+    assert "fr3_finger_joint1 on /arm or /hand (it has fr3_joint1," in bench.verdict().text
     bench.joints(FINGER, NOW - SECOND, "/hand")
-    assert "/hand (fr3_finger_joint1) is 1.00 s old" in bench.verdict().message
+    assert "/hand (fr3_finger_joint1) is 1.00 s old" in bench.verdict().text
     assert np.array_equal(bench.joints(FINGER, topic="/hand").state(), expected)
     assert expected[6] == 0.75
 
@@ -82,7 +82,7 @@ def test_an_overtaken_message_is_dropped_and_one_from_the_future_is_not_kept(exp
 
 
 def test_unstamped_messages_need_use_stamps_off(expected):
-    assert "no stamps" in Bench().joints(ARM | FINGER, 0).verdict().message
+    assert "no stamps" in Bench().joints(ARM | FINGER, 0).verdict().text
     assert np.array_equal(
         Bench({"guard.use_stamps": False}).joints(ARM | FINGER, 0).state(), expected
     )
@@ -103,12 +103,12 @@ def test_every_pose_source_gives_the_flange(data_dir, expected):
     flange = pose.pose_to_transform(mount) @ pose.pose_to_transform(expected[:6])
     tf.send("/tf_static", messages.transform(0, "world", "panda_link0", mount))
     tf.send("/tf_static", messages.transform(0, "flange", "panda_hand_tcp", HAND))
-    assert "TF from panda_link0 to panda_hand_tcp" in tf.verdict().message
+    assert "TF from panda_link0 to panda_hand_tcp" in tf.verdict().text
     tf.send("/tf", messages.transform(NOW, "/world", "flange", pose.transform_to_pose(flange)))
 
     panda = {name.replace("fr3", "panda"): value for name, value in ARM.items()}
     described = Bench(frames | {"arm.pose.source": "description", "arm.joints": list(panda)})
-    assert "/robot_description" in described.joints(panda | FINGER).verdict().message
+    assert "/robot_description" in described.joints(panda | FINGER).verdict().text
     urdf = SimpleNamespace(data=(data_dir / "urdf/panda/panda.urdf").read_text())
     described.send("/robot_description", urdf)
 
@@ -120,25 +120,25 @@ def test_a_tf_pose_is_as_old_as_its_oldest_link():
     bench = Bench({"arm.pose.source": "tf"}).joints(FINGER)
     bench.send("/tf", messages.transform(NOW - SECOND, "fr3_link0", "elbow", [0] * 6))
     bench.send("/tf", messages.transform(NOW, "elbow", "fr3_link8", [0] * 6))
-    assert "TF (elbow) is 1.00 s old" in bench.verdict().message
+    assert "TF (elbow) is 1.00 s old" in bench.verdict().text
 
 
 def test_unusable_state_is_named():
     bench = Bench({"arm.pose.source": "topic"}).joints(FINGER)
     message = messages.pose(NOW, [0] * 6, "camera")
-    assert "is in frame camera" in bench.send("/current_pose", message).verdict().message
+    assert "is in frame camera" in bench.send("/current_pose", message).verdict().text
     message.header.frame_id, message.pose.orientation.w = "", 0.0
-    assert "quaternion's length is 0" in bench.verdict().message
+    assert "quaternion's length is 0" in bench.verdict().text
 
     short = messages.joints(NOW, ARM | FINGER)
     short.position.pop()
-    assert "8 names and 7 positions" in Bench().send("/joint_states", short).verdict().message
+    assert "8 names and 7 positions" in Bench().send("/joint_states", short).verdict().text
     for name in ("fr3_joint3", "fr3_finger_joint1"):
         assert Bench().joints(ARM | FINGER | {name: math.inf}).verdict().cause is Cause.NOT_FINITE
 
     bench = Bench({"arm.pose.source": "description"}).joints(ARM | FINGER)
     verdict = bench.send("/robot_description", SimpleNamespace(data="<robot")).verdict()
-    assert verdict.cause is Cause.BAD_INPUT and "/robot_description" in verdict.message
+    assert verdict.cause is Cause.BAD_INPUT and "/robot_description" in verdict.text
 
 
 def test_a_urdf_with_other_joints_is_refused(data_dir):

@@ -64,4 +64,4 @@ def test_a_recorded_tick_holds_all_that_the_guard_judged():
     text = journal.encode(journal.Entry(number=0, tick=tick))
     reading = journal.decode(text, journal.Entry).tick.reading
     (stop,) = cell.controller.input_guard.faults(tick.time, reading)
-    assert stop == cell.controller.input_fault and "as if in degrees" in stop.message
+    assert stop == cell.controller.input_fault and "as if in degrees" in stop.text

@@ -56,11 +56,12 @@ class RobotModel:
         self._joint_above: dict[str, Joint] = {}
         for joint in joints:
             if joint.name in self.joints:
-                raise PraxisError(f"{source} has two joints named {joint.name!r}. Rename one.")
+                raise PraxisError(f"{source} has two joints named {joint.name!r}", "Rename one.")
             if joint.child in self._joint_above:
                 raise PraxisError(
                     f"{source} makes link {joint.child!r} the child of two joints, "
-                    f"{self._joint_above[joint.child].name!r} and {joint.name!r}. Remove one."
+                    f"{self._joint_above[joint.child].name!r} and {joint.name!r}",
+                    "Remove one.",
                 )
             self.joints[joint.name] = self._joint_above[joint.child] = joint
         ends = (link for joint in self.joints.values() for link in (joint.parent, joint.child))
@@ -73,8 +74,8 @@ class RobotModel:
         tool_root = to_tool[0].parent if to_tool else tool_frame
         if base_root != tool_root:
             raise PraxisError(
-                f"no joints connect {base_frame!r} to {tool_frame!r} in {self.source}. "
-                "Choose a base frame and a tool frame of the same robot."
+                f"no joints connect {base_frame!r} to {tool_frame!r} in {self.source}",
+                "Choose a base frame and a tool frame of the same robot.",
             )
         while to_base and to_tool and to_base[0] is to_tool[0]:
             del to_base[0], to_tool[0]
@@ -82,8 +83,8 @@ class RobotModel:
             if joint.kind not in (*MOVING_KINDS, "fixed"):
                 raise PraxisError(
                     f"joint {joint.name!r} between {base_frame!r} and {tool_frame!r} in "
-                    f"{self.source} is {joint.kind}, so joint states cannot give its pose. "
-                    "Choose a base frame on the arm's side of it."
+                    f"{self.source} is {joint.kind}, so joint states cannot give its pose",
+                    "Choose a base frame on the arm's side of it.",
                 )
         return Chain(base_frame, tool_frame, to_base, to_tool)
 
@@ -92,8 +93,8 @@ class RobotModel:
         for name in joint_names:
             if name not in moving:
                 raise PraxisError(
-                    f"{self.source} has no moving joint named {name!r}. "
-                    f"Use one of: {', '.join(moving)}."
+                    f"{self.source} has no moving joint named {name!r}",
+                    f"Use one of: {', '.join(moving)}.",
                 )
         joints = [moving[name] for name in joint_names]
         return JointLimits(
@@ -105,14 +106,14 @@ class RobotModel:
     def _path_from_root(self, link: str) -> list[Joint]:
         if link not in self.links:
             raise PraxisError(
-                f"{self.source} has no link named {link!r}. Use one of: {', '.join(self.links)}."
+                f"{self.source} has no link named {link!r}", f"Use one of: {', '.join(self.links)}."
             )
         path: list[Joint] = []
         while link in self._joint_above:
             if len(path) == len(self.joints):
                 raise PraxisError(
-                    f"the joints of {self.source} form a loop through link {link!r}. "
-                    "A URDF must be a tree: remove one joint of the loop."
+                    f"the joints of {self.source} form a loop through link {link!r}",
+                    "A URDF must be a tree: remove one joint of the loop.",
                 )
             path.append(self._joint_above[link])
             link = path[-1].parent

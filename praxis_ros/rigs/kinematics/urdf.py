@@ -16,7 +16,7 @@ EXPAND_XACRO = "Expand it first: xacro robot.urdf.xacro > robot.urdf"
 def read_urdf(path: str | Path) -> RobotModel:
     path = Path(path).expanduser()
     if not path.is_file():
-        raise PraxisError(f"there is no URDF file at {path}. Give the path of an expanded URDF.")
+        raise PraxisError(f"there is no URDF file at {path}", "Give the path of an expanded URDF.")
     try:
         with path.open("rb") as file:
             return parse_urdf(file.read(MAX_URDF_BYTES + 1), source=str(path))
@@ -27,19 +27,21 @@ def read_urdf(path: str | Path) -> RobotModel:
 def parse_urdf(xml: str | bytes, source: str = "the robot description") -> RobotModel:
     """`source` names the text in error messages."""
     if len(xml) > MAX_URDF_BYTES:
-        raise PraxisError(f"{source} is over {MAX_URDF_BYTES >> 20} MiB. Is it really a URDF?")
+        raise PraxisError(f"{source} is over {MAX_URDF_BYTES >> 20} MiB", "Is it really a URDF?")
     try:
         robot = _parse_xml(_text(xml).lstrip("\ufeff \t\r\n"))
     except expat.ExpatError as error:
-        raise PraxisError(f"{source} is not valid XML ({error}). Give a complete URDF.") from error
+        raise PraxisError(
+            f"{source} is not valid XML ({error})", "Give a complete URDF."
+        ) from error
     if _tag(robot) != "robot":
-        raise PraxisError(f"{source} starts with <{_tag(robot)}>. A URDF starts with <robot>.")
+        raise PraxisError(f"{source} starts with <{_tag(robot)}>", "A URDF starts with <robot>.")
     if _has_macros(robot):
-        raise PraxisError(f"{source} still holds xacro macros. {EXPAND_XACRO}")
+        raise PraxisError(f"{source} still holds xacro macros", EXPAND_XACRO)
     # Direct children only: <ros2_control> and <transmission> hold <joint> elements too.
     joints = [_JointReader(child, source).read() for child in robot if _tag(child) == "joint"]
     if not joints:
-        raise PraxisError(f"{source} has no joints. Give the URDF of the whole arm.")
+        raise PraxisError(f"{source} has no joints", "Give the URDF of the whole arm.")
     return RobotModel(joints, source)
 
 
@@ -80,8 +82,8 @@ class _JointReader:
     def read(self) -> Joint:
         if not self._name or self._kind not in JOINT_KINDS:
             raise PraxisError(
-                f"{self._where} has type {self._kind!r}. "
-                f"Give every joint a name and one of the types {', '.join(JOINT_KINDS)}."
+                f"{self._where} has type {self._kind!r}",
+                f"Give every joint a name and one of the types {', '.join(JOINT_KINDS)}.",
             )
         lower, upper = self._range()
         (velocity,) = self._numbers("limit", "velocity", "0")
@@ -104,7 +106,9 @@ class _JointReader:
             return -math.inf, math.inf
         lower, upper = self._numbers("limit", "lower", "0") + self._numbers("limit", "upper", "0")
         if lower > upper:
-            raise PraxisError(f"{self._where} has its lower limit above its upper one. Swap them.")
+            raise PraxisError(
+                f"{self._where} has its lower limit above its upper one", "Swap them."
+            )
         return lower, upper
 
     def _axis(self) -> tuple[float, ...]:
@@ -113,7 +117,7 @@ class _JointReader:
         axis = self._numbers("axis", "xyz", "1 0 0")
         length = math.hypot(*axis)
         if length == 0:
-            raise PraxisError(f"{self._where} has a zero axis. Give the direction it moves in.")
+            raise PraxisError(f"{self._where} has a zero axis", "Give the direction it moves in.")
         return tuple(component / length for component in axis)
 
     def _mimic(self) -> Mimic | None:
@@ -126,7 +130,7 @@ class _JointReader:
     def _required(self, tag: str, attribute: str) -> str:
         value = self._parts.get(tag, {}).get(attribute)
         if not value:
-            raise PraxisError(f'{self._where} has no <{tag} {attribute}="..."/>. Add it.')
+            raise PraxisError(f'{self._where} has no <{tag} {attribute}="..."/>', "Add it.")
         return value
 
     def _numbers(self, tag: str, attribute: str, default: str) -> tuple[float, ...]:
@@ -138,5 +142,5 @@ class _JointReader:
             numbers = ()
         if len(numbers) != len(default.split()) or not all(map(math.isfinite, numbers)):
             fix = EXPAND_XACRO if "$" in text else f'Write plain numbers, such as "{default}".'
-            raise PraxisError(f'{self._where} has <{tag} {attribute}="{text}"/>. {fix}')
+            raise PraxisError(f'{self._where} has <{tag} {attribute}="{text}"/>', fix)
         return numbers
