@@ -1,4 +1,4 @@
-"""The parameter table of `docs/node-reference.md`: `python -m praxis_ros.settings.reference`."""
+"""Prints a table of the node's parameters: `python -m praxis_ros.settings.reference`."""
 
 import json
 

@@ -11,6 +11,7 @@ import praxis_ros
 from praxis_ros import cli
 
 ROOT = Path(__file__).parents[2]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("benchmarks/*.md")])
 PAGE = (ROOT / "docs/api.md").read_text()
 NAMES = {
     module: set(re.findall(r"`(\w+)`", names))
@@ -49,9 +50,16 @@ def test_version(capsys):
     assert capsys.readouterr().out == f"praxis {praxis_ros.__version__}\n"
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("name", cli.COMMANDS)
+def test_the_commands_in_the_manual_parse(name):
+    text = "".join(page.read_text() for page in PAGES).replace("\\\n", "")
+    parser = cli.argparse.ArgumentParser()
+    importlib.import_module(cli.COMMANDS[name][0]).add_arguments(parser)
+    for arguments in re.findall(rf"(?:^|uv run |&& )praxis {name}( [^&`\n]*)", text, re.M):
+        parser.parse_args(shlex.split(arguments, comments=True))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     def exists(file, _, anchor):
         target = page.parent / file if file else page

@@ -1,4 +1,5 @@
 import codecs
+import re
 from pathlib import Path
 
 import pytest
@@ -32,8 +33,12 @@ def test_the_droid_config_spells_out_the_defaults_and_the_demo_has_the_synthetic
     assert load_settings(ROOT / "config/synthetic.yaml") == make_settings(SYNTHETIC_LIMITS)
 
 
-def test_the_reference_page_lists_the_declared_parameters():
-    assert parameter_table() in (ROOT / "docs/node-reference.md").read_text()
+def test_the_parameters_that_the_manual_names_are_in_the_generated_table():
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    named = set(re.findall(r"`((?:arm|cameras|guard|schedule)(?:\.\w+)+)[`:]", manual))
+    listed = set(re.findall(r"^\| `([\w.]+)`", parameter_table(), re.M))
+    assert "arm.workspace_min" in named
+    assert named - listed == set()
 
 
 @pytest.mark.parametrize(
