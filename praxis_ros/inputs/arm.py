@@ -164,18 +164,15 @@ class ArmInput:
     def _reported_pose(
         self, tree: TransformTree, streams: list[Stream]
     ) -> tuple[Values, dict[InputSource, PoseStream]] | None:
-        arm, message = self.settings, self.pose.message
+        arm, topic, message = self.settings, self.pose_topic, self.pose.message
         if arm.pose.source == "tf":
             return tree.read(arm.base_frame, arm.tool_frame, streams)
-        streams.append(self.pose.stream(self.pose_topic, self.pose_topic))
+        streams.append(self.pose.stream(topic, topic))
         if message is None:
             return None
         if message.header.frame_id.lstrip("/") not in ("", arm.base_frame.lstrip("/")):
-            setting = f"{self._group}.base_frame"
-            text = (
-                f"{self.pose_topic} is in frame {message.header.frame_id}, and {setting} is "
-                f"{arm.base_frame}"
-            )
-            raise InputError(text, "Make them agree", self.pose_topic, setting=setting)
-        tool = to_transform(message.pose.position, message.pose.orientation, self._source)
+            setting, frame = f"{self._group}.base_frame", message.header.frame_id
+            text = f"{topic} is in frame {frame}, and {setting} is {arm.base_frame}"
+            raise InputError(text, "Make them agree", topic, setting=setting)
+        tool = to_transform(message.pose.position, message.pose.orientation, topic, topic)
         return tool, {self._source: self.pose}

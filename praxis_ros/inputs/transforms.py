@@ -16,15 +16,14 @@ DUPLICATE_DISTANCE, MAX_SPEED = 0.02, 2.0  # m, m/s
 QUATERNION_METRES = 0.8  # scales a rotation of 0.05 rad to `DUPLICATE_DISTANCE`
 
 
-def to_transform(position: Any, orientation: Any, source: InputSource) -> Values:
+def to_transform(position: Any, orientation: Any, label: str, *topics: str) -> Values:
     """A 4x4 matrix; all NaN if a number is not finite, which the guard then reports."""
     translation = (position.x, position.y, position.z)
     quaternion = (orientation.x, orientation.y, orientation.z, orientation.w)
     if not all(map(math.isfinite, translation + quaternion)):
         return np.full((4, 4), np.nan)
     if abs((length := math.hypot(*quaternion)) - 1) > 0.01:
-        message = f"{source.label}: the quaternion's length is {length:.3g}, not 1"
-        raise InputError(message, "", *source.topics)
+        raise InputError(f"{label}: the quaternion's length is {length:.3g}, not 1", "", *topics)
     transform = np.eye(4)
     transform[:3, :3], transform[:3, 3] = pose.quaternion_to_matrix(quaternion), translation
     return transform
@@ -123,5 +122,6 @@ class TransformTree:
         result = np.eye(4)
         for child in children:
             link = self._link(child).transform
-            result = to_transform(link.translation, link.rotation, self._source(child)) @ result
+            label = self._source(child).label
+            result = to_transform(link.translation, link.rotation, label, self._topic) @ result
         return result
