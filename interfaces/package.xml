@@ -2,7 +2,7 @@
 <?xml-model href="http://download.ros.org/schema/package_format3.xsd" schematypens="http://www.w3.org/2001/XMLSchema"?>
 <package format="3">
   <name>praxis_ros_interfaces</name>
-  <version>0.1.0</version>
+  <version>0.2.0</version>
   <description>The type of the action that runs an episode of praxis_ros.</description>
   <!-- The format requires an address; this one is reserved and receives no mail. -->
   <maintainer email="praxis_ros@example.invalid">The praxis_ros project</maintainer>

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from praxis_ros.policy.policy import Policy
 
 __all__ = ["Policy", "PraxisError"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if not TYPE_CHECKING:
 

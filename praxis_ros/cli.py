@@ -61,12 +61,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
+def _demo_bundle() -> object:
+    """For `eval --sim` without a bundle. Only this module may import `export_tools`."""
+    return importlib.import_module("export_tools.demo.cache").demo_bundle()
+
+
 def _run(name: str, parser: argparse.ArgumentParser, words: list[str]) -> int:
     try:
         module = importlib.import_module(COMMANDS[name][0])
         parser.formatter_class = argparse.RawDescriptionHelpFormatter
         parser.epilog = "example:\n" + textwrap.indent(module.EXAMPLE.strip(), "  ")
         module.add_arguments(parser)
+        parser.set_defaults(demo_bundle=_demo_bundle)
         return int(module.run(parser.parse_args(words)))
     except RuntimeError as error:
         for start, message in PATH_MISTAKES.items():

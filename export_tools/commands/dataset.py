@@ -7,11 +7,15 @@ from pathlib import Path
 from export_tools.dataset.recordings import survey
 from praxis_ros.control import RATE_HZ
 from praxis_ros.errors import PraxisError
-from praxis_ros.replay.commands.options import print_warnings, tidy_when_terminated
+from praxis_ros.replay.commands.options import (
+    add_output_option,
+    print_warnings,
+    tidy_when_terminated,
+)
 from praxis_ros.replay.output import refuse_inside, staged
 
 EXAMPLE = "praxis dataset monday.mcap tuesday.mcap --output my_dataset"
-FOLDERS = ("videos", "data", "meta")  # LeRobot opens a dataset by the last
+FOLDERS = ("videos", "data", "meta")  # `meta` moves last, since it marks a complete dataset
 PACKAGES = ("lerobot", "datasets", "av")
 TRAINING_WINDOW = 93  # frames; LeRobot draws a window only from an episode that is longer
 
@@ -22,19 +26,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         nargs="+",
         metavar="RECORDING",
-        help="Read this file that the node's `record` parameter wrote, or all in this folder.",
+        help="A recording of the node, or a folder of them. All need the same rig and tile size.",
     )
-    parser.add_argument(
-        "--output",
-        type=Path,
-        required=True,
-        metavar="DIR",
-        help="Write the dataset to this folder, which must be new or empty.",
-    )
+    add_output_option(parser, "the dataset", "It must be new or empty")
     parser.add_argument(
         "--skip-damaged",
         action="store_true",
-        help="Write the whole episodes of a recording that is cut short or has lost frames.",
+        help="Do not refuse a recording that is cut short or has lost frames: write its complete "
+        "episodes, and name the others.",
     )
 
 
@@ -52,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
     for source in sources:
         refuse_inside(source.recording.bag, output)
     with staged(output, FOLDERS, sources[0].recording.bag) as folder:
-        from export_tools.dataset.writer import write_dataset  # seconds of imports
+        from export_tools.dataset.writer import write_dataset  # takes seconds to import
 
         write_dataset(sources, folder / "dataset")
         for name in FOLDERS:

@@ -20,7 +20,7 @@ from praxis_ros.sim.scene import TASKS
 
 EXAMPLE = "praxis demo --seconds 30 --output demo"
 DEFAULT_SECONDS, MAX_SECONDS = 15.0, 3600
-FILM_LEAD = "On the right, what the policy sees. Waits for a chunk are cut short: watch the clock."
+VIDEO_LEAD = "The insets show what the policy sees. Waits for a chunk are shortened."
 OTHER_FILES = ("actions.csv", "run.mcap", "run.html", "config.yaml", "video.webm")
 
 
@@ -29,11 +29,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--seconds",
         type=float,
-        help="How long the arm moves (default: until it has picked up two cubes, or 15 s with a "
-        "bundle that has other tasks).",
+        help=f"Pick up one cube after another for this long, at most {MAX_SECONDS}, then unplug a "
+        "camera (default: two cubes). The video keeps the first minute.",
     )
-    add("--output", type=Path, help="The folder for the results (default: praxis-demo-DATE-TIME).")
-    add("--bundle", type=Path, help="A DROID bundle to run in place of the small trained one.")
+    add("--output", type=Path, metavar="DIR", help="Write here (default: praxis-demo-DATE-TIME).")
+    add(
+        "--bundle",
+        type=Path,
+        metavar="DIR",
+        help="Run this DROID bundle. One with synthetic weights or without the three cube tasks "
+        "plays its first task, by default for 15 s, under the limits of config/synthetic.yaml.",
+    )
     add("--seed", type=int, default=0, metavar="N", help="Lay out this scene (default: 0).")
 
 
@@ -47,10 +53,8 @@ def run(arguments: argparse.Namespace) -> int:
     results = Results(folder, "praxis_ros demo", OTHER_FILES)
     output, bundle = results.folder, Bundle.open(arguments.bundle or demo_bundle())
     check_rig("droid", bundle.manifest.policy.rig)
-    tasks, synthetic = (
-        [task.text for task in bundle.manifest.tasks],
-        bundle.manifest.origin.synthetic,
-    )
+    tasks = [task.text for task in bundle.manifest.tasks]
+    synthetic = bundle.manifest.origin.synthetic
     picks_cubes = set(TASKS) <= set(tasks) and not synthetic
     values = {"task": TASKS[0]} if picks_cubes else cell.SYNTHETIC_LIMITS
     limits = f"the limits of config/{'droid' if picks_cubes else 'synthetic'}.yaml"
@@ -60,21 +64,15 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"Starting the node with {limits}, a simulated FR3 and two cameras.", flush=True)
     os.environ.update(cell.LOOPBACK)
     with cell.running_node(bundle.path, output, {**values, "record": "run.mcap"}) as node:
-        # Only now, so that MuJoCo and ROS load while the node does.
-        from export_tools.demo.film import write_film
-        from export_tools.demo.story import Story
-        from praxis_ros.sim.drivers import open_drivers
+        from export_tools.demo.script import open_script  # MuJoCo and ROS load while the node does
 
-        with open_drivers("praxis_sim", cell.cell_namespace(), arguments.seed) as drivers:
-            drivers.add_arm()
-            for view in ("exterior", "wrist"):
-                drivers.add_camera(view)
-            story = Story(drivers, node, arguments.seed)
-            cell.wait_for_lines(node, output / "actions.csv", 0)  # the cell would slow the load
+        with open_script(node, arguments.seed) as script:
+            script.wait_for_first_action()
+            print(f"First action after {time.time() - launched:.1f} s.", flush=True)
             if picks_cubes:
-                story.tell(story.pick_cubes(seconds), launched)
+                script.pick_cubes(seconds)
             else:
-                story.tell(story.just_move(tasks[0], seconds or DEFAULT_SECONDS), launched)
+                script.run_task(tasks[0], seconds or DEFAULT_SECONDS)
     if node.returncode != 0:
         raise PraxisError(f"the node ended with status {node.returncode}; see its messages above")
 
@@ -86,16 +84,16 @@ def run(arguments: argparse.Namespace) -> int:
     )
     print(f"{figures}\nDrawing the video.", flush=True)
     report_recording(output / "run.mcap", output / "run.html")
-    write_film(output / "video.webm", story.shots)
-    film = video((output / "video.webm").read_bytes())
-    film += '<p><a href="run.html">The same run as the node recorded it, tick by tick</a></p>'
+    script.video.write(output / "video.webm")
+    player = video((output / "video.webm").read_bytes())
+    player += '<p><a href="run.html">The same run as the node recorded it, tick by tick</a></p>'
     results.subtitle = f"The real node over DDS, with {limits}, and a Franka in MuJoCo. {figures}"
-    results.notes, results.episodes = bundle.notices(), story.episodes
-    results.sections = [("The run", FILM_LEAD, film)]
-    if story.went_wrong:
-        results.banner = ("bad", "Not all went as planned. The episodes below say what happened.")
+    results.notes, results.episodes = bundle.notices(), script.episodes
+    results.sections = [("The run", VIDEO_LEAD, player)]
+    if script.failed:
+        results.banner = ("bad", "A pick failed, or the guard stopped the arm: see the episodes.")
     elif picks_cubes:
         results.banner = ("good", "A camera was pulled on purpose, and the guard stopped the arm.")
     results.write()
     print(f"Open {output / 'report.html'}")
-    return int(story.went_wrong)
+    return int(script.failed)

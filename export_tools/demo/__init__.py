@@ -1,1 +1,1 @@
-"""The node and the simulated cell on real DDS, for the demo and a benchmark. No PyTorch here."""
+"""The node and the simulated cell on real DDS, for `praxis demo`. Imports no PyTorch."""

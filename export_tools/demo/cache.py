@@ -12,7 +12,7 @@ from praxis_ros.errors import PraxisError
 from praxis_ros.sim.scene import TASKS
 
 CHECKPOINT = Path(__file__).with_name("checkpoint")
-# The code that makes a bundle names its folder, so that an upgrade never meets an old one.
+# The folder's name hashes the exporter's source, so that an upgrade exports the bundle again.
 UNUSED = ("demo", "bench", "commands", "__pycache__")
 EXPORTER = [path for path in (ROOT / "export_tools").iterdir() if path.name not in UNUSED]
 
@@ -23,7 +23,7 @@ def demo_bundle() -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     bundle = folder / "bundle"
     with (folder / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # two demos at once build it once
+        fcntl.flock(lock, fcntl.LOCK_EX)  # a second demo waits, and reuses the bundle
         try:
             return Bundle.open(bundle).path
         except PraxisError:  # missing, or damaged

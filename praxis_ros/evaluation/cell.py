@@ -12,9 +12,15 @@ from praxis_ros.control import Phase
 from praxis_ros.errors import PraxisError
 from praxis_ros.evaluation.episodes import EpisodeResult
 from praxis_ros.evaluation.operator import Operator
-from praxis_ros.evaluation.plan import SEED_STEP, Plan, Saved, keep_edited_table, resume
+from praxis_ros.evaluation.plan import (
+    SEED_STEP,
+    EvaluationPlan,
+    SavedProgress,
+    keep_edited_table,
+    resume,
+)
 from praxis_ros.evaluation.results import Results
-from praxis_ros.ros.client import Client, NodeLostError, connect
+from praxis_ros.ros.client import NodeClient, NodeLostError, connect
 from praxis_ros.ros.state import State
 from praxis_ros.settings.declaration import MAX_SEED
 
@@ -23,13 +29,17 @@ OWN_OPTIONS = {"task": "--task", "seed": "--seed", "max_episode_time": "--second
 DRY_RUN = "The node is in a dry run, so the arm does not move."
 
 
-def evaluate(node: str, folder: Path, wishes: Mapping[str, Any], *, resumes: bool) -> Results:
-    """`wishes` are the fields of `Plan` that the user gave."""
-    saved = resume(folder.expanduser(), wishes) if resumes else Saved(plan=Plan(**wishes))
+def evaluate(node: str, folder: Path, overrides: Mapping[str, Any], *, resumes: bool) -> Results:
+    """`overrides` are the fields of `EvaluationPlan` that the user gave."""
+    saved = (
+        resume(folder.expanduser(), overrides)
+        if resumes
+        else SavedProgress(plan=EvaluationPlan(**overrides))
+    )
     plan = saved.plan
-    most = MAX_SEED - SEED_STEP * plan.episodes
-    if not 0 <= plan.seed <= most:
-        raise PraxisError(f"--seed must be from 0 to {most}")
+    highest = MAX_SEED - SEED_STEP * plan.episodes
+    if not 0 <= plan.seed <= highest:
+        raise PraxisError(f"--seed must be from 0 to {highest}")
     for name in plan.set.keys() & OWN_OPTIONS.keys():
         raise PraxisError(f"an evaluation sets {name} itself. Give {OWN_OPTIONS[name]}")
     if not resumes and (folder.expanduser() / "summary.json").exists():
@@ -49,7 +59,9 @@ def evaluate(node: str, folder: Path, wishes: Mapping[str, Any], *, resumes: boo
 
 
 class Evaluation:
-    def __init__(self, client: Client, operator: Operator, results: Results, saved: Saved) -> None:
+    def __init__(
+        self, client: NodeClient, operator: Operator, results: Results, saved: SavedProgress
+    ) -> None:
         self._client, self._operator, self._results = client, operator, results
         self._saved, self._plan = saved, saved.plan
         state = client.state
@@ -61,15 +73,15 @@ class Evaluation:
         results.episodes, results.notes = saved.rows, list(state.notices)
         results.subtitle = f"Played by {client.name}, and judged by its operator."
         if saved.rows and (copy := keep_edited_table(results.folder, saved)):
-            operator.say(f"episodes.csv was edited, and is written anew. Yours is now {copy}.")
+            operator.say(f"episodes.csv was edited, and is rewritten. Yours is now {copy}.")
 
     def run(self) -> None:
         rows = self._saved.rows
         if self._saved.awaits_mark:
             self._operator.say(f"Episode {len(rows)}, {rows[-1].task!r}, has no mark yet.")
             self._mark()
-        with self._borrowed_settings():
-            for task in self._plan.tasks:  # a mistake must show before the first episode
+        with self._restoring_parameters():
+            for task in self._plan.tasks:  # refuse an unknown task before the first episode
                 self._client.set({"task": task, **self._plan.set})
             while len(rows) < self._plan.episodes and self._play(len(rows) + 1):
                 self._mark()
@@ -77,7 +89,7 @@ class Evaluation:
                     self._client.set({"record": ""})
 
     @contextmanager
-    def _borrowed_settings(self) -> Iterator[None]:
+    def _restoring_parameters(self) -> Iterator[None]:
         names = [*OWN_OPTIONS, *self._client.parse(self._plan.set), *["record"] * self._plan.record]
         before = self._client.get(list(dict.fromkeys(names)))
         try:
@@ -97,7 +109,7 @@ class Evaluation:
         client, operator, plan = self._client, self._operator, self._plan
         operator.say(f"\nEpisode {number} of {plan.episodes}: {plan.task(number)}")
         while True:
-            # Encoded before the question, so that the arm starts at the key or not at all.
+            # Encode the task before the prompt, so that the arm never starts long after Enter.
             client.set({"task": plan.task(number), **plan.set})
             client.fresh_state()
             ready = client.wait(lambda state: not state.next_task)
@@ -110,7 +122,7 @@ class Evaluation:
             operator.say(f"Not started: {refusal}")
 
     def _run_episode(self, number: int, task: str) -> str | None:
-        """Returns why none began, if so."""
+        """Returns None, or the reason why no episode began."""
         client, operator, plan = self._client, self._operator, self._plan
         before = client.wait(lambda _: True)
         self._require_same_bundle(before)
@@ -127,7 +139,7 @@ class Evaluation:
             return state.starts > before.starts and state.state == Phase.STOPPED
 
         try:
-            started, answer = client.ask("start")
+            started, answer = client.call("start")
             if not started:
                 return answer
             operator.say(
@@ -135,17 +147,17 @@ class Evaluation:
             )
             client.wait(lambda state: has_ended(state) or operator.wants_to_stop())
             if not has_ended(client.state):
-                client.ask("stop")
+                client.call("stop")
             ended = client.wait(has_ended)
         except NodeLostError as error:
-            client.send("stop")  # in case it still hears
+            client.send("stop")  # in case the node still receives requests
             last = client.last_configured
             self._add(
                 number, before, msgspec.structs.replace(last, cause=NODE_LOST, message=str(error))
             )
             raise
-        except BaseException:  # Ctrl-C, or a terminal that has gone
-            client.ask("stop")
+        except BaseException:  # Ctrl-C, or a closed terminal
+            client.call("stop")
             self._add(number, before, client.fresh_state())
             raise
         return None if self._add(number, before, ended) else f"{ended.cause}: {ended.message}"
@@ -173,7 +185,7 @@ class Evaluation:
         self._write(awaits_mark=True)
         self._operator.say(f"Ended after {ended.duration_s:.1f} s: {ended.message}.")
         if ended.recording_problem:
-            self._operator.say(f"The recording is not whole: {ended.recording_problem}.")
+            self._operator.say(f"The recording is incomplete: {ended.recording_problem}.")
         return True
 
     def _mark(self) -> None:
@@ -183,7 +195,7 @@ class Evaluation:
         state = self._client.state
         is_latest = (state.episode, state.start) == (row.node_episode, row.start)
         if row.success is not None and is_latest:
-            self._client.ask("mark", data=row.success)
+            self._client.call("mark", data=row.success)
         if row.success is not None and row.recording not in ("", is_latest and state.recording):
             self._operator.say("That episode's recording has ended, so it lacks this mark.")
 

@@ -1,12 +1,11 @@
-"""`praxis eval`. It is here because its default bundle is the demo's. It needs no PyTorch."""
+"""`praxis eval`"""
 
 import argparse
 from contextlib import closing
-from pathlib import Path
 
-from export_tools.demo.cache import demo_bundle
 from praxis_ros.errors import PraxisError, needs_extra
-from praxis_ros.evaluation.results import Results
+from praxis_ros.evaluation.plan import EvaluationPlan
+from praxis_ros.evaluation.results import FILES, Results
 from praxis_ros.inference.opening import open_endpoint
 from praxis_ros.replay.commands import options
 from praxis_ros.replay.feed import SettingsOptions
@@ -22,73 +21,69 @@ praxis eval --output monday --resume
 praxis eval --sim --episodes 20 --output scores
 praxis eval --sim --episodes 20 --output slow --latency 0.6 --set schedule.mode=overlap
 """
-MOST_EPISODES = 10_000
+MAX_EPISODES = 10_000
 SIM_ONLY, NODE_ONLY = ("bundle", "server", "config", "latency", "mislead"), ("record", "resume")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "--sim",
-        action="store_true",
-        help="Play in the simulated cell, without ROS, and not through the running node.",
-    )
     add("--episodes", type=int, metavar="N", help="Play this many episodes (default: 20).")
-    add(
-        "--output",
-        type=Path,
-        required=True,
-        metavar="DIR",
-        help="Write the report and the results to this folder, which must not hold earlier ones.",
-    )
+    options.add_output_option(parser, ", ".join(FILES))
     add(
         "--task",
         action="append",
         dest="tasks",
         metavar="TEXT",
-        help="Play this task; repeat it for several in turn (default: each of the bundle's).",
+        help="Play this task; repeat it for several in turn (default: each of the bundle's). "
+        "--sim takes one, which must name red, green or blue (default: each cube in turn).",
     )
-    add(
-        "--record",
-        action="store_true",
-        help="Have the node record each episode into recordings/ in the output folder.",
-    )
-    add(
-        "--resume",
-        action="store_true",
-        help="Go on with the evaluation through the node that the output folder holds.",
-    )
-    options.add_policy_options(parser, "With --sim, in place of the demo's, run", required=False)
     add(
         "--seed",
         type=int,
         metavar="N",
-        help="Begin with this seed of the noise, or with --sim of the scene (default: 0).",
+        help="The first episode's noise seed; each later one adds 1,000. With --sim, the first "
+        "scene; the rest count up (default: 0).",
     )
+    add(
+        "--seconds",
+        type=options.seconds,
+        help="Each episode's time limit (default: 60, or 20 with --sim). The node enforces it, "
+        "so it holds even if this command is killed.",
+    )
+    options.add_settings_options(parser)
+
+    add = parser.add_argument_group("through the running node").add_argument
+    add(
+        "--record",
+        action="store_true",
+        help="Have the node record each episode into recordings/ of the output folder, at that "
+        "path on its own machine.",
+    )
+    add(
+        "--resume",
+        action="store_true",
+        help="Continue the evaluation in the output folder, with its options and bundle. Only "
+        "--episodes may change. An edited episodes.csv is kept as episodes-edited-N.csv.",
+    )
+
+    group = parser.add_argument_group("in simulation, where --config also applies")
+    add = group.add_argument
+    add("--sim", action="store_true", help="Play in the simulated cell, without ROS or the node.")
+    options.add_policy_options(group, "Instead of the demo's policy, run", required=False)
     add(
         "--latency",
         type=options.seconds,
         default=0.0,
         metavar="SECONDS",
-        help="With --sim, delay each chunk this long, as a slower computer would.",
+        help="Delay each chunk this long, as a slower computer would (default: one tick).",
     )
-    add(
-        "--seconds",
-        type=options.seconds,
-        help="End an episode after this many seconds (default: 60, or 20 with --sim).",
-    )
-    add(
-        "--mislead",
-        action="store_true",
-        help="With --sim, as a control, tell the policy another cube than the one that counts.",
-    )
-    options.add_settings_options(parser)
+    add("--mislead", action="store_true", help="As a control, name the wrong cube to the policy.")
 
 
 @options.tidy_when_terminated()
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.episodes is not None and not 0 < arguments.episodes <= MOST_EPISODES:
-        raise PraxisError(f"--episodes must be from 1 to {MOST_EPISODES}")
+    if arguments.episodes is not None and not 0 < arguments.episodes <= MAX_EPISODES:
+        raise PraxisError(f"--episodes must be from 1 to {MAX_EPISODES}")
     if arguments.seconds == 0:
         raise PraxisError("--seconds must be above 0")
     for name in NODE_ONLY if arguments.sim else SIM_ONLY:
@@ -98,7 +93,7 @@ def run(arguments: argparse.Namespace) -> int:
                 if arguments.sim
                 else f"--{name} needs --sim. Without that, the running node has its own settings"
             )
-    # `--seed` is not the parameter of that name.
+    # `--seed` numbers the episodes here, and must not set the parameter `seed`.
     given = options.read_choices(argparse.Namespace(**vars(arguments) | {"seed": None}))
     results = (_simulate if arguments.sim else _through_node)(arguments, given)
     if results.episodes:
@@ -110,17 +105,12 @@ def _through_node(arguments: argparse.Namespace, given: SettingsOptions) -> Resu
     require_ros()
     from praxis_ros.evaluation.cell import evaluate
 
-    asked = {
-        "episodes": arguments.episodes,
-        "tasks": arguments.tasks,
-        "seed": arguments.seed,
-        "seconds": arguments.seconds,
-        "set": dict(given.overrides) or None,
-        "record": arguments.record or None,
+    chosen = vars(arguments) | {"set": given.overrides or None, "record": arguments.record or None}
+    overrides = {
+        name: chosen[name] for name in EvaluationPlan.__struct_fields__ if chosen[name] is not None
     }
-    wishes = {name: value for name, value in asked.items() if value is not None}
     node = resolver(given.namespace)(NODE_NAME)
-    return evaluate(node, arguments.output, wishes, resumes=arguments.resume)
+    return evaluate(node, arguments.output, overrides, resumes=arguments.resume)
 
 
 def _simulate(arguments: argparse.Namespace, given: SettingsOptions) -> Results:
@@ -136,7 +126,9 @@ def _simulate(arguments: argparse.Namespace, given: SettingsOptions) -> Results:
     overrides = {**given.overrides, **({"task": tasks[0]} if tasks else {})}
     settings = SettingsOptions(given.config, overrides).settings("droid")
     results = Results(arguments.output, "Evaluation in simulation")
-    bundle = arguments.bundle or (None if arguments.server else settings.bundle or demo_bundle())
+    bundle = arguments.bundle
+    if not (bundle or arguments.server):
+        bundle = settings.bundle or arguments.demo_bundle()
     with closing(open_endpoint(bundle, arguments.server, arguments.latency)) as endpoint:
         description = endpoint.description
         check_rig("droid", description.policy.rig)

@@ -26,10 +26,10 @@ class EpisodeResult:
     seed: int | None  # of the simulated scene; on a real cell, of the noise
     start: float  # s on the controller's clock
     duration_s: float
-    cause: str  # why it ended: a `Cause` of the guard, or the judge's word
+    cause: str  # why it ended: a `Cause` of the guard, or an outcome such as `picked`
     success: bool | None  # None: not judged, so it counts neither way
     detail: str = ""
-    person_s: float = 0.0  # of the duration, in which a person had the arm
+    person_s: float = 0.0  # the part of the duration that was a takeover
     node_episode: int | None = None  # its number in the node's log and recording
     recording: str = ""
 
@@ -58,7 +58,7 @@ def summarize(episodes: Sequence[EpisodeResult]) -> dict[str, Any]:
 
 
 def guard_stops(summary: Mapping[str, Any]) -> str:
-    """In words, without the ends that somebody asked for."""
+    """The counts of the guard's stops as text, without requested stops."""
     counts = summary["stop_counts"].items()
     return ", ".join(f"{count} {cause}" for cause, count in counts if Cause(cause).is_fault)
 

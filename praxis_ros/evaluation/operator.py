@@ -9,7 +9,7 @@ MARKS = {"s": True, "success": True, "f": False, "failure": False, "u": None, "u
 
 
 class Operator:
-    """Answers may also come through a pipe, a line for each question. Its end quits."""
+    """Answers may also come through a pipe, one line per question. End of input quits."""
 
     def __init__(self) -> None:
         self.can_interrupt = sys.stdin.isatty()
@@ -26,7 +26,7 @@ class Operator:
         return self.can_interrupt and bool(select.select([sys.stdin], [], [], 0)[0])
 
     def mark(self) -> bool | None:
-        """Raises `EOFError` if nobody is there."""
+        """Raises `EOFError` at the end of input."""
         answer = self._ask("s for success, f for failure, u to leave it unjudged: ", MARKS)
         if answer is None:
             raise EOFError

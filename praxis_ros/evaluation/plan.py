@@ -1,4 +1,4 @@
-"""What an evaluation on a real cell is to do, and how far it is. `summary.json` keeps both."""
+"""The plan and the progress of an evaluation on a real cell. `summary.json` stores both."""
 
 import itertools
 import shutil
@@ -14,7 +14,7 @@ from praxis_ros.evaluation.episodes import EpisodeResult, episodes_csv
 SEED_STEP = 1000  # chunk k adds k, so episodes of under 1,000 chunks share no noise
 
 
-class Plan(msgspec.Struct, kw_only=True):
+class EvaluationPlan(msgspec.Struct, kw_only=True):
     """The fields are named as the command's options."""
 
     episodes: int = 20
@@ -31,26 +31,26 @@ class Plan(msgspec.Struct, kw_only=True):
         return self.seed + SEED_STEP * (number - 1)
 
 
-class Saved(msgspec.Struct, kw_only=True):
-    plan: Plan
+class SavedProgress(msgspec.Struct, kw_only=True):
+    plan: EvaluationPlan
     bundle_digest: str = ""
     rows: list[EpisodeResult] = []
-    awaits_mark: bool = False  # the last row
+    awaits_mark: bool = False  # the operator has not judged the last row yet
 
 
-def resume(folder: Path, wishes: Mapping[str, Any]) -> Saved:
-    """Only the number of episodes may be wished for anew."""
+def resume(folder: Path, overrides: Mapping[str, Any]) -> SavedProgress:
+    """Only the number of episodes may differ from the saved plan."""
     path = folder / "summary.json"
     try:
-        saved = msgspec.json.decode(path.read_bytes(), type=Saved)
+        saved = msgspec.json.decode(path.read_bytes(), type=SavedProgress)
     except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
         raise PraxisError(
             f"{folder} holds no evaluation through the node. Give the --output of one, "
             "or leave out --resume"
         ) from None
-    saved.plan.episodes = wishes.get("episodes", saved.plan.episodes)
-    for name, wish in wishes.items():
-        if wish != (planned := getattr(saved.plan, name)):
+    saved.plan.episodes = overrides.get("episodes", saved.plan.episodes)
+    for name, value in overrides.items():
+        if value != (planned := getattr(saved.plan, name)):
             option = "--task" if name == "tasks" else f"--{name}"
             raise PraxisError(
                 f"this evaluation began with {option} {planned!r}. Leave that option out, "
@@ -59,8 +59,8 @@ def resume(folder: Path, wishes: Mapping[str, Any]) -> Saved:
     return saved
 
 
-def keep_edited_table(folder: Path, saved: Saved) -> Path | None:
-    """The table is written anew from the summary, which must not lose what a person added to it."""
+def keep_edited_table(folder: Path, saved: SavedProgress) -> Path | None:
+    """Copy an `episodes.csv` that was edited by hand, before it is rewritten from the summary."""
     table = folder / "episodes.csv"
     if not table.is_file() or table.read_bytes() == episodes_csv(saved.rows).encode():
         return None

@@ -1,4 +1,4 @@
-"""The folder of an evaluation. Its files are whole after every episode, so Ctrl-C loses none."""
+"""An evaluation's folder. Its files are rewritten after every episode, so Ctrl-C loses none."""
 
 import json
 import os
@@ -31,7 +31,7 @@ class Results:
         self.episodes: list[EpisodeResult] = []
         self.notes: list[str] = []
         self.sections: list[tuple[str, str, str]] = []  # see `episodes_page`
-        self.banner: tuple[str, str] | None = None  # a mood and a headline, above the figures
+        self.banner: tuple[str, str] | None = None  # a status and a headline, above the figures
         self.details: Mapping[str, Any] = {}  # further keys of the summary
 
     @property

@@ -1,4 +1,4 @@
-"""A running node, as a script sees it. It needs no interface package."""
+"""A client of a running node's services, parameters and state. It needs no interface package."""
 
 import threading
 import time
@@ -20,7 +20,8 @@ from praxis_ros.ros.parameters import TYPES, plain
 from praxis_ros.ros.state import LATCHED, UNCONFIGURED, State
 from praxis_ros.settings.parameters import parameters_for, parse_values
 
-PATIENCE = 15.0  # s; the node publishes its state every second
+TIMEOUT = 15.0  # s; the node publishes its state every second
+POLL_SECONDS = 0.01
 SERVICES = {
     "stop": Trigger,
     "start": Trigger,
@@ -35,58 +36,60 @@ class NodeLostError(PraxisError):
 
 
 @contextmanager
-def connect(name: str) -> Iterator["Client"]:
-    """`name` is the node's full name."""
-    with own_node("eval") as (node, executor), ExitStack() as resources:
-        # On a thread, so that it listens during a prompt, and Ctrl-C cannot break into it.
-        ending = threading.Event()
+def connect(name: str, is_loading: Callable[[], bool] = bool) -> Iterator["NodeClient"]:
+    """`name` is the node's full name. It need not answer yet while `is_loading` returns true."""
+    with own_node("client") as (node, executor), ExitStack() as resources:
+        # Spin on a thread, so that states arrive during a prompt and Ctrl-C interrupts no callback.
+        done = threading.Event()
 
         def spin() -> None:
-            while not ending.is_set():
+            while not done.is_set():
                 executor.spin_once(0.1)
 
         listener = threading.Thread(target=spin, name="client", daemon=True)
         listener.start()
         resources.callback(listener.join)
-        resources.callback(ending.set)
-        yield Client(node, name)
+        resources.callback(done.set)
+        yield NodeClient(node, name, is_loading)
 
 
-class Client:
-    def __init__(self, node: Node, name: str) -> None:
-        self._node, self.name = node, name
+class NodeClient:
+    def __init__(self, node: Node, name: str, is_loading: Callable[[], bool]) -> None:
+        self.name = name
         self.state = self.last_configured = State()
-        self._heard = 0.0  # when, by the steady clock
+        self._last_state_time = 0.0  # s, monotonic
         self._services = {
             service: node.create_client(kind, f"{name}/{service}")
             for service, kind in SERVICES.items()
         }
-        node.create_subscription(String, f"{name}/state", self._hear, LATCHED)
+        node.create_subscription(String, f"{name}/state", self._on_state, LATCHED)
+        while self.state.state == UNCONFIGURED and is_loading():
+            time.sleep(POLL_SECONDS)
         self._await(lambda: all(each.service_is_ready() for each in self._services.values()))
-        self._await(lambda: self._heard > 0)
+        self._await(lambda: self._last_state_time > 0)
         self.wait(lambda _: True)
         self._rig = get_rig(self.get(["rig"])["rig"])
 
     def wait(self, condition: Callable[[State], bool]) -> State:
-        """For as long as the node is there."""
+        """Wait without a time limit, as long as the node publishes its state."""
         began = time.monotonic()
         while (state := self.state).state != UNCONFIGURED:
             if condition(state):
                 return state
-            self._pause(max(began, self._heard))
+            self._sleep_or_time_out(max(began, self._last_state_time))
         raise NodeLostError(f"{self.name} is not configured. Wait until its log says `ready`")
 
     def fresh_state(self) -> State:
-        """One that has arrived after the answer to the last request."""
+        """Wait for the next state message, which is newer than the last service response."""
         began = time.monotonic()
-        self.wait(lambda _: self._heard > began)
+        self.wait(lambda _: self._last_state_time > began)
         return self.state
 
     def send(self, service: str, **fields: Any) -> Any:
         return self._services[service].call_async(SERVICES[service].Request(**fields))
 
-    def ask(self, service: str, **fields: Any) -> tuple[bool, str]:
-        response = self._call(service, **fields)
+    def call(self, service: str, **fields: Any) -> tuple[bool, str]:
+        response = self._response(service, **fields)
         return response.success, response.message
 
     def parse(self, values: Mapping[str, object]) -> dict[str, Any]:
@@ -94,7 +97,7 @@ class Client:
         return {name: plain(parsed[name]) for name in values if name in parsed}
 
     def get(self, names: list[str]) -> dict[str, Any]:
-        found = map(parameter_value_to_python, self._call("get_parameters", names=names).values)
+        found = map(parameter_value_to_python, self._response("get_parameters", names=names).values)
         return dict(zip(names, found, strict=True))
 
     def set(self, values: Mapping[str, object]) -> None:
@@ -104,11 +107,11 @@ class Client:
             for name, value in self.parse(values).items()
         ]
         messages = [change.to_parameter_msg() for change in changes]
-        result = self._call("set_parameters_atomically", parameters=messages).result
+        result = self._response("set_parameters_atomically", parameters=messages).result
         if not result.successful:
             raise PraxisError(result.reason)
 
-    def _call(self, service: str, **fields: Any) -> Any:
+    def _response(self, service: str, **fields: Any) -> Any:
         future = self.send(service, **fields)
         self._await(future.done)
         return future.result()
@@ -116,19 +119,19 @@ class Client:
     def _await(self, condition: Callable[[], bool]) -> None:
         began = time.monotonic()
         while not condition():
-            self._pause(began)
+            self._sleep_or_time_out(began)
 
-    def _pause(self, waiting_since: float) -> None:
-        if time.monotonic() - waiting_since > PATIENCE:
+    def _sleep_or_time_out(self, waiting_since: float) -> None:
+        if time.monotonic() - waiting_since > TIMEOUT:
             raise NodeLostError(
                 f"the node {self.name} does not answer. Check that it runs, and that --namespace "
                 "and ROS_DOMAIN_ID are its own"
             )
-        time.sleep(0.01)
+        time.sleep(POLL_SECONDS)
 
-    def _hear(self, message: Any) -> None:
-        with suppress(msgspec.DecodeError):  # no node of ours
+    def _on_state(self, message: Any) -> None:
+        with suppress(msgspec.DecodeError):  # another node's topic of that name
             self.state = msgspec.json.decode(message.data, type=State)
             if self.state.state != UNCONFIGURED:
                 self.last_configured = self.state
-            self._heard = time.monotonic()
+            self._last_state_time = time.monotonic()

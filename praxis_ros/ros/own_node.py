@@ -1,4 +1,4 @@
-"""A node for a command that looks at a graph, in a context of its own that leaves Ctrl-C alone."""
+"""A ROS node for a command-line tool, in its own context and without rclpy's signal handlers."""
 
 import os
 from collections.abc import Iterator

@@ -21,6 +21,7 @@ class State(msgspec.Struct, kw_only=True):
     taken_over: bool = False
     cause: str = ""  # why it is stopped
     message: str = ""
+    sources: tuple[str, ...] = ()  # the input topics at fault
     task: str = ""
     next_task: str = ""  # while that is being encoded
     # Of the latest episode.
@@ -60,7 +61,7 @@ def _describe(session: Session, state: State) -> None:
     state.state, state.permit = controller.phase, controller.permit
     state.task, state.next_task = session.task, session.next_task.text or ""
     if stop := controller.last_stop:
-        state.cause, state.message = stop.cause, stop.text
+        state.cause, state.message, state.sources = stop.cause, stop.text, stop.sources
     if progress := controller.progress:
         state.episode, state.seed = progress.episode, progress.seed
         state.start = progress.start / SECOND

@@ -6,7 +6,6 @@ import importlib.util
 
 from praxis_ros.errors import PraxisError, needs_extra
 from praxis_ros.replay.commands import options
-from praxis_ros.settings.parameters import is_ros_name
 from praxis_ros.sim.scene import COLOURS, SEEDS
 
 EXAMPLE = """
@@ -24,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def require_packages() -> None:
-    """Without loading them."""
+    """Check for MuJoCo and ROS without importing them."""
     with needs_extra("sim"):
         if importlib.util.find_spec("mujoco") is None:
             raise ModuleNotFoundError(name="mujoco")
@@ -47,26 +46,22 @@ def check_seed(seed: int) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     check_seed(arguments.seed)
-    namespace = "/" + arguments.namespace.strip("/")
-    if namespace != "/" and not is_ros_name(namespace):
-        raise PraxisError(f"--namespace must be a ROS name such as /left, not {namespace!r}")
+    namespace = options.read_namespace(arguments)
     require_packages()
     from praxis_ros.sim.drivers import open_drivers
 
     with open_drivers("praxis_sim", namespace, arguments.seed) as drivers:
         picked = None
 
-        def judge(now: int) -> None:
+        def report_pick(now: int) -> None:
             nonlocal picked
             before, picked = picked, drivers.cell.picked
             if picked not in (before, None):
                 print(f"The {COLOURS[picked]} cube is picked up.", flush=True)
 
-        drivers.add_arm()
-        for view in ("exterior", "wrist"):
-            drivers.add_camera(view)
+        drivers.add_droid_cell()
         drivers.add_camera("spectator", SPECTATOR_HZ, SPECTATOR_HEIGHT, always=False)
-        drivers.jobs.append((SPECTATOR_HZ, judge))
+        drivers.jobs.append((SPECTATOR_HZ, report_pick))
         print(
             f"Scene {arguments.seed} is running on the topics of config/droid.yaml. Watch it on "
             "spectator/image_raw. Ctrl-C ends it.",

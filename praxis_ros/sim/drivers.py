@@ -1,7 +1,6 @@
 """The cell's drivers as a ROS node, on the topics of `config/droid.yaml`."""
 
 import array
-import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -15,7 +14,6 @@ from geometry_msgs.msg import PoseStamped
 from rclpy.executors import SingleThreadedExecutor
 from rclpy.signals import SignalHandlerOptions
 from rclpy.time import Time
-from rosgraph_msgs.msg import Clock
 from sensor_msgs.msg import Image, JointState
 from std_msgs.msg import Float64
 
@@ -24,10 +22,10 @@ from praxis_ros.inputs import SECOND
 from praxis_ros.inputs.memory import reuse_frame_memory
 from praxis_ros.inputs.transforms import to_transform
 from praxis_ros.sim.cell import CAMERA_SIZE, CONTROL_HZ, Cell
-from praxis_ros.sim.loop import JOINT_NAMES, JOINT_TOPIC
+from praxis_ros.sim.loop import CAMERA_TOPICS, JOINT_NAMES, JOINT_TOPIC
 
 CAMERA_HZ = 30
-LONGEST_STEP = 0.1  # s; after a longer stall the cell loses time, so that it can keep up
+LONGEST_STEP = 0.1  # s; the rest of a longer stall is not simulated, so that the cell catches up
 CALLBACKS_PER_STEP = 4
 
 type Job = Callable[[int], None]  # takes the time in ns
@@ -40,7 +38,7 @@ class Drivers:
         self.node, self.cell = node, cell
         self.jobs: list[tuple[float, Job]] = []  # each with its rate in Hz
         self.unplugged: set[str] = set()  # cameras that send nothing
-        self.targets = 0  # that have arrived
+        self.targets = 0  # how many valid pose targets have arrived
 
     def add_arm(self, hz: float = CONTROL_HZ) -> None:
         node, cell = self.node, self.cell
@@ -59,52 +57,48 @@ class Drivers:
             moved = now
             state.position, state.velocity = (values.tolist() for values in cell.joints())
 
-        def report(now: int) -> None:
+        def publish(now: int) -> None:
             state.header.stamp = Time(nanoseconds=now).to_msg()
             publisher.publish(state)
 
-        self.jobs += [(CONTROL_HZ, move), (hz, report)]
+        self.jobs += [(CONTROL_HZ, move), (hz, publish)]
 
     def add_camera(
         self, view: str, hz: float = CAMERA_HZ, height: int = CAMERA_SIZE[0], always: bool = True
     ) -> None:
-        """`bgra8`, as DROID's ZED cameras send. Unless `always`, only while something listens."""
-        width = height * 16 // 9
+        """`bgra8`, as DROID's ZED cameras send. Unless `always`, only while subscribed to."""
+        cell, width = self.cell, height * 16 // 9
         image = Image(height=height, width=width, step=width * 4, encoding="bgra8")
         image.header.frame_id = f"{view}_camera"
         image.data = array.array("B", bytes(height * width * 4))
         pixels = np.frombuffer(image.data, np.uint8).reshape(height, width, 4)
         publisher = self.node.create_publisher(Image, f"{view}/image_raw", 2)
 
-        def shoot(now: int) -> None:
+        def publish(now: int) -> None:
             if view not in self.unplugged and (always or publisher.get_subscription_count()):
-                frame = (
-                    self.cell.camera_frame(view)
-                    if always
-                    else self.cell.draw(view, (height, width))
-                )
+                frame = cell.camera_frame(view) if always else cell.draw(view, (height, width))
                 bgra = cv2.cvtColor(frame, cv2.COLOR_RGB2BGRA)
                 cv2.resize(bgra, (width, height), pixels, interpolation=cv2.INTER_NEAREST)
                 image.header.stamp = Time(nanoseconds=now).to_msg()
                 publisher.publish(image)
 
-        self.jobs.append((hz, shoot))
+        self.jobs.append((hz, publish))
+
+    def add_droid_cell(self) -> None:
+        """The arm and both of the policy's cameras, at their default rates."""
+        self.add_arm()
+        for view in CAMERA_TOPICS:
+            self.add_camera(view)
 
     def run(self, until: Callable[[], bool] = bool) -> None:
-        _run(self.jobs, until)
-
-    def run_simulated(self, speed: float) -> None:
-        """Publish a clock of up to `speed` times real time, and do every job at each step."""
-        publisher = self.node.create_publisher(Clock, "clock", 1)
-        steps = itertools.count(CAMERA_HZ)
-
-        def step(_: int) -> None:
-            now = next(steps) * SECOND // CAMERA_HZ
-            publisher.publish(Clock(clock=Time(nanoseconds=now).to_msg()))
-            for _hz, job in self.jobs:
-                job(now)
-
-        _run([(CAMERA_HZ * speed, step)], bool)
+        """Call each job at its rate."""
+        due = [time.monotonic()] * len(self.jobs)
+        while not until():
+            index = due.index(min(due))
+            time.sleep(max(due[index] - time.monotonic(), 0))
+            hz, job = self.jobs[index]
+            job(time.time_ns())
+            due[index] = max(due[index] + 1 / hz, time.monotonic() - 0.02)
 
     def _set_target(self, message: Any) -> None:
         try:
@@ -140,13 +134,3 @@ def open_drivers(name: str, namespace: str, seed: int) -> Iterator[Drivers]:
     finally:
         node.destroy_node()
         rclpy.shutdown()
-
-
-def _run(jobs: list[tuple[float, Job]], until: Callable[[], bool]) -> None:
-    due = [time.monotonic()] * len(jobs)
-    while not until():
-        index = due.index(min(due))
-        time.sleep(max(due[index] - time.monotonic(), 0))
-        hz, job = jobs[index]
-        job(time.time_ns())
-        due[index] = max(due[index] + 1 / hz, time.monotonic() - 0.02)

@@ -65,7 +65,7 @@ def test_a_wheel_built_from_the_source_archive_holds_everything_and_needs_no_tor
     source, tmp_path
 ):
     shutil.unpack_archive(build("sdist", source, tmp_path / "sdist"), tmp_path, filter="data")
-    name = f"praxis_ros-{PROJECT['version']}"
+    name = f"praxis_ros-{praxis_ros.__version__}"
     with zipfile.ZipFile(build("wheel", tmp_path / name, tmp_path / "wheel")) as wheel:
         packed = {file.removeprefix(f"{name}.data/data/") for file in wheel.namelist()}
         metadata = message_from_bytes(wheel.read(f"{name}.dist-info/METADATA"))
@@ -119,6 +119,10 @@ def test_colcon_test_passes_with_only_a_robots_install(source, tmp_path):
 
 def test_package_xml_agrees_with_pyproject():
     package = ElementTree.parse(ROOT / "package.xml")
-    for field in "name", "version", "description":
+    for field in "name", "description":
         assert package.findtext(field) == PROJECT[field]
-    assert praxis_ros.__version__ == PROJECT["version"]
+
+
+@pytest.mark.parametrize("name", ["package.xml", "interfaces/package.xml"])
+def test_each_ros_package_has_the_version_of_the_code(name):
+    assert ElementTree.parse(ROOT / name).findtext("version") == praxis_ros.__version__

@@ -15,6 +15,14 @@ from support.recorded import replayed_entries
 from support.replay import praxis
 from support.ros_graph import PATIENCE, until
 
+# `praxis`, without the packages that a robot's install lacks.
+ON_A_ROBOT = """
+import sys
+sys.modules.update(dict.fromkeys(["export_tools", "torch", "lerobot", "executorch", "mujoco"]))
+from praxis_ros.cli import main
+sys.exit(main())
+"""
+
 
 @pytest.fixture
 def cell(graph):
@@ -26,7 +34,7 @@ def cell(graph):
 
 def command(graph, *words):
     place = ("--namespace", graph.namespace, "--output", graph.folder / "day")
-    return [sys.executable, "-m", "praxis_ros", "eval", *map(str, (*place, *words))]
+    return [sys.executable, "-c", ON_A_ROBOT, "eval", *map(str, (*place, *words))]
 
 
 def piped(graph, answers, *words):

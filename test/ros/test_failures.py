@@ -8,7 +8,7 @@ import time
 import pytest
 from support.ros_graph import PATIENCE, PATIENT, is_alive, nanoseconds, until
 
-DRIVERS = "export_tools.demo.drivers"
+DRIVERS = "benchmarks.sim_drivers"
 TWIST = "geometry_msgs/msg/TwistStamped"
 
 

@@ -87,8 +87,8 @@ def test_the_demo_picks_two_cubes_and_the_guard_stops_it_without_a_camera(graph,
     config = (output / "config.yaml").read_text()
     assert [word for word in ("speed", "workspace", "distance", "angle") if word in config] == []
 
-    film = cv2.VideoCapture(str(output / "video.webm"))
-    assert film.get(cv2.CAP_PROP_FRAME_COUNT) > 50 and film.read()[1].std() > 20
+    video = cv2.VideoCapture(str(output / "video.webm"))
+    assert video.get(cv2.CAP_PROP_FRAME_COUNT) > 50 and video.read()[1].std() > 20
     html, console = open_page(output / "report.html", tmp_path / "report.png")
     assert console == [] and "<video" in html
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import sys
 
 import pytest
 
@@ -63,6 +64,7 @@ def test_it_can_fail(play, words, cause):
         ([], "has no task 'Pick up the red cube'"),
     ],
 )
-def test_mistakes_are_refused(tiny_bundle, tmp_path, capsys, words, message):
+def test_mistakes_are_refused(tiny_bundle, tmp_path, monkeypatch, capsys, words, message):
+    monkeypatch.setitem(sys.modules, "export_tools.demo.cache", None)  # --bundle must not need it
     assert main(["eval", "--sim", f"--bundle={tiny_bundle}", f"--output={tmp_path}", *words]) == 2
     assert message in capsys.readouterr().err and list(tmp_path.iterdir()) == []

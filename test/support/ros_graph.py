@@ -82,7 +82,9 @@ class Graph:
         self.environment = os.environ | {
             "ROS_DOMAIN_ID": str(DOMAIN),
             "ROS_LOG_DIR": str(folder),
-            "PYTHONPATH": os.pathsep.join([str(TESTS), os.environ.get("PYTHONPATH", "")]),
+            "PYTHONPATH": os.pathsep.join(
+                [str(TESTS), str(TESTS.parent), os.environ.get("PYTHONPATH", "")]
+            ),
         }
         self.context = rclpy.Context()
         self.context.init(args=[], initialize_logging=False, domain_id=DOMAIN)

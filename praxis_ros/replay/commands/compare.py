@@ -5,7 +5,7 @@ import argparse
 from praxis_ros.bags import Bag
 from praxis_ros.inference.opening import open_endpoint
 from praxis_ros.replay.commands import options
-from praxis_ros.replay.compare import compare
+from praxis_ros.replay.compare import FILES, compare
 from praxis_ros.replay.feed import Feed
 
 EXAMPLE = "praxis compare my_bag --bundle bundle --against bundle-fp8 --output comparison"
@@ -17,12 +17,13 @@ THRESHOLDS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_run_options(parser)
+    options.add_run_options(parser, FILES)
     parser.add_argument(
         "--against",
         required=True,
         metavar="DIR|URL",
-        help="Run this second bundle, or server (ws://...), on the same observations and noise.",
+        help="Run this second bundle, or server (ws://...), on the same observations and noise. "
+        "It needs the same rig, views and chunk length, and is loaded after the first is closed.",
     )
     for measure, (flag, default, excess) in THRESHOLDS.items():
         parser.add_argument(
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             type=options.not_negative,
             default=default,
             metavar="LIMIT",
-            help=f"Exit with status 1 if two actions' {excess} than this (default: {default:g}).",
+            help=f"Exit with 1 if two actions' {excess} than this (default: {default:g}).",
         )
 
 

@@ -1,4 +1,4 @@
-"""Options that `replay`, `compare` and `doctor` share."""
+"""Options and helpers that several commands share."""
 
 import argparse
 import math
@@ -14,58 +14,55 @@ from praxis_ros.replay.feed import SettingsOptions
 from praxis_ros.settings.parameters import is_ros_name
 
 MAX_SECONDS = 86_400
+NO_OVERWRITE = "Earlier results are never replaced"
 
 
 def add_settings_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--config", type=Path, metavar="YAML", help="Read the node's parameters from this file."
+    add = parser.add_argument
+    add(
+        "--config",
+        type=Path,
+        metavar="YAML",
+        help="Read the node's parameters from this file (default: those of config/droid.yaml).",
     )
-    parser.add_argument(
+    add(
         "--set",
         action="append",
         default=[],
         metavar="NAME=VALUE",
         help="Override one parameter, such as schedule.mode=overlap. May be repeated.",
     )
-    parser.add_argument(
-        "--namespace", default="", help="Resolve relative topic names in this ROS namespace."
+    add(
+        "--namespace",
+        default="",
+        help="The node's ROS namespace, for relative topic names. To remap a topic, --set it.",
     )
 
 
-def add_policy_options(parser: argparse.ArgumentParser, verb: str, *, required: bool) -> None:
+def add_policy_options(parser: argparse._ActionsContainer, verb: str, *, required: bool) -> None:
     policy = parser.add_mutually_exclusive_group(required=required)
     policy.add_argument("--bundle", type=Path, metavar="DIR", help=f"{verb} this bundle.")
     served = f"{verb} the bundle of the `praxis serve` at this address, such as ws://gpu:8000."
     policy.add_argument("--server", metavar="URL", help=served)
 
 
-def add_run_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "bag",
-        type=Path,
-        metavar="BAG",
-        help="Read this bag (a folder, its metadata.yaml or one file) or recording of the node.",
-    )
+def add_output_option(
+    parser: argparse.ArgumentParser, files: str, rule: str = NO_OVERWRITE
+) -> None:
+    text = f"Write {files} to this folder. {rule}."
+    parser.add_argument("--output", type=Path, required=True, metavar="DIR", help=text)
+
+
+def add_run_options(parser: argparse.ArgumentParser, files: Iterable[str]) -> None:
+    add = parser.add_argument
+    bag = "An MCAP, SQLite or ROS 1 bag (a folder, its metadata.yaml or one file), or a recording."
+    add("bag", type=Path, metavar="BAG", help=bag)
     add_policy_options(parser, "Run", required=True)
-    parser.add_argument(
-        "--output",
-        type=Path,
-        required=True,
-        metavar="DIR",
-        help="Write the report and the results to this folder, which must not hold earlier ones.",
-    )
+    add_output_option(parser, ", ".join(files))
     add_settings_options(parser)
-    parser.add_argument(
-        "--task",
-        metavar="TEXT",
-        help="Run this task of the bundle (default: the config's or recording's, else the first).",
-    )
-    parser.add_argument(
-        "--seed",
-        type=int,
-        metavar="N",
-        help="Seed the policy's noise (default: the config's or recording's, else the bundle's).",
-    )
+    default = "default: the config's or recording's, else the bundle's"
+    add("--task", metavar="TEXT", help=f"Run this task ({default} first).")
+    add("--seed", type=int, metavar="N", help=f"Seed the policy's noise ({default}).")
 
 
 def read_choices(arguments: argparse.Namespace) -> SettingsOptions:
@@ -73,9 +70,15 @@ def read_choices(arguments: argparse.Namespace) -> SettingsOptions:
     for name in ("task", "seed"):
         if (value := getattr(arguments, name, None)) is not None:
             overrides[name] = value
+    read_namespace(arguments)
+    return SettingsOptions(arguments.config, overrides, arguments.namespace)
+
+
+def read_namespace(arguments: argparse.Namespace) -> str:
+    """Check `--namespace`, and return it as an absolute name."""
     if (namespace := arguments.namespace.strip("/")) and not is_ros_name(f"/{namespace}"):
         raise PraxisError(f"--namespace must be a ROS name such as /left, not {namespace!r}")
-    return SettingsOptions(arguments.config, overrides, arguments.namespace)
+    return f"/{namespace}"
 
 
 def not_negative(text: str) -> float:
@@ -96,9 +99,9 @@ def seconds(text: str) -> float:
 
 @contextmanager
 def tidy_when_terminated() -> Iterator[None]:
-    """Unwind on SIGTERM, as on Ctrl-C: a CI's time limit must not leave unpacked bags behind."""
+    """Turn SIGTERM into `SystemExit`, so that temporary files are removed as after Ctrl-C."""
     with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():  # no other may set a handler
+        if threading.current_thread() is threading.main_thread():  # only it may set a handler
             before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
             stack.callback(signal.signal, signal.SIGTERM, before)
         yield

@@ -8,31 +8,32 @@ from praxis_ros.inference.endpoint import InProcess
 from praxis_ros.inference.opening import open_endpoint
 from praxis_ros.replay.commands import options
 from praxis_ros.replay.feed import Feed
-from praxis_ros.replay.replay import replay
+from praxis_ros.replay.replay import FILES, replay
 
 EXAMPLE = "praxis replay my_bag --bundle bundle --config config/droid.yaml --output results"
 PRINTED_STOPS = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_run_options(parser)
+    options.add_run_options(parser, FILES)
     parser.add_argument(
         "--latency",
         type=options.seconds,
         metavar="SECONDS",
-        help="Delay each chunk this long on the bag's clock (default: 0, or as recorded).",
+        help="Delay each chunk this long on the bag's clock, as a slower computer would "
+        "(default: 0, or as recorded).",
     )
     parser.add_argument(
         "--ignore-limits",
         action="store_true",
-        help="Play on past the limits on targets and on following them, and count what would "
-        "have stopped the arm.",
+        help="Play on past the workspace, joint, speed and following limits, and count what would "
+        "have stopped the arm. Inputs are still checked.",
     )
     parser.add_argument(
         "--strict",
         action="store_true",
         help="Exit with 1 if a limit was exceeded, the guard stopped the arm, or no target "
-        "was checked.",
+        "was checked. A recording that replays differently exits with 1 in any case.",
     )
 
 

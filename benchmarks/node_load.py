@@ -1,4 +1,4 @@
-"""Measures the node under a real cell's load: `python -m export_tools.demo.benchmark`.
+"""Measures the node under a real cell's load: `python benchmarks/node_load.py`.
 
 Two 720p `bgra8` cameras at 30 Hz and joints at 1 kHz, from processes on the same cores as the
 node and its policy. `--speed` instead runs small cameras on a fast simulated clock, to watch
@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,11 @@ import psutil
 import rclpy
 from diagnostic_msgs.msg import DiagnosticArray
 
+from export_tools.demo import cell
 from export_tools.demo.cache import demo_bundle
-from export_tools.demo.cell import LOOPBACK, cell_namespace, check_alive, running_cell
 from praxis_ros.errors import PraxisError
 
+DRIVERS = str(Path(__file__).with_name("sim_drivers.py"))
 REAL_LOAD = (
     ("--parts", "arm", "--joint-hz", "1000"),
     ("--parts", "exterior", "wrist", "--height", "720", "--camera-hz", "30"),
@@ -51,7 +53,7 @@ class Watcher:
         for status in report.status:
             values = {pair.key: pair.value for pair in status.values}
             if "age_s" in values:
-                self._inputs[status.name.split(cell_namespace())[-1]].append(values)
+                self._inputs[status.name.split(cell.cell_namespace())[-1]].append(values)
             if "ticks" in values:
                 self.ticks = int(values["ticks"]) + int(values["missed_ticks"])
                 self._realtime = values["realtime"] == "true"
@@ -85,6 +87,24 @@ def _quarters(samples: list[float]) -> list[list[float]]:
     return [samples[len(samples) * n // 4 : len(samples) * (n + 1) // 4] for n in range(4)]
 
 
+@contextmanager
+def running_cell(bundle: Path, output: Path, values: dict[str, object], drivers: Any) -> Any:
+    """Yields the node once it has published an action. `drivers`: each driver's arguments."""
+    with ExitStack() as children:
+        for arguments in drivers:
+            namespace = ("--namespace", cell.cell_namespace())
+            children.enter_context(cell.running_python(DRIVERS, *namespace, *arguments))
+        node = cell.running_node(bundle, output, cell.SYNTHETIC_LIMITS | values)
+        process, actions = children.enter_context(node), output / "actions.csv"
+        deadline = time.monotonic() + cell.LOAD_TIMEOUT
+        while not (actions.exists() and actions.read_bytes().count(b"\n") > 1):
+            if time.monotonic() > deadline:
+                raise PraxisError("the node published no action; its messages above say why")
+            cell.check_alive(process)
+            time.sleep(0.01)
+        yield process
+
+
 def measure(options: argparse.Namespace, output: Path) -> dict[str, Any]:
     values: dict[str, object] = {"schedule.mode": options.schedule}
     if options.no_realtime:
@@ -98,11 +118,11 @@ def measure(options: argparse.Namespace, output: Path) -> dict[str, Any]:
         drivers = [("--speed", str(options.speed), "--height", "72")]
     with running_cell(options.bundle or demo_bundle(), output, values, drivers) as process:
         watcher = Watcher(process.pid)
-        node = rclpy.create_node("benchmark", namespace=cell_namespace())
+        node = rclpy.create_node("benchmark", namespace=cell.cell_namespace())
         node.create_subscription(DiagnosticArray, "diagnostics", watcher.receive, 10)
         while watcher.ticks < options.seconds * 15:
             rclpy.spin_once(node, timeout_sec=1.0)
-            check_alive(process)
+            cell.check_alive(process)
         figures = watcher.figures()
     summary = json.loads((output / "summary.json").read_text("utf-8"))
     return {key: summary[key] for key in SUMMARY_KEYS} | figures
@@ -118,7 +138,7 @@ def main() -> int:
     parser.add_argument("--speed", type=float, help="of a simulated clock, against real time")
     options = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.cores])
-    os.environ.update(LOOPBACK)
+    os.environ.update(cell.LOOPBACK)
     rclpy.init(args=[])
     try:
         with tempfile.TemporaryDirectory() as folder:

@@ -2,11 +2,30 @@
 
 import argparse
 import contextlib
+import itertools
 import signal
 
-from praxis_ros.sim.drivers import open_drivers
+from rclpy.time import Time
+from rosgraph_msgs.msg import Clock
+
+from praxis_ros.inputs import SECOND
+from praxis_ros.sim.drivers import CAMERA_HZ, Drivers, open_drivers
 
 PARTS = ("arm", "exterior", "wrist")
+
+
+def use_simulated_clock(drivers: Drivers, speed: float) -> None:
+    """Publish a clock of up to `speed` times real time, and run every job at each of its steps."""
+    publisher = drivers.node.create_publisher(Clock, "clock", 1)
+    steps, jobs = itertools.count(CAMERA_HZ), drivers.jobs
+
+    def step(_: int) -> None:
+        now = next(steps) * SECOND // CAMERA_HZ
+        publisher.publish(Clock(clock=Time(nanoseconds=now).to_msg()))
+        for _hz, job in jobs:
+            job(now)
+
+    drivers.jobs = [(CAMERA_HZ * speed, step)]
 
 
 def main() -> None:
@@ -30,9 +49,8 @@ def main() -> None:
             else:
                 drivers.add_camera(part, options.camera_hz, options.height)
         if options.speed:
-            drivers.run_simulated(options.speed)
-        else:
-            drivers.run()
+            use_simulated_clock(drivers, options.speed)
+        drivers.run()
 
 
 if __name__ == "__main__":
