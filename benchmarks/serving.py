@@ -25,7 +25,7 @@ from praxis_ros.bundle.folder import Bundle
 from praxis_ros.control import RATE_HZ, Request
 from praxis_ros.inference.remote import Remote
 from praxis_ros.policy.timing import time_reactions
-from praxis_ros.server.host import Host
+from praxis_ros.server.host import PolicyHost
 from praxis_ros.server.listener import Listener
 
 JPEG_QUALITY = 90
@@ -80,7 +80,7 @@ async def main(arguments):
     data, chunks = arguments.data, arguments.chunks + 1
     with (
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as client,
-        closing(Host(Bundle.open(arguments.bundle), Policy)) as host,
+        closing(PolicyHost(Bundle.open(arguments.bundle), Policy)) as host,
     ):
         client.submit(int)  # starts it meanwhile
         await host.load()

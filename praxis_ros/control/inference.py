@@ -1,12 +1,13 @@
-"""How the controller talks to a policy. No call waits for the network."""
+"""The controller's interface to a policy. No call waits for the neural network."""
 
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from praxis_ros.errors import PraxisError
 from praxis_ros.inputs import SECOND, Frame, Values
@@ -34,14 +35,18 @@ class Request:
 class Result:
     request: Request
     rows: Values  # (rows, values), absolute targets
-    seconds: float  # that the policy computed for
+    seconds: float  # the policy's compute time
+
+    def is_due(self, now: int, latency: float) -> bool:
+        """Whether `latency` seconds have passed since the request, or the clock has gone back."""
+        return not 0 <= now - self.request.time < round(latency * SECOND)
 
 
 class Inference(Protocol):
     """Calls take effect in the order they were made."""
 
     def begin(self, task: "Task | None", seed: int | None) -> None:
-        """Forget all history. None stands for the bundle's first task, or its seed."""
+        """Forget all history. None means the bundle's first task, or the bundle's seed."""
 
     def observe(self, frames: Mapping[str, Frame], state: Values, ticks_left: int | None) -> None:
         """Add a tick. `ticks_left` more come before the next request, if that is known."""
@@ -53,10 +58,25 @@ class Inference(Protocol):
         """An answer, if one is ready. Only this call raises `InferenceError`."""
 
 
+class ChunkPolicy(Protocol):
+    """The part of `Policy` that `LocalInference` uses."""
+
+    @property
+    def tasks(self) -> Sequence[str]: ...
+
+    def set_task(self, task: "Task", /) -> None: ...
+
+    def reset(self, seed: int | None, /) -> None: ...
+
+    def observe(self, frames: Mapping[str, Frame], state: Values, /) -> None: ...
+
+    def predict(self) -> ArrayLike: ...
+
+
 class LocalInference:
     """A policy in this process, whose answers are held back for `latency` seconds."""
 
-    def __init__(self, policy: Any, latency: float = 0.0) -> None:
+    def __init__(self, policy: ChunkPolicy, latency: float = 0.0) -> None:
         self.policy = policy
         self.latency = latency
         self._results: deque[Result] = deque()
@@ -82,7 +102,5 @@ class LocalInference:
     def poll(self, now: int) -> Result | None:
         if self._error is not None:
             raise InferenceError(self._error)
-        if not self._results:
-            return None
-        waited = now - self._results[0].request.time  # negative if the clock has gone back
-        return None if 0 <= waited < round(self.latency * SECOND) else self._results.popleft()
+        is_due = self._results and self._results[0].is_due(now, self.latency)
+        return self._results.popleft() if is_due else None

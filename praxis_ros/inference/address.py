@@ -1,4 +1,4 @@
-"""Where a server is, and what it says of itself over plain HTTP."""
+"""A server's address, the two ways to connect to it, and the messages for when that fails."""
 
 import http.client
 from http import HTTPStatus
@@ -6,16 +6,22 @@ from urllib.parse import urlsplit
 
 import msgspec
 from msgspec.structs import replace
+from websockets.asyncio.client import ClientConnection, connect
 
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference import link
 from praxis_ros.inference.endpoint import Description
 
 CONNECT_SECONDS = 10.0
-RUNWAY_PATH = "/api/v1/session"  # people paste the address that they give Runway's clients
+RUNWAY_PATH = "/api/v1/session"  # users may paste the address that Runway's clients use
 
 
-class Address:
+class _ConnectWithoutRedirect(connect):
+    def process_redirect(self, exc: Exception) -> Exception:
+        return exc  # frames and the token must go only to the configured address
+
+
+class ServerAddress:
     def __init__(self, text: str) -> None:
         text = text.strip()
         try:
@@ -37,14 +43,14 @@ class Address:
         host = f"[{self._host}]" if ":" in self._host else self._host
         self.url = f"{parts.scheme}://{host}:{self._port}{self._prefix}"
         token = link.read_token()
-        self.headers = {"Authorization": f"Bearer {token}"} if token else {}
+        self._headers = {"Authorization": f"Bearer {token}"} if token else {}
 
     def describe(self) -> Description:
-        """Takes no session, so it works while another client has the policy."""
+        """Uses plain HTTP, so it works while another client has the policy."""
         kind = http.client.HTTPSConnection if self._is_secure else http.client.HTTPConnection
         connection = kind(self._host, self._port, timeout=CONNECT_SECONDS)
         try:
-            connection.request("GET", self._prefix + link.DESCRIPTION_PATH, headers=self.headers)
+            connection.request("GET", self._prefix + link.DESCRIPTION_PATH, headers=self._headers)
             response = connection.getresponse()
             body = response.read(link.MAX_MESSAGE_BYTES)
         except (OSError, UnicodeError, http.client.HTTPException) as error:
@@ -57,6 +63,18 @@ class Address:
             return self.named(msgspec.json.decode(body, type=Description))
         except (msgspec.DecodeError, UnicodeError) as error:
             raise PraxisError(self.refusal(HTTPStatus.NOT_FOUND, b"")) from error
+
+    async def connect(self, expected: Description) -> ClientConnection:
+        """Open a session. The server refuses it if it now has another bundle or tuning."""
+        return await _ConnectWithoutRedirect(
+            f"{self.url}{link.TICKS_PATH}?bundle={link.fingerprint(expected)}",
+            additional_headers=self._headers,
+            compression=None,
+            proxy=None,
+            open_timeout=CONNECT_SECONDS,
+            ping_interval=None,
+            max_size=link.MAX_MESSAGE_BYTES,
+        )
 
     def named(self, description: Description) -> Description:
         return replace(description, name=f"the server {self.url}", location=self.url)

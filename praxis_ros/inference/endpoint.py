@@ -1,10 +1,10 @@
-"""A policy as the node and replay see it, wherever it runs."""
+"""The interface of a policy for the node and replay, wherever the policy runs."""
 
 import sys
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Protocol, Self, cast
 
 from msgspec import Struct, structs
 
@@ -13,12 +13,15 @@ from praxis_ros.bundle.folder import Bundle, find_task, same_task
 from praxis_ros.bundle.lineage import lineage
 from praxis_ros.bundle.manifest import PolicySettings
 from praxis_ros.control import RATE_HZ, Inference, LocalInference
+from praxis_ros.control.inference import ChunkPolicy
 from praxis_ros.errors import PraxisError
 from praxis_ros.policy.tasks import Encoding, Tasks, spelled
 
+NOT_LOADED = cast("ChunkPolicy", None)
+
 
 class Description(Struct, frozen=True, kw_only=True):
-    """All that may be known of a policy without its files. Plain data, which can cross a link."""
+    """A policy's metadata, which a server sends to clients that do not have the bundle."""
 
     name: str  # for messages, such as "the bundle /data/droid"
     digest: str
@@ -31,7 +34,7 @@ class Description(Struct, frozen=True, kw_only=True):
     tuning: dict[str, int] = {}
     location: str = ""  # the bundle's folder, or the server's address
     free_text: bool = False  # it takes any sentence, besides its tasks
-    lineage: tuple[str, ...] = ()  # its digests as it gained task after task
+    lineage: tuple[str, ...] = ()  # the bundle's digest at export, and after each added task
 
     def __post_init__(self) -> None:
         if self.policy.rate_hz != RATE_HZ:
@@ -66,7 +69,7 @@ class Description(Struct, frozen=True, kw_only=True):
         return any(same_task(task, text) for task in self.tasks)
 
     def task(self, text: str = "") -> str:
-        """The task as the policy spells it. An empty text stands for the first."""
+        """The task in the bundle's spelling. An empty text means the first task."""
         if (text := spelled(text)) and self.free_text and not self.lists(text):
             return text
         return self.tasks[find_task(self.tasks, text or None, self.name)]
@@ -74,29 +77,29 @@ class Description(Struct, frozen=True, kw_only=True):
 
 class Health(NamedTuple):
     ready: bool
-    failure: str | None  # why the policy is gone
+    failure: str | None  # why the policy is unavailable
     torch_loaded: bool
     details: Mapping[str, object]  # further values for `/diagnostics`
 
 
 class Endpoint(Inference, Protocol):
-    """Described from the start, so that a mistake is refused before the weights are read."""
+    """The description exists before `load`, so settings are checked before weights are read."""
 
     @property
     def description(self) -> Description:
         """Its tasks grow with `praxis add-task`."""
 
     def prepare(self, text: str) -> Future[Encoding | None]:
-        """Refuse a task, or encode it off this thread. None: the bundle has it. Needs no `load`."""
+        """Check a task and encode it in the background, also before `load`. None: it is listed."""
 
     def load(self, interrupted: Callable[[], bool]) -> None:
-        """Wait until the policy can answer. Called once, before any of the calls but `close`."""
+        """Wait until the policy can answer. Call it once, before the calls that need the policy."""
 
     def health(self) -> Health:
-        """Take in what the policy has reported. Called regularly, even while no tick comes."""
+        """Process the policy's replies. Call it regularly, even while there are no ticks."""
 
     def revive(self, hung_after: float) -> None:
-        """Before a start: replace a policy that is gone, or owes an answer for that many seconds.
+        """Before a start: replace a dead policy, or one with a request open for `hung_after` s.
 
         Raises `InferenceError` until the new one is ready.
         """
@@ -104,7 +107,7 @@ class Endpoint(Inference, Protocol):
     def close(self) -> None: ...
 
 
-class Bundled:
+class LocalBundle:
     """The description and the tasks of a policy whose bundle is on this machine."""
 
     def __init__(self, bundle: Bundle) -> None:
@@ -123,16 +126,16 @@ class Bundled:
         return self.tasks.prepare(text)
 
 
-class InProcess(Bundled, LocalInference):
+class InProcess(LocalBundle, LocalInference):
     """An `Endpoint` whose `request` computes the chunk before it returns, as replay needs."""
 
     def __init__(self, bundle: Bundle, latency: float = 0.0) -> None:
-        Bundled.__init__(self, bundle)
-        LocalInference.__init__(self, None, latency)
+        LocalBundle.__init__(self, bundle)
+        LocalInference.__init__(self, NOT_LOADED, latency)
         self._bundle = bundle
 
     def tune_as_recorded(self, tuning: Mapping[str, int]) -> None:
-        """Before `load`: use the variants that a recording of this bundle used."""
+        """Before `load`: select the kernel variants that a recording of this bundle used."""
         self._bundle = replace(self._bundle, tuning=tuning)
         self._description = Description.of(self._bundle)
 
@@ -140,13 +143,13 @@ class InProcess(Bundled, LocalInference):
         self.policy = praxis_ros.Policy(self._bundle)
 
     def health(self) -> Health:
-        return Health(self.policy is not None, None, torch_loaded(), {})
+        return Health(self.policy is not NOT_LOADED, None, torch_loaded(), {})
 
     def revive(self, hung_after: float) -> None:
-        """It lives as long as its caller."""
+        """Nothing to do: the policy cannot die or hang without its caller."""
 
     def close(self) -> None:
-        self.policy = None
+        self.policy = NOT_LOADED
 
 
 def torch_loaded() -> bool:

@@ -1,44 +1,39 @@
-"""What the node and its inference process say to each other, and the frames they share."""
+"""The messages between a client and a policy in another process, each one map of msgpack.
 
-import mmap
-import os
+Calls take effect in the order sent, so the policy gets exactly the calls that a local one would.
+A change to a message that crosses the WebSocket needs a new version in the paths of `link`.
+"""
 
-import numpy as np
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct, field
 
 from praxis_ros.control import Request
-from praxis_ros.inputs import Frame
-from praxis_ros.inputs.images import MAX_PIXELS
+from praxis_ros.inference.endpoint import Description
+from praxis_ros.policy.tasks import Encoding, Task
 
-MAX_MESSAGE_BYTES = 1 << 16
-SLOTS = 48  # ticks that may queue while the policy computes: twice what overlap can need
-FRAME_BYTES = MAX_PIXELS * 3
+MAX_QUEUED_TICKS = 48  # while the policy computes: twice what overlap can need
+MAX_FAILURE_CHARACTERS = 4000
+
+# Both transports
 
 
 class Begin(Struct, tag=True):
-    number: int  # of episodes begun, so that a failure is blamed on the right one
-    task: str | None
+    number: int  # counts the client's episodes, so that a failure can name its own
+    task: Task | None
     seed: int | None
-    encoding_bytes: int = 0  # of the task's encoding, which is too large for a message
 
 
-class Observe(Struct, tag=True):
-    slot: int
-    sizes: dict[str, tuple[int, int]]  # height and width by view
-    state: list[float]
-    ticks_left: int | None
+class Observe[Frames](Struct, tag=True):
+    """One tick. Each transport has its own form of `Frames`."""
+
+    frames: Frames = field(name="tiles")
+    state: Annotated[list[float], Meta(max_length=64)]
+    ticks_left: Annotated[int, Meta(ge=0, le=1000)] | None
 
 
 class Predict(Struct, tag=True):
     request: Request
-
-
-class Ready(Struct, tag=True):
-    torch_loaded: bool
-
-
-class Freed(Struct, tag=True):
-    slot: int
 
 
 class Answer(Struct, tag=True):
@@ -49,45 +44,71 @@ class Answer(Struct, tag=True):
 
 
 class Failed(Struct, tag=True):
-    number: int  # of the `Begin` it follows; 0 while loading
+    number: int  # of the episode's `Begin`; 0 if the load failed
     message: str
 
+    def __post_init__(self) -> None:
+        self.message = self.message[:MAX_FAILURE_CHARACTERS]
 
-Order = Begin | Observe | Predict
-Report = Ready | Freed | Answer | Failed
+
+# The child process only
 
 
-class SharedFrames:
-    """Slots of one frame for each view, in a nameless file that goes with its last user.
+class FrameSlot(Struct):
+    """Where a tick's frames are in shared memory."""
 
-    A task's encoding lies behind them.
+    index: int
+    sizes: dict[str, tuple[int, int]]  # height and width by view
 
-    The file is sparse: only the pages that frames have really been written to take memory.
-    """
 
-    def __init__(self, views: int, descriptor: int | None = None) -> None:
-        self._encoding_start = SLOTS * views * FRAME_BYTES
-        size = self._encoding_start + FRAME_BYTES
-        if descriptor is None:
-            descriptor = os.memfd_create("praxis_frames")
-            os.ftruncate(descriptor, size)
-        self.descriptor, self._views = descriptor, views
-        self._memory = mmap.mmap(descriptor, size)
+class Ready(Struct, tag=True):
+    torch_loaded: bool
 
-    def frames(self, slot: int, sizes: dict[str, tuple[int, int]]) -> dict[str, Frame]:
-        first = slot * self._views
-        return {
-            view: np.ndarray((*size, 3), np.uint8, self._memory, (first + index) * FRAME_BYTES)
-            for index, (view, size) in enumerate(sizes.items())
-        }
 
-    def write_encoding(self, rows: bytes) -> None:
-        self._memory[self._encoding_start : self._encoding_start + len(rows)] = rows
+class Freed(Struct, tag=True):
+    """The client may write to this slot again."""
 
-    def read_encoding(self, size: int) -> bytes:
-        """The next `Begin` may have overwritten it, and then this episode is over in any case."""
-        return self._memory[self._encoding_start : self._encoding_start + size]
+    index: int
 
-    def close(self) -> None:
-        self._memory.close()
-        os.close(self.descriptor)
+
+ToWorker = Begin | Observe[FrameSlot] | Predict
+FromWorker = Answer | Failed | Ready | Freed
+
+# The WebSocket only
+
+Tiles = Annotated[list[bytes], Meta(max_length=8)]  # compressed, in the order of the views
+
+
+class Ping(Struct, tag=True):
+    """The server echoes it without waiting for the policy."""
+
+    sent: float  # s, on the client's clock
+
+
+class Described(Struct, tag=True):
+    """The server's first message, repeated when tasks have been added."""
+
+    description: Description
+
+
+class Prepare(Struct, tag=True):
+    """Asks the server to check a task, and to encode it if it is free text."""
+
+    number: int
+    text: str
+
+
+class Accepted(Struct, tag=True):
+    """The task is valid, and is being encoded."""
+
+    number: int
+
+
+class Prepared(Struct, tag=True):
+    number: int
+    encoding: Encoding | None = None
+    refusal: str | None = None
+
+
+ToServer = Begin | Observe[Tiles] | Predict | Ping | Prepare
+FromServer = Answer | Failed | Ping | Described | Accepted | Prepared

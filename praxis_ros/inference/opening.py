@@ -12,7 +12,7 @@ from praxis_ros.settings import Settings
 def open_endpoint(
     bundle: str | Path | None = None, server: str | None = None, latency: float = 0.0
 ) -> Endpoint:
-    """For a run on its own clock: `request` waits, and a chunk is due after `latency` seconds."""
+    """For a run on simulated time: `request` waits, and a chunk is due after `latency` seconds."""
     if not server:
         return InProcess(Bundle.open(bundle or ""), latency)
     with needs_extra("server"):

@@ -1,4 +1,4 @@
-"""The `Endpoint` of a policy in a child process. After loading, no call here ever waits for it."""
+"""The `Endpoint` of a policy in a child process. After loading, no call here waits for it."""
 
 import heapq
 import os
@@ -7,13 +7,10 @@ import signal
 import socket
 import subprocess
 import sys
-import time
-from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 
 import msgspec
-import numpy as np
 
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.bundle.lineage import base_digest
@@ -21,39 +18,40 @@ from praxis_ros.bundle.manifest_file import read_manifest
 from praxis_ros.control import InferenceError, Request, Result
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference import messages
-from praxis_ros.inference.endpoint import Bundled, Health
-from praxis_ros.inference.worker import require_same_bundle
+from praxis_ros.inference.endpoint import Health, LocalBundle
+from praxis_ros.inference.messages import MAX_QUEUED_TICKS
+from praxis_ros.inference.shared_frames import SharedFrames
+from praxis_ros.inference.tracker import RequestTracker
+from praxis_ros.inference.worker import MAX_MESSAGE_BYTES, require_same_bundle
 from praxis_ros.inputs import Frame, Values
 from praxis_ros.policy.tasks import Encoding, Task
 
 WORKER = "praxis_ros.inference.worker"
 
 
-class InferenceProcess(Bundled):
+class InferenceProcess(LocalBundle):
     def __init__(self, bundle: Bundle, worker: str = WORKER) -> None:
         super().__init__(bundle)
         self._path = bundle.path
         self._command = [sys.executable, "-m", worker, str(bundle.path), bundle.identity]
-        self._decoder = msgspec.msgpack.Decoder(messages.Report)
-        self._torch_loaded = False
-        self._replaced = ""  # why the last process was
+        self._decoder = msgspec.msgpack.Decoder(messages.FromWorker)
+        self._tracker = RequestTracker()
+        self._restart_reason = ""
         self._resources = ExitStack()
 
     def _spawn(self) -> None:
         views, resources = len(self.description.policy.views), self._resources
         self._ready = False
-        self._death: str | None = None  # why the process is gone
-        self._failure: str | None = None  # of the running episode
-        self._number = 0
-        self._free = list(range(messages.SLOTS))  # a heap: low slots are reused, high ones spared
-        self._results: deque[Result] = deque(maxlen=4)
-        self._unanswered: tuple[Request, float] | None = None
-        self._shared = resources.enter_context(closing(messages.SharedFrames(views)))
-        self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._exit_reason: str | None = None
+        self._tracker.open_request = self._tracker.failure = None
+        # A heap: reusing the lowest slots keeps the pages of the others unallocated.
+        self._free_slots = list(range(MAX_QUEUED_TICKS))
+        self._shared = resources.enter_context(closing(SharedFrames(views)))
+        self._channel, worker_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         resources.enter_context(self._channel).setblocking(False)
-        with theirs:
-            descriptors = (theirs.fileno(), self._shared.descriptor)
-            # In a group of its own, Ctrl-C reaches only the node, which first stops the arm.
+        with worker_end:
+            descriptors = (worker_end.fileno(), self._shared.descriptor)
+            # Its own process group: Ctrl-C must reach only the node, which first stops the arm.
             self._process = subprocess.Popen(
                 [*self._command, *map(str, (os.getpid(), *descriptors, views))],
                 pass_fds=descriptors,
@@ -61,34 +59,39 @@ class InferenceProcess(Bundled):
                 process_group=0,
             )
         resources.callback(self._process.wait)
-        resources.callback(self._process.kill)  # it holds nothing to save, and it may be hung
+        resources.callback(self._process.kill)  # it has nothing to save, and may be hung
 
     def load(self, interrupted: Callable[[], bool]) -> None:
         self._spawn()
         self.tasks.warm_up()
         while not self._ready:
             select.select([self._channel], [], [], 0.1)
-            self._listen()
-            if self._death is not None or interrupted():
-                raise InferenceError(self._death or "interrupted while loading the bundle")
+            self._receive()
+            if self._exit_reason is not None or interrupted():
+                raise InferenceError(self._exit_reason or "interrupted while loading the bundle")
 
     def health(self) -> Health:
-        self._listen()
+        self._receive()
         self.tasks.refresh_soon()
-        details = {"queued_ticks": messages.SLOTS - len(self._free), "pid": self._process.pid}
-        return Health(self._ready, self._death, self._torch_loaded, details)
+        queued = MAX_QUEUED_TICKS - len(self._free_slots)
+        details = {"queued_ticks": queued, "pid": self._process.pid}
+        return Health(self._ready, self._exit_reason, self._tracker.torch_loaded, details)
 
     def revive(self, hung_after: float) -> None:
-        self._listen()
-        hung = self._unanswered and time.monotonic() - self._unanswered[1] > hung_after
-        if self._death is not None or hung or not self._free:
-            self._require_same_bundle()  # the new process checks too, but only after its load
-            self._replaced = self._death or "the inference process hung"
+        self._receive()
+        if (
+            self._exit_reason is not None
+            or self._tracker.is_overdue(hung_after)
+            or not self._free_slots
+        ):
+            self._require_same_bundle()  # the new process checks too, but cannot refuse this start
+            self._restart_reason = self._exit_reason or "the inference process hung"
             self.close()
             self._spawn()
         if not self._ready:
             raise InferenceError(
-                f"{self._replaced.rstrip('.')}. A new one is loading: start again when it is ready"
+                f"{self._restart_reason.rstrip('.')}. A new one is loading: "
+                "start again when it is ready"
             )
 
     def _require_same_bundle(self) -> None:
@@ -102,76 +105,65 @@ class InferenceProcess(Bundled):
     def close(self) -> None:
         self._resources.close()
 
-    def _listen(self) -> None:
-        """Take in what the process has reported, and notice if it has died."""
+    def _receive(self) -> None:
+        """Handle the replies that have arrived, and check whether the process has exited."""
         status = self._process.poll()
         try:
-            while data := self._channel.recv(messages.MAX_MESSAGE_BYTES):
+            while data := self._channel.recv(MAX_MESSAGE_BYTES):
                 self._handle(self._decoder.decode(data))
         except (BlockingIOError, ConnectionError):
             pass
-        if status is not None and self._death is None:
+        if status is not None and self._exit_reason is None:
             how = f"exit status {status}" if status >= 0 else signal.strsignal(-status)
-            self._death = f"the inference process died ({how})"
-        if self._death is not None:
+            self._exit_reason = f"the inference process died ({how})"
+        if self._exit_reason is not None:
             self._ready = False
 
-    def _handle(self, report: messages.Report) -> None:
-        if isinstance(report, messages.Freed):
-            heapq.heappush(self._free, report.slot)
-        elif isinstance(report, messages.Failed):
-            if not self._ready:
-                self._death = report.message
-            elif report.number == self._number:
-                self._failure, self._unanswered = report.message, None
-        else:
+    def _handle(self, reply: messages.FromWorker) -> None:
+        if isinstance(reply, messages.Freed):
+            heapq.heappush(self._free_slots, reply.index)
+        elif isinstance(reply, messages.Ready):
             self._ready = True
-            self._torch_loaded |= report.torch_loaded
-        if isinstance(report, messages.Answer):
-            self._results.append(Result(report.request, np.array(report.rows), report.seconds))
-            if self._unanswered and self._unanswered[0] == report.request:
-                self._unanswered = None
+            self._tracker.torch_loaded |= reply.torch_loaded
+        elif isinstance(reply, messages.Failed) and not self._ready:
+            self._exit_reason = reply.message
+        else:
+            self._tracker.receive(reply)
 
-    def _send(self, order: messages.Order) -> None:
+    def _send(self, message: messages.ToWorker) -> None:
         try:
-            self._channel.send(msgspec.msgpack.encode(order))
+            self._channel.send(msgspec.msgpack.encode(message))
         except BlockingIOError:
-            self._failure = "the inference process has stopped reading"
+            self._tracker.fail(InferenceError("the inference process has stopped reading"))
         except ConnectionError:
-            pass  # it has died, and `_listen` will say how
+            pass  # it has exited, and `_receive` will report the status
 
     def begin(self, task: Task | None, seed: int | None) -> None:
-        self._number += 1
-        self._failure = None
-        self._results.clear()
-        order = messages.Begin(
-            self._number, task.text if isinstance(task, Encoding) else task, seed
-        )
         if isinstance(task, Encoding):
             self._shared.write_encoding(task.rows)
-            order.encoding_bytes = len(task.rows)
-        self._send(order)
+            task = Encoding(task.text, b"")
+        self._send(self._tracker.begin(task, seed))
 
     def observe(self, frames: Mapping[str, Frame], state: Values, ticks_left: int | None) -> None:
-        if not self._free:
-            self._failure = (
-                f"the inference process is {messages.SLOTS} ticks behind: it hangs, or this "
+        if not self._free_slots:
+            reason = (
+                f"the inference process is {MAX_QUEUED_TICKS} ticks behind: it hangs, or this "
                 "machine is too slow for the bundle"
             )
+            self._tracker.fail(InferenceError(reason))
             return
-        slot = heapq.heappop(self._free)
         sizes = {view: (frame.shape[0], frame.shape[1]) for view, frame in frames.items()}
-        for view, shared in self._shared.frames(slot, sizes).items():
-            shared[...] = frames[view]
-        self._send(messages.Observe(slot, sizes, state.tolist(), ticks_left))
+        slot = messages.FrameSlot(heapq.heappop(self._free_slots), sizes)
+        for view, buffer in self._shared.frames(slot).items():
+            buffer[...] = frames[view]
+        self._send(messages.Observe(slot, state.tolist(), ticks_left))
 
     def request(self, request: Request) -> None:
-        if self._failure is None:
-            self._unanswered = (request, time.monotonic())
+        if self._tracker.open(request):
             self._send(messages.Predict(request))
 
     def poll(self, now: int) -> Result | None:
-        self._listen()
-        if problem := self._death or self._failure:
-            raise InferenceError(problem)
-        return self._results.popleft() if self._results else None
+        self._receive()
+        if self._exit_reason is not None:
+            raise InferenceError(self._exit_reason)
+        return self._tracker.poll()

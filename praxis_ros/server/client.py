@@ -1,4 +1,4 @@
-"""One client's connection, with the limits that hold whatever protocol it speaks."""
+"""One client's connection, with the rate limit and timeouts that both protocols share."""
 
 import asyncio
 import time
@@ -9,9 +9,7 @@ from praxis_ros.errors import PraxisError
 from praxis_ros.inference.link import MAX_MESSAGES_PER_SECOND
 
 
-class Allowance:
-    """A token bucket."""
-
+class TokenBucket:
     def __init__(self, per_second: float, burst: float) -> None:
         self._rate, self._burst = per_second, burst
         self._left, self._time = burst, time.monotonic()
@@ -25,18 +23,18 @@ class Allowance:
         return True
 
 
-class Client:
+class ClientSocket:
     def __init__(self, socket: ServerConnection, idle_seconds: float) -> None:
         self._socket, self._idle_seconds = socket, idle_seconds
-        self._allowance = Allowance(MAX_MESSAGES_PER_SECOND, MAX_MESSAGES_PER_SECOND)
+        self._rate_limit = TokenBucket(MAX_MESSAGES_PER_SECOND, MAX_MESSAGES_PER_SECOND)
 
     async def receive(self) -> bytes:
-        """The time is for a whole message, and the rate for each fragment, however it is cut up."""
+        """The timeout applies to the whole message, and the rate limit to each fragment."""
         fragments = []
         try:
             async with asyncio.timeout(self._idle_seconds):
                 async for fragment in self._socket.recv_streaming():
-                    if not self._allowance.take():
+                    if not self._rate_limit.take():
                         raise PraxisError(
                             f"the limit is {MAX_MESSAGES_PER_SECOND} messages a second"
                         )

@@ -12,14 +12,14 @@ import sys
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 import praxis_ros
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.errors import PraxisError, needs_extra
 from praxis_ros.inference.link import DEFAULT_PORT, TOKEN_VARIABLE, read_token
+from praxis_ros.inference.session import ServablePolicy
 from praxis_ros.runtime.no_torch import torch_hidden
-from praxis_ros.server.host import Host
+from praxis_ros.server.host import PolicyHost
 
 EXAMPLE = f"""export {TOKEN_VARIABLE}=$(cat token)
 praxis serve bundle --host 0.0.0.0"""
@@ -46,7 +46,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--idle-timeout", type=float, default=60.0, metavar="SECONDS", help=idle)
 
 
-def run(arguments: argparse.Namespace, load: Callable[[Bundle], Any] | None = None) -> int:
+def run(
+    arguments: argparse.Namespace, load: Callable[[Bundle], ServablePolicy] | None = None
+) -> int:
     if not 0 <= arguments.port < 1 << 16:
         raise PraxisError(f"--port must be from 0 to 65535, not {arguments.port}.")
     if not 0 < arguments.idle_timeout < math.inf:
@@ -55,16 +57,16 @@ def run(arguments: argparse.Namespace, load: Callable[[Bundle], Any] | None = No
     bundle = Bundle.open(arguments.bundle)
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("praxis_ros.server").setLevel(logging.INFO)
-    logging.getLogger("websockets").setLevel(logging.CRITICAL)  # strangers must not fill the log
+    logging.getLogger("websockets").setLevel(logging.CRITICAL)  # bad connections must not flood it
     for notice in bundle.notices():
         print(notice, file=sys.stderr)
-    with torch_hidden(), closing(Host(bundle, load or praxis_ros.Policy)) as host:
+    with torch_hidden(), closing(PolicyHost(bundle, load or praxis_ros.Policy)) as host:
         asyncio.run(_serve(host, arguments, token, tls))
     return 0
 
 
 async def _serve(
-    host: Host, arguments: argparse.Namespace, token: str, tls: ssl.SSLContext | None
+    host: PolicyHost, arguments: argparse.Namespace, token: str, tls: ssl.SSLContext | None
 ) -> None:
     with needs_extra("server"):
         from praxis_ros.server.listener import Listener
@@ -81,14 +83,14 @@ async def _serve(
         address, port = next(iter(server.sockets)).getsockname()[:2]
         url = f"{'wss' if tls else 'ws'}://{f'[{address}]' if ':' in address else address}:{port}"
         print(f"Listening on {url}. Loading the bundle.", flush=True)
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # loading cannot be asked to stop
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a load cannot be cancelled, only killed
         await host.load()
         stop, loop = asyncio.Event(), asyncio.get_running_loop()
         for number in STOP_SIGNALS:
             loop.add_signal_handler(number, stop.set)
         print("Ready.", flush=True)
         await stop.wait()
-        for number in STOP_SIGNALS:  # a second one ends even a policy that hangs
+        for number in STOP_SIGNALS:  # a second signal kills even a hung policy
             loop.remove_signal_handler(number)
             signal.signal(number, signal.SIG_DFL)
 

@@ -1,4 +1,4 @@
-"""How Runway's clients name and measure each rig's state and commands."""
+"""The keys, frames and units that Runway's clients use for each rig's state and commands."""
 
 from collections.abc import Mapping
 from math import pi
@@ -15,7 +15,7 @@ from praxis_ros.server import wire
 type Fields = Mapping[Any, Any]
 
 NAMES = {"droid": "franka_ee", "yam": "yam_ee2", "so101": "so101_joints"}
-# The name that a session declares comes first. Runway's server takes the others too.
+# The handshake declares the first key of each view. Runway's server accepts the others too.
 VIEW_KEYS = {
     "exterior": ("image.exterior", "exterior_image", "observation.images.side"),
     "wrist": ("image.wrist", "wrist_image", "observation.images.left"),
@@ -43,7 +43,7 @@ class PoseFrame(NamedTuple):
     base_height: float = 0.0  # m above the client's origin
 
     def transforms(self) -> tuple[Values, Values]:
-        """The base in the client's world, and its tool on the flange."""
+        """The base in the client's world frame, and the client's tool frame in the flange's."""
         base, tool = (0, 0, self.base_height, 0, 0, 0), (0, 0, self.reach, 0, 0, self.turn)
         return pose.pose_to_transform(base), pose.pose_to_transform(tool)
 
@@ -87,7 +87,7 @@ class PoseArms:
         self.meta = {"wire_commands": [name + side for name in commands for side in self._sides]}
 
     def state(self, observation: Fields) -> Values:
-        """The newest, as the policy takes it. The commands that follow are in its frame."""
+        """The newest state, in the policy's frame. Later commands use this observation's frame."""
         if self._rig.name == "droid":
             descriptor = text_of("descriptor", observation.get("descriptor"))
             if descriptor not in POSE_FRAMES:
@@ -146,7 +146,7 @@ class PoseArms:
             row[arm.gripper] = wire.numbers(grip, command.get(grip), 1)[0, 0]
         return row
 
-    def summary(self, rows: Values, rate_hz: float) -> dict[str, Any]:
+    def reply_fields(self, rows: Values, rate_hz: float) -> dict[str, Any]:
         return {}
 
 
@@ -181,8 +181,8 @@ class JointArm:
         row: Values = wire.numbers("joints", command.get("joints"), 6)[0]
         return row
 
-    def summary(self, rows: Values, rate_hz: float) -> dict[str, Any]:
-        """What a reply holds beside its rows."""
+    def reply_fields(self, rows: Values, rate_hz: float) -> dict[str, Any]:
+        """The reply's extra keys, besides `result`."""
         times = np.arange(len(rows), dtype=np.float32) / np.float32(rate_hz)
         return {"actions": rows.astype(np.float32), "timestamps": times, "joint_names": self._names}
 

@@ -1,4 +1,4 @@
-"""What a session of Runway's protocol tells its client before the first request."""
+"""The metadata that Runway's protocol sends to a client before its first request."""
 
 from typing import Any
 
@@ -18,7 +18,9 @@ def describe(description: Description, query: Query, arms: Embodiment, task: str
     policy = description.policy
     fixed = fixed_settings(policy)
     stack = (
-        _chunked_stack(policy, arms) if query.schedule == "chunked" else _periodic(policy, query)
+        _chunked_stack(policy, arms)
+        if query.schedule == "chunked"
+        else _periodic_stack(policy, query)
     )
     if query.declare_stop_on_fault:
         stack.insert(0, _step("stop_on_fault", 1 if query.schedule == "chunked" else 2))
@@ -47,13 +49,13 @@ def describe(description: Description, query: Query, arms: Embodiment, task: str
 
 
 def _step(name: str, version: int = 1, **arguments: Any) -> dict[str, Any]:
-    """Clients of protocol 1 may not know `version`, and to all others 1 is the default."""
+    """Omits `version` 1: it is the default, and clients of protocol 1 may not know the key."""
     step = {"name": name, "version": version > 1 and version, "args": arguments}
     return {key: value for key, value in step.items() if value}
 
 
-def _restriction(policy: PolicySettings) -> dict[str, Any]:
-    """The size that the policy would scale a frame down to first."""
+def _size_step(policy: PolicySettings) -> dict[str, Any]:
+    """The step that makes the client scale frames as the policy's first resize would."""
     rig = get_rig(policy.rig)
     width, height = policy.tile_width, rig.native_view[0] * policy.tile_width // rig.native_view[1]
     if rig.fit_box is not None:
@@ -64,9 +66,9 @@ def _restriction(policy: PolicySettings) -> dict[str, Any]:
 
 
 def _chunked_stack(policy: PolicySettings, arms: Embodiment) -> list[dict[str, Any]]:
-    steps = [_restriction(policy), _step("chunked_schedule")]
+    steps = [_size_step(policy), _step("chunked_schedule")]
     if policy.max_context_chunks:
-        # Half a frame late, so that a clock's jitter never picks the tick before.
+        # Half a frame late, so that clock jitter never selects the previous tick.
         past = [(0.5 - back) / policy.rate_hz for back in range(policy.played_rows, 0, -1)]
         keys = [*(VIEW_KEYS[view][0] for view in policy.views), *arms.state_keys]
         steps.insert(
@@ -75,7 +77,7 @@ def _chunked_stack(policy: PolicySettings, arms: Embodiment) -> list[dict[str, A
     return steps
 
 
-def _periodic(policy: PolicySettings, query: Query) -> list[dict[str, Any]]:
+def _periodic_stack(policy: PolicySettings, query: Query) -> list[dict[str, Any]]:
     rate, overlaps = policy.rate_hz, query.schedule == "rtc"
     merge = {
         "start": "observation" if overlaps else "after_previous",
@@ -92,5 +94,5 @@ def _periodic(policy: PolicySettings, query: Query) -> list[dict[str, Any]]:
             merge=merge,
             latency_estimate=0.0,
         ),
-        _restriction(policy),
+        _size_step(policy),
     ]

@@ -1,4 +1,4 @@
-"""The served policy, and the one thread that may touch it."""
+"""The served policy, and the one thread that may call it."""
 
 import asyncio
 import logging
@@ -10,17 +10,20 @@ from typing import Any
 
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.errors import PraxisError
-from praxis_ros.inference.endpoint import Bundled
+from praxis_ros.inference.endpoint import LocalBundle
+from praxis_ros.inference.session import ServablePolicy
 
 HUNG_SECONDS = 60.0  # in one call of the policy
 
 logger = logging.getLogger("praxis_ros.server")
 
 
-class Host(Bundled):
-    def __init__(self, bundle: Bundle, load: Callable[[Bundle], Any]) -> None:
+class PolicyHost(LocalBundle):
+    policy: ServablePolicy  # exists once `is_loaded`
+
+    def __init__(self, bundle: Bundle, load: Callable[[Bundle], ServablePolicy]) -> None:
         super().__init__(bundle)
-        self.policy: Any = None
+        self.is_loaded = False
         self._load = partial(load, bundle)
         self._thread = ThreadPoolExecutor(1, "policy")
         self._busy_since: float | None = None
@@ -31,7 +34,7 @@ class Host(Bundled):
             policy = self._load()
             policy.warm_up()
             self.tasks.warm_up()
-            self.policy = policy
+            self.policy, self.is_loaded = policy, True
 
         await asyncio.wrap_future(self._thread.submit(load))
 
@@ -44,7 +47,7 @@ class Host(Bundled):
         return self._failure
 
     async def run[Value](self, job: Callable[..., Value], *arguments: Any) -> Value:
-        """Jobs run one after another, so a session never overtakes the last one's final job."""
+        """Jobs run in order, so a new session's first job waits for the old session's last."""
 
         def timed() -> Value:
             self._busy_since = time.monotonic()
@@ -52,7 +55,7 @@ class Host(Bundled):
                 return job(*arguments)
             except PraxisError:
                 raise
-            except Exception as error:  # after a GPU's fault, no later answer could be trusted
+            except Exception as error:  # after a GPU fault, no later result can be trusted
                 logger.exception("the policy failed")
                 self._failure = f"the policy failed ({error!r:.200})"
                 raise PraxisError(f"{self._failure}. Restart the server.") from error

@@ -1,4 +1,4 @@
-"""Who gets in. Every refusal of a client is an HTTP answer, before it can send a message."""
+"""Accepts connections. A client is refused with an HTTP status, before it can send a message."""
 
 import asyncio
 import hmac
@@ -18,16 +18,16 @@ from websockets.http11 import Request, Response
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference import link
 from praxis_ros.server import offboard, wire
-from praxis_ros.server.client import Allowance, Client
-from praxis_ros.server.host import Host
-from praxis_ros.server.ticks import TickSession
+from praxis_ros.server.client import ClientSocket, TokenBucket
+from praxis_ros.server.host import PolicyHost
+from praxis_ros.server.node_session import NodeSession
 
 HEALTH_PATH = "/health"
 MAX_CONNECTIONS = 32  # open at once, of which one has the policy
 CONNECTIONS_PER_SECOND, CONNECTION_BURST = 20, 200
 HANDSHAKE_SECONDS = 5.0
-PING_SECONDS, PONG_SECONDS = 2.0, 10.0  # find a client that has vanished
-HANDOVER_SECONDS = 0.5  # that a client waits for the one before it to finish leaving
+PING_SECONDS, PONG_SECONDS = 2.0, 10.0  # detect a dead connection
+HANDOVER_SECONDS = 0.5  # a new client waits this long for the previous session to end
 CLOSE_SECONDS = 1.0
 REASONS = {
     "loading": "it is still loading its bundle. Try again in a moment.",
@@ -38,20 +38,20 @@ logger = logging.getLogger("praxis_ros.server")
 
 
 class Listener:
-    def __init__(self, host: Host, token: str, idle_seconds: float) -> None:
+    def __init__(self, host: PolicyHost, token: str, idle_seconds: float) -> None:
         self._host, self._token, self._idle_seconds = host, token, idle_seconds
         self._free = asyncio.Event()  # no session has the policy
         self._free.set()
 
     async def listen(self, host: str, port: int, tls: ssl.SSLContext | None) -> Server:
-        allowance = Allowance(CONNECTIONS_PER_SECOND, CONNECTION_BURST)
+        rate_limit = TokenBucket(CONNECTIONS_PER_SECOND, CONNECTION_BURST)
         connections: set[ServerConnection] = set()
 
         class Counted(ServerConnection):
             def connection_made(self, transport: Any) -> None:
                 super().connection_made(transport)
                 connections.add(self)
-                if len(connections) > MAX_CONNECTIONS or not allowance.take():
+                if len(connections) > MAX_CONNECTIONS or not rate_limit.take():
                     transport.abort()
 
             def connection_lost(self, exc: Exception | None) -> None:
@@ -59,7 +59,7 @@ class Listener:
                 super().connection_lost(exc)
 
         return await serve(
-            self._converse,
+            self._run_session,
             host,
             port,
             ssl=tls,
@@ -79,7 +79,7 @@ class Listener:
     def status(self) -> str:
         if self._host.failure:
             return "failed"
-        if self._host.policy is None:
+        if not self._host.is_loaded:
             return "loading"
         return "ready" if self._free.is_set() else "busy"
 
@@ -103,7 +103,7 @@ class Listener:
             self._host.tasks.refresh()
             return _json(socket, self._host.description)
         if path not in (link.TICKS_PATH, *offboard.SESSION_PATHS):
-            # Positronic's client looks for a server by being refused at the root with 403.
+            # Positronic's client recognizes a server by status 403 at the root.
             code = HTTPStatus.NOT_FOUND if path else HTTPStatus.FORBIDDEN
             return socket.respond(code, f"sessions are at {offboard.SESSION_PATHS[0]}.\n")
         wanted = parse_qs(query).get("bundle") if path == link.TICKS_PATH else None
@@ -112,7 +112,7 @@ class Listener:
             return socket.respond(
                 HTTPStatus.CONFLICT, f"it now holds another bundle or tuning. {fix}\n"
             )
-        socket.transport.pause_reading()  # what it sends meanwhile would pile up
+        socket.transport.pause_reading()  # do not buffer its data during the wait
         with suppress(TimeoutError):
             await asyncio.wait_for(self._free.wait(), HANDOVER_SECONDS)
         socket.transport.resume_reading()
@@ -127,20 +127,20 @@ class Listener:
         given = ",".join(request.headers.get_all("Authorization")).encode(errors="replace")
         return hmac.compare_digest(given, f"Bearer {self._token}".encode())
 
-    async def _converse(self, socket: ServerConnection) -> None:
+    async def _run_session(self, socket: ServerConnection) -> None:
         if not self._free.is_set():  # two were admitted in the same moment
             await socket.close(CloseCode.TRY_AGAIN_LATER, REASONS["busy"])
             return
         assert socket.request is not None
         path, _, query = socket.request.path.partition("?")
-        client, peer = Client(socket, self._idle_seconds), socket.remote_address[0]
+        client, peer = ClientSocket(socket, self._idle_seconds), socket.remote_address[0]
         session: offboard.OffboardSession | None = None
         code, reason = CloseCode.NORMAL_CLOSURE, ""
         self._free.clear()
         logger.info("%s: session opened", peer)
         try:
             if path.rstrip("/") == link.TICKS_PATH:
-                await TickSession(client, self._host).serve()
+                await NodeSession(client, self._host).serve()
             else:
                 session = offboard.OffboardSession(client, self._host)
                 await session.serve(query)
@@ -156,7 +156,7 @@ class Listener:
         finally:
             self._free.set()
             logger.info("%s: session ended%s", peer, f": {reason!r:.300}" if reason else "")
-        with suppress(TimeoutError):  # a close frame has room for 123 bytes
+        with suppress(TimeoutError):  # a close frame's reason is at most 123 bytes
             short = reason.encode(errors="replace")[:120].decode(errors="ignore")
             await asyncio.wait_for(socket.close(code, short), CLOSE_SECONDS)
         socket.transport.abort()

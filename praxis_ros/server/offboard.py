@@ -10,21 +10,21 @@ from praxis_ros.errors import PraxisError
 from praxis_ros.policy.tasks import spelled
 from praxis_ros.rigs import get_rig
 from praxis_ros.server import handshake, wire
-from praxis_ros.server.client import Client
+from praxis_ros.server.client import ClientSocket
 from praxis_ros.server.embodiments import Embodiment, Fields, JointArm, PoseArms, text_of
-from praxis_ros.server.host import Host
+from praxis_ros.server.host import PolicyHost
 from praxis_ros.server.query import parse_query
-from praxis_ros.server.schedules import Chunked, Periodic
+from praxis_ros.server.schedules import ChunkedSchedule, PeriodicSchedule
 
 SESSION_PATHS = ("/api/v1/session", "/api/v1/session/default")
 MODELS_PATH = "/api/v1/models"
-STATUS_SECONDS = 10.0  # a client gives up on a handshake that is silent for 30
+STATUS_SECONDS = 10.0  # between status messages; a client times out after 30 s of silence
 
 
 class OffboardSession:
     """One connection is one episode. Any error ends it."""
 
-    def __init__(self, client: Client, host: Host) -> None:
+    def __init__(self, client: ClientSocket, host: PolicyHost) -> None:
         self._client, self._host = client, host
         self._id: str | None = None  # in version 2
         self._task = ""
@@ -53,12 +53,12 @@ class OffboardSession:
             if rig.arms[0].pose
             else JointArm(rig, query.grip_closed, query.grip_open)
         )
-        kind = Chunked if query.schedule == "chunked" else Periodic
+        kind = ChunkedSchedule if query.schedule == "chunked" else PeriodicSchedule
         self._schedule = kind(self._host.policy, settings, query, self._arms)
         await self._set_task(query.prompt or self._host.description.task())
         meta = handshake.describe(self._host.description, query, self._arms, self._task)
         ready: dict[str, Any] = {"status": "ready", "meta": meta}
-        if kind is Periodic:
+        if kind is PeriodicSchedule:
             self._id = secrets.token_hex(16)
             ready.update(protocol_version=2, session_id=self._id, max_in_flight=query.max_in_flight)
         await self._send(ready)
@@ -99,7 +99,9 @@ class OffboardSession:
         reply.update(effective_prompt=self._task, prompt_original=None)
         if rows is not None:
             rate = self._host.description.policy.rate_hz
-            reply.update(self._arms.summary(rows, rate), result=list(map(self._arms.command, rows)))
+            reply.update(
+                self._arms.reply_fields(rows, rate), result=list(map(self._arms.command, rows))
+            )
             for row, command in enumerate(reply["result"] if self._id is None else ()):
                 command["timestamp"] = row / rate
         if self._query.return_server_timing:

@@ -16,8 +16,8 @@ type Reading = Annotated[float, Meta(ge=-1000, le=1000)]
 
 TEXTS = ("prompt", "rollout_id")
 SWITCH_WORDS = {"on": True, "yes": True, "off": False, "no": False}
-NOTHING = (None, "", "none", "auto", "default")
-# These change how Runway's server works, and not what it answers.
+UNSET_WORDS = (None, "", "none", "auto", "default")
+# These affect the internals of Runway's server, but not its replies.
 IGNORED = (
     *("precompute", "skip_video_decoder", "compile", "cfg_batched", "prompt_style"),
     *("declare_ee_frame", "sg_window", "sg_order"),
@@ -25,7 +25,7 @@ IGNORED = (
 
 
 class Query(msgspec.Struct, kw_only=True):
-    """What a client may choose."""
+    """The settings that a client may choose."""
 
     prompt: str = ""
     rollout_id: str = ""
@@ -45,7 +45,7 @@ class Query(msgspec.Struct, kw_only=True):
 
 
 def fixed_settings(policy: PolicySettings) -> dict[str, Any]:
-    """What the export or this server has settled. A client may only repeat it."""
+    """Settings fixed by the export or by this server. A client may send only the same values."""
     sampler, has_history = policy.sampler, policy.max_context_chunks > 0
     return {
         "num_steps": sampler.steps,
@@ -76,7 +76,7 @@ def parse_query(text: str, policy: PolicySettings) -> Query:
     fixed, chosen = fixed_settings(policy), {}
     for name, word in parse_qsl(text, keep_blank_values=True):
         value = _value(name, word)
-        is_unset = value in NOTHING and name not in (*TEXTS, "control_mode")
+        is_unset = value in UNSET_WORDS and name not in (*TEXTS, "control_mode")
         if name in Query.__struct_fields__:
             if not is_unset:
                 chosen[name] = value
@@ -103,7 +103,7 @@ def parse_query(text: str, policy: PolicySettings) -> Query:
 
 
 def _value(name: str, word: str) -> Any:
-    """JSON where it can be read so."""
+    """Parsed as JSON if possible, else kept as text."""
     try:
         value = json.loads(word)
     except (ValueError, RecursionError):

@@ -1,6 +1,6 @@
 """When a session of Runway's protocol predicts, and from which history.
 
-`read` runs on any thread, and `step` on the policy's. A step gives rows in the client's frame.
+`read` runs on any thread, and `step` on the policy's. `step` returns rows in the client's frame.
 """
 
 import math
@@ -13,6 +13,7 @@ from praxis_ros.bundle.manifest import PolicySettings
 from praxis_ros.control.blend import blend
 from praxis_ros.control.scheduler import CHUNK_ROWS, ROUND_TRIPS_KEPT
 from praxis_ros.errors import PraxisError
+from praxis_ros.inference.session import ServablePolicy
 from praxis_ros.inputs import Frame, Values
 from praxis_ros.policy.canvas import Canvas
 from praxis_ros.rigs import get_rig, pose
@@ -22,38 +23,38 @@ from praxis_ros.server.embodiments import VIEW_KEYS, Embodiment, Fields, first_o
 from praxis_ros.server.query import Query
 
 PLAN_KEY = "action_prefix"
-REPORT_TICKS = 15  # past a chunk's end, until the client is no longer expected to say when it began
+REPORT_TICKS = 15  # after a chunk's end, stop waiting for the client to report its start
 # YAM's reach, in the rig's world frame (m), as Runway's server has it.
 YAM_BASES = ((0.30, 0.305, 0.311), (0.30, -0.305, 0.311))
 YAM_TOOL_LENGTH, YAM_SHOULDER_OUT, YAM_SHOULDER_UP, YAM_REACH = 0.1347, 0.02, 0.104, 0.595
 
 
-class Sample(NamedTuple):
+class DecodedObservation(NamedTuple):
     fields: Fields
-    ticks: list[list[Frame]]  # the tiles of each, oldest first
+    ticks: list[dict[str, Frame]]  # the tiles of each, oldest first
     state: Values  # of the last tick; the network reads no earlier one
     resets: bool
 
 
-class Schedule:
+class OffboardSchedule:
     def __init__(
-        self, policy: Any, settings: PolicySettings, query: Query, arms: Embodiment
+        self, policy: ServablePolicy, settings: PolicySettings, query: Query, arms: Embodiment
     ) -> None:
         self._policy, self._settings, self._query, self._arms = policy, settings, query, arms
         self._canvas = Canvas(settings)
         self._window = history_ticks(settings.max_context_chunks)
         self._chunks = 0
 
-    def _read(self, observation: Fields, earlier: int) -> Sample:
-        """With that many ticks before the present, or with none if a stack is too short."""
+    def _read(self, observation: Fields, earlier: int) -> DecodedObservation:
+        """Decodes the newest tick and `earlier` more, or the newest alone if a stack is shorter."""
         state = self._arms.state(observation)
         stacks = [wire.stack(*first_of(observation, VIEW_KEYS[v])) for v in self._settings.views]
         resets = bool(observation.get("reset_context") or observation.get("__reset_context__"))
         count = 1 if resets or min(map(len, stacks)) <= earlier else earlier + 1
         frames = wire.decoded([stack[tick] for tick in range(-count, 0) for stack in stacks])
         tiles = (np.array(self._canvas.tile(frame)) for frame in frames)
-        ticks = [[next(tiles) for _ in stacks] for _ in range(count)]
-        return Sample(observation, ticks, state, resets)
+        ticks = [{view: next(tiles) for view in self._settings.views} for _ in range(count)]
+        return DecodedObservation(observation, ticks, state, resets)
 
     def _restart(self) -> None:
         self._policy.reset(self._query.sample_seed + self._chunks)
@@ -69,23 +70,23 @@ class Schedule:
         return self._arms.to_client(rows)
 
 
-class Chunked(Schedule):
+class ChunkedSchedule(OffboardSchedule):
     """Version 1: each request brings the frames of the chunk that was just played."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._played = 0  # rows of the last chunk, if they may become history
-        self._history: deque[list[Frame]] = deque(maxlen=self._window)
+        self._history: deque[dict[str, Frame]] = deque(maxlen=self._window)
 
-    def read(self, observation: Fields) -> Sample:
+    def read(self, observation: Fields) -> DecodedObservation:
         return self._read(observation, self._played)
 
-    def step(self, sample: Sample) -> Values | None:
+    def step(self, sample: DecodedObservation) -> Values | None:
         *earlier, present = sample.ticks
         if not earlier:
             self._history.clear()
             self._restart()
-        # The whole window again: the stack's first frame replaces the last request's present.
+        # Replay the whole window: the stack's first frame replaces the last request's newest.
         self._history.extend(earlier)
         for tiles in (*self._history, present):
             self._policy.observe(tiles, sample.state)
@@ -94,41 +95,42 @@ class Chunked(Schedule):
         return rows
 
 
-class Periodic(Schedule):
-    """Version 2: the client sends every tick, and most are answered with nothing."""
+class PeriodicSchedule(OffboardSchedule):
+    """Version 2: the client sends every tick, and most replies have no rows."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._overlaps = self._query.schedule == "rtc"
-        self._last: tuple[int, Sample] | None = None
+        self._last: tuple[int, DecodedObservation] | None = None
         self._resets = True
         self._due: int | None = None  # the index of the next prediction; None: the next sample
-        # A chunk that starts when it arrives: its call and index, until the client says when.
+        # The call id and sample index of a chunk whose start the client has yet to report.
         self._unreported: tuple[int, int] | None = None
-        self._held: list[tuple[int, Sample]] = []  # meanwhile, as a wait stays out of the history
-        self._calls: deque[int] = deque(maxlen=ROUND_TRIPS_KEPT)  # that predicted
-        self._delays: deque[int] = deque([0], maxlen=ROUND_TRIPS_KEPT)  # theirs, in ticks
+        # Buffered until that report, because ticks spent waiting must stay out of the history.
+        self._buffered: list[tuple[int, DecodedObservation]] = []
+        self._calls: deque[int] = deque(maxlen=ROUND_TRIPS_KEPT)  # ids of calls that predicted
+        self._delays: deque[int] = deque([0], maxlen=ROUND_TRIPS_KEPT)  # round trips, in ticks
 
-    def read(self, observation: Fields) -> Sample:
+    def read(self, observation: Fields) -> DecodedObservation:
         return self._read(observation, 0)
 
-    def step(self, sample: Sample) -> Values | None:
+    def step(self, sample: DecodedObservation) -> Values | None:
         index, call = sample.fields.get("sample_index"), sample.fields.get("call_id")
         if not isinstance(index, int):
             raise PraxisError("a sample needs a whole number in sample_index")
-        self._take_timings(sample.fields.get("call_timings") or [])
+        self._read_timings(sample.fields.get("call_timings") or [])
         self._resets |= sample.resets
         if self._resets or sample.fields.get("replan_now"):
             self._due = self._unreported = None
         if self._last is not None and index <= self._last[0]:
-            return None  # a later one has overtaken it
+            return None  # it arrived out of order
         self._add(index, sample)
         if self._unreported and self._due is not None and index >= self._due + REPORT_TICKS:
             self._unreported = None
         if self._overlaps or not self._unreported:
-            for _, held in self._held:
-                self._policy.observe(held.ticks[0], held.state)
-            self._held.clear()
+            for _, entry in self._buffered:
+                self._policy.observe(entry.ticks[0], entry.state)
+            self._buffered.clear()
         if self._unreported:
             return None
         if self._due is not None and index < self._due:
@@ -142,17 +144,19 @@ class Periodic(Schedule):
         self._due = index + (self._query.rtc_stride if self._overlaps else len(rows))
         return self._join(rows, sample.fields.get(PLAN_KEY)) if self._overlaps else rows
 
-    def _add(self, index: int, sample: Sample) -> None:
+    def _add(self, index: int, sample: DecodedObservation) -> None:
         if self._resets:
             self._restart()
-            self._resets, self._held = False, []
+            self._resets, self._buffered = False, []
         elif self._last is not None:  # a missing sample is filled with the one before it
             before, filler = self._last
-            self._held += [(i, filler) for i in range(max(before + 1, index - self._window), index)]
+            self._buffered += [
+                (i, filler) for i in range(max(before + 1, index - self._window), index)
+            ]
         self._last = (index, sample._replace(fields={}))
-        self._held.append(self._last)
+        self._buffered.append(self._last)
 
-    def _take_timings(self, timings: Any) -> None:
+    def _read_timings(self, timings: Any) -> None:
         if not (isinstance(timings, list) and all(isinstance(each, dict) for each in timings)):
             raise PraxisError("call_timings must be a list of maps of call_id and elapsed_sec")
         for timing in timings:
@@ -164,11 +168,11 @@ class Periodic(Schedule):
             self._delays.append(math.ceil(ticks))
             if self._unreported and self._unreported[0] == call and self._due is not None:
                 began = self._unreported[1] + round(ticks)
-                self._held = [held for held in self._held if held[0] > began]
+                self._buffered = [entry for entry in self._buffered if entry[0] > began]
                 self._due, self._unreported = self._due + round(ticks), None
 
     def _join(self, rows: Values, plan: Any) -> Values:
-        """Follow the client's plan until the answer can have arrived, and leave it smoothly."""
+        """Keep the client's plan for the expected round trip, then blend into the new rows."""
         commands = plan.get("actions") if isinstance(plan, dict) else plan or []
         if not isinstance(commands, list) or not all(isinstance(row, dict) for row in commands):
             raise PraxisError(f"{PLAN_KEY} must be a map with a list of `actions`")
@@ -178,11 +182,11 @@ class Periodic(Schedule):
             rows = blend(rig, np.array([self._arms.row(row) for row in commands]), rows, prefix)
         if rig.name == "yam" and reach:
             for arm, base in zip(rig.arms, YAM_BASES, strict=True):
-                _pull_within(rows[prefix:, arm.pose], base, YAM_REACH if reach is True else reach)
+                _clamp_reach(rows[prefix:, arm.pose], base, YAM_REACH if reach is True else reach)
         return rows
 
 
-def _pull_within(poses: Values, base: tuple[float, float, float], reach: float) -> None:
+def _clamp_reach(poses: Values, base: tuple[float, float, float], reach: float) -> None:
     """Move YAM's targets, in place, until the flange is within `reach` of the shoulder."""
     flange = poses[:, :3] - YAM_TOOL_LENGTH * pose.rpy_to_matrix(poses[:, 3:])[:, :, 2] - base
     heading = np.arctan2(flange[:, 1], flange[:, 0])

@@ -1,7 +1,7 @@
 """The msgpack of Positronic's offboard protocol, read within limits.
 
-Positronic's own decoder unpacks whatever it is sent. Here arrays and JPEG files stay the maps they
-travel in until a session asks for one, so a key that no rig reads costs nothing.
+Positronic's own decoder unpacks whatever it is sent. Here arrays and JPEG files stay encoded
+until a session asks for one, so a key that no rig reads costs nothing.
 """
 
 import re
@@ -17,7 +17,7 @@ from praxis_ros.inference.link import decode_jpeg
 from praxis_ros.inputs import Frame, Values
 
 MAX_MESSAGE_BYTES = 64 << 20
-MAX_DECODED_BYTES = 256 << 20  # of the frames that one message is read for
+MAX_DECODED_BYTES = 256 << 20  # of all frames decoded from one message
 MAX_VALUES = 1 << 14  # in all the lists and maps of a message, and in an array of numbers
 MAX_FRAMES = 25
 ARRAY, SCALAR, JPEG, H264, COMMAND = MARKERS = (
@@ -40,11 +40,11 @@ def pack(message: Mapping[str, Any]) -> bytes:
 
 
 def unpack(data: bytes) -> dict[Any, Any]:
-    room = MAX_VALUES
+    remaining = MAX_VALUES
 
     def counted(items: list[Any]) -> list[Any]:
-        nonlocal room
-        if (room := room - len(items) - 1) < 0:
+        nonlocal remaining
+        if (remaining := remaining - len(items) - 1) < 0:
             raise ValueError(f"it has over {MAX_VALUES} values")
         return items
 
@@ -120,11 +120,11 @@ def stack(name: str, value: Any) -> Sequence[bytes | Frame]:
 
 
 def decoded(frames: Sequence[bytes | Frame]) -> Iterator[Frame]:
-    """One at a time, so that a caller who shrinks each never holds them all."""
-    room = MAX_DECODED_BYTES
+    """Decodes lazily, so that a caller who scales each frame down never holds all at full size."""
+    remaining = MAX_DECODED_BYTES
     for given in frames:
         frame = decode_jpeg(given) if isinstance(given, bytes) else given
-        if (room := room - frame.nbytes) < 0:
+        if (remaining := remaining - frame.nbytes) < 0:
             raise PraxisError(
                 f"the frames decode to over {MAX_DECODED_BYTES >> 20} MiB. "
                 "Scale them down, as `local_stack` asks"

@@ -26,7 +26,7 @@ from praxis_ros.rigs.kinematics import builtin
 from praxis_ros.server import wire
 from praxis_ros.server.embodiments import PoseArms
 from praxis_ros.server.query import parse_query
-from praxis_ros.server.schedules import Periodic, _pull_within
+from praxis_ros.server.schedules import PeriodicSchedule, _clamp_reach
 
 # Positronic imports its storage, datasets and simulator beside the client, which uses none of them.
 UNUSED = ("pos3", "av", "mujoco", "pyarrow", "pyarrow.parquet", "pyarrow.compute")
@@ -110,8 +110,8 @@ def droid(**changes):
 
 
 def test_stacks_prompts_and_seeds_give_the_policy_s_own_actions(positronic, tiny_bundle):
-    policy, dice = Policy.load(tiny_bundle), np.random.default_rng(0)
-    frames = dice.integers(0, 256, (46, 2, 72, 128, 3), np.uint8)
+    policy, rng = Policy.load(tiny_bundle), np.random.default_rng(0)
+    frames = rng.integers(0, 256, (46, 2, 72, 128, 3), np.uint8)
 
     def request(first, last, **more):
         views = {"image.exterior": frames[first:last, 0], "image.wrist": frames[first:last, 1]}
@@ -226,7 +226,7 @@ def test_a_setting_that_differs_is_refused_by_name(positronic, server, query, me
         positronic.session(server, query)
 
 
-def test_settings_as_clients_spell_them():
+def test_other_spellings_of_settings_are_accepted():
     text = "declare_stop_on_fault=off&return_server_timing=0&prompt=12&smoothing=none&precompute=on"
     query = parse_query(f"{text}&control_mode=none&sample_seed=null", policy_settings())
     assert (query.declare_stop_on_fault, query.return_server_timing) == (False, False)
@@ -234,7 +234,7 @@ def test_settings_as_clients_spell_them():
     assert query.sample_seed != parse_query("", policy_settings()).sample_seed
 
 
-def test_positronic_finds_the_server_and_waits_its_turn(positronic, server):
+def test_positronic_finds_the_server_and_a_second_client_gets_503(positronic, server):
     positronic.client(server).wait_for_server()
     assert (
         server.get("/api/v1/models", Authorization=f"Bearer {TOKEN}")[1]
@@ -310,17 +310,17 @@ def test_bad_requests_are_refused_under_a_cap_on_memory(positronic, server):
         assert len(session.infer(droid())) == 21
 
 
-def test_no_damage_to_a_request_is_anything_but_a_refusal(positronic, bundle):
+def test_a_corrupted_request_raises_only_praxis_errors(positronic, bundle):
     plan = {"actions": [PoseArms(DROID, False).command(np.zeros(7))]}
     small = np.zeros((2, 2, 3), np.uint8)
     whole = droid(sample_index=0, call_id=0, call_timings=[{"call_id": 0, "elapsed_sec": 0.1}])
     data = positronic.serialise(
         whole | {"image.exterior": small, "image.wrist": small, "action_prefix": plan}
     )
-    dice, refused = np.random.default_rng(0), 0
+    rng, refused = np.random.default_rng(0), 0
     for _ in range(1500):
         damaged = bytearray(data)
-        damaged[dice.integers(len(data))] = dice.integers(256)
+        damaged[rng.integers(len(data))] = rng.integers(256)
         with periodic(bundle, "schedule=rtc") as (schedule, _):
             try:
                 with np.errstate(all="ignore"):
@@ -336,7 +336,10 @@ def test_no_damage_to_a_request_is_anything_but_a_refusal(positronic, bundle):
 @contextmanager
 def periodic(bundle, query):
     settings, policy = bundle.manifest.policy, mock.Mock(wraps=ChecksumPolicy(bundle))
-    yield Periodic(policy, settings, parse_query(query, settings), PoseArms(DROID, False)), policy
+    yield (
+        PeriodicSchedule(policy, settings, parse_query(query, settings), PoseArms(DROID, False)),
+        policy,
+    )
 
 
 def test_periodic_chunks_keep_the_wait_out_of_the_history(positronic, bundle):
@@ -356,7 +359,7 @@ def test_periodic_chunks_keep_the_wait_out_of_the_history(positronic, bundle):
         assert len(send(25, reset_context=True)) == 21
 
 
-def test_rtc_follows_the_client_s_plan_until_the_answer_is_there(positronic, server):
+def test_rtc_follows_the_client_s_plan_for_the_round_trip(positronic, server):
     with positronic.session(server, "schedule=rtc&sample_seed=0&rtc_stride=12") as session:
         assert session.protocol_version == 2
         plan, timings, predicted = deque(), [], []
@@ -381,8 +384,8 @@ def test_rtc_follows_the_client_s_plan_until_the_answer_is_there(positronic, ser
     assert predicted == [(0, 21, 0), (15, 21, 3), (27, 24, 3), (39, 24, 3)]
 
 
-def test_yam_s_targets_are_pulled_within_reach():
+def test_yam_s_targets_are_clamped_to_its_reach():
     poses = np.array([[1.0, 0, 0.104 + 0.1347, 0, 0, 0], [0.3, 0.1, 0.2, 1, 0, 0]])
     near = poses[1].copy()
-    _pull_within(poses, (0, 0, 0), 0.595)
+    _clamp_reach(poses, (0, 0, 0), 0.595)
     np.testing.assert_allclose(poses, [[0.615, 0, 0.104 + 0.1347, 0, 0, 0], near], atol=1e-12)

@@ -12,8 +12,8 @@ from support.ros_graph import TESTS, until
 
 from praxis_ros.control import InferenceError, Request
 from praxis_ros.errors import PraxisError
-from praxis_ros.inference import messages
 from praxis_ros.inference.endpoint import Description
+from praxis_ros.inference.messages import MAX_QUEUED_TICKS
 from praxis_ros.inference.process import InferenceProcess
 
 STATE = np.zeros(7)
@@ -43,19 +43,19 @@ def spawn(monkeypatch):
         process.close()
 
 
-def test_ticks_queue_within_a_bound_and_a_failure_ends_with_its_episode(spawn, tmp_path):
+def test_the_tick_queue_is_bounded_and_begin_clears_a_failure(spawn, tmp_path):
     process = spawn(write_bundle(tmp_path / "bundle"))
     pid = process.health().details["pid"]
-    os.kill(pid, signal.SIGSTOP)  # whatever waited for it now would wait for ever
+    os.kill(pid, signal.SIGSTOP)  # so a call that blocked on the worker would never return
     process.begin(None, 7)
-    for value in range(messages.SLOTS):
+    for value in range(MAX_QUEUED_TICKS):
         process.observe(frames(value, (4 + value, 100)), STATE, None)
     process.request(Request(1, 0, 5))
-    assert process.poll(0) is None and queued_ticks(process) == messages.SLOTS
+    assert process.poll(0) is None and queued_ticks(process) == MAX_QUEUED_TICKS
     os.kill(pid, signal.SIGCONT)
     result = until(lambda: process.poll(0))
     assert result.request == Request(1, 0, 5) and queued_ticks(process) == 0
-    assert result.rows[0, :4].tolist() == [messages.SLOTS - 1, 1, messages.SLOTS, 7]
+    assert result.rows[0, :4].tolist() == [MAX_QUEUED_TICKS - 1, 1, MAX_QUEUED_TICKS, 7]
 
     process.observe(frames(0, (6, 4)), STATE, None)
     with pytest.raises(InferenceError, match="upright"):
@@ -66,7 +66,7 @@ def test_ticks_queue_within_a_bound_and_a_failure_ends_with_its_episode(spawn, t
     assert until(lambda: process.poll(0)).rows[0, :4].tolist() == [3, 1, 1, 8]
 
     os.kill(pid, signal.SIGSTOP)
-    for _ in range(messages.SLOTS + 1):
+    for _ in range(MAX_QUEUED_TICKS + 1):
         process.observe(frames(0), STATE, None)
     with pytest.raises(InferenceError, match="48 ticks behind"):
         process.poll(0)
@@ -79,7 +79,7 @@ def test_a_bundle_that_cannot_be_loaded_gives_its_own_message(spawn, tmp_path):
         spawn(bundle)
 
 
-def test_a_swapped_folder_never_runs_under_the_old_name(spawn, tmp_path):
+def test_a_replaced_bundle_folder_is_refused(spawn, tmp_path):
     bundle = write_bundle(tmp_path / "bundle")
     process = spawn(bundle)
     os.kill(process.health().details["pid"], signal.SIGKILL)
@@ -89,7 +89,7 @@ def test_a_swapped_folder_never_runs_under_the_old_name(spawn, tmp_path):
     with pytest.raises(InferenceError, match="no longer the bundle"):
         process.revive(1.0)
     with pytest.raises(InferenceError, match="no longer the bundle"):
-        spawn(bundle)  # as if it had been swapped during the load
+        spawn(bundle)  # the worker's own check
 
     bundle.path.rename(tmp_path / "other")
     (tmp_path / "old").rename(bundle.path)
@@ -98,7 +98,7 @@ def test_a_swapped_folder_never_runs_under_the_old_name(spawn, tmp_path):
     until(lambda: process.health().ready)
 
 
-def test_a_description_needs_no_loading_and_survives_a_link(tmp_path):
+def test_a_description_needs_no_load_and_round_trips_through_json(tmp_path):
     process = InferenceProcess(write_bundle(tmp_path / "bundle"))
     process.close()
     received = msgspec.json.decode(msgspec.json.encode(process.description), type=Description)

@@ -31,8 +31,9 @@ from praxis_ros.bundle.writer import add_tasks
 from praxis_ros.control import Cause, LinkError, LocalInference, Phase, Request
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference import link
-from praxis_ros.inference.address import Address
+from praxis_ros.inference.address import ServerAddress
 from praxis_ros.inference.endpoint import InProcess
+from praxis_ros.inference.messages import Begin, Observe, Ping
 from praxis_ros.inference.remote import Remote, WaitingRemote
 from praxis_ros.rigs import get_rig
 from praxis_ros.server import listener, wire
@@ -63,14 +64,14 @@ def loaded(endpoint):
 
 
 def chunks(inference, rig, count=2, size=(45, 80), seed=3, task=None):
-    """Made-up ticks in, chunks out, one at a time."""
-    dice = np.random.default_rng(0)
+    """Sends random ticks, and yields each chunk."""
+    rng = np.random.default_rng(0)
     inference.begin(task, seed)
     ticks = 1
     for chunk in range(count):
         for left in reversed(range(ticks)):
-            frames = {view: dice.integers(0, 256, (*size, 3), np.uint8) for view in rig.views}
-            state = rig.example_state() + dice.uniform(0, 0.01, len(rig.value_names))
+            frames = {view: rng.integers(0, 256, (*size, 3), np.uint8) for view in rig.views}
+            state = rig.example_state() + rng.uniform(0, 0.01, len(rig.value_names))
             inference.observe(frames, state, left or None)
         inference.request(Request(1, chunk, 0))
         rows = until(lambda: inference.poll(0)).rows
@@ -112,12 +113,12 @@ def test_a_real_bundle_gives_the_same_bits_and_needs_no_torch(tiny_bundle):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_a_lossless_tile_comes_back_whole_and_a_jpeg_nearly(seed):
-    dice = np.random.default_rng(seed)
-    shape = (int(dice.integers(1, 70)) << seed % 6, int(dice.integers(16, 70)), 3)
-    noise = dice.integers(0, 256, shape, np.uint8)[::-1]
+def test_a_tile_round_trips_exactly_if_lossless_and_closely_as_jpeg(seed):
+    rng = np.random.default_rng(seed)
+    shape = (int(rng.integers(1, 70)) << seed % 6, int(rng.integers(16, 70)), 3)
+    noise = rng.integers(0, 256, shape, np.uint8)[::-1]
     np.testing.assert_array_equal(link.unpack_tile(link.pack_tile(noise, 0), shape), noise)
-    colour = np.full(shape, dice.integers(0, 256, 3), np.uint8)
+    colour = np.full(shape, rng.integers(0, 256, 3), np.uint8)
     assert (
         np.abs(link.unpack_tile(link.pack_tile(colour, 90), shape) - colour.astype(int)).max() < 4
     )
@@ -153,7 +154,7 @@ def test_added_tasks_are_picked_up(tmp_path):
         assert list(chunks(remote, DROID, task="wipe")) == local_chunks(bundle, task="wipe")
 
 
-# Who gets in
+# Addresses, tokens and admission
 
 
 @pytest.mark.parametrize(
@@ -165,14 +166,14 @@ def test_added_tasks_are_picked_up(tmp_path):
         ("[::1]:9", "ws://[::1]:9"),
     ],
 )
-def test_an_address_as_people_type_it(given, url):
-    assert Address(given).url == url
+def test_an_address_is_normalized(given, url):
+    assert ServerAddress(given).url == url
 
 
 @pytest.mark.parametrize("given", ["", "http://gpu", "ws://gpu:x", "ws://a:b@gpu", "g pu", "a..b"])
-def test_what_is_no_address(given):
+def test_an_invalid_address_is_refused(given):
     with pytest.raises(PraxisError):
-        Address(given)
+        ServerAddress(given)
 
 
 @pytest.mark.parametrize(
@@ -186,7 +187,7 @@ def test_what_is_no_address(given):
         (["--tls-cert", "missing"], "cannot use the certificate"),
     ],
 )
-def test_mistakes_in_the_command(bundle, monkeypatch, capsys, options, message):
+def test_invalid_options_are_refused(bundle, monkeypatch, capsys, options, message):
     monkeypatch.setenv("PRAXIS_TOKEN", "short")
     assert praxis("serve", bundle.path, *options) == 2
     assert message in capsys.readouterr().err
@@ -236,7 +237,7 @@ def test_health_and_a_client_that_waits_for_the_load(bundle, tmp_path):
             late.load(lambda: False)
 
 
-def test_a_silent_and_a_trickling_client_free_their_place(bundle):
+def test_a_silent_or_slow_client_is_dropped(bundle):
     with Server(bundle.path, "--idle-timeout", 0.5) as server:
         for trickles in (False, True):
             until(lambda: server.status == "ready")
@@ -250,7 +251,7 @@ def test_a_silent_and_a_trickling_client_free_their_place(bundle):
 
 
 @pytest.mark.slow
-def test_a_client_that_vanishes_frees_its_place(bundle):
+def test_a_client_whose_link_is_cut_is_dropped(bundle):
     with Server(bundle.path, "--idle-timeout", 3600) as server, Relay(server) as relay:
         with loaded(Remote(relay.url, 600)):
             relay.cut()
@@ -260,8 +261,8 @@ def test_a_client_that_vanishes_frees_its_place(bundle):
 # Bad messages
 
 
-def hostile_ticks():
-    encode, begin = msgspec.msgpack.encode, msgspec.msgpack.encode(link.Begin(1, None, 0))
+def bad_messages():
+    encode, begin = msgspec.msgpack.encode, msgspec.msgpack.encode(Begin(1, None, 0))
     tile = link.pack_tile(np.zeros((32, 64, 3), np.uint8), 0)
     jpeg = cv2.imencode(".jpg", np.zeros((32, 64, 3), np.uint8))[1].tobytes()
     huge = jpeg.replace(struct.pack(">BHH", 8, 32, 64), struct.pack(">BHH", 8, 65000, 65000))
@@ -272,7 +273,7 @@ def hostile_ticks():
     yield [encode({"type": "Observe", "tiles": [b""] * 100_000})], "malformed"
     yield [bytes(link.MAX_MESSAGE_BYTES + 1)], "over 8 MiB"
     yield [bytes(wire.MAX_MESSAGE_BYTES + 1)], "1009|no close frame"
-    yield [encode(link.Ping(0))] * 50_000, "messages a second|no close frame"
+    yield [encode(Ping(0))] * 50_000, "messages a second|no close frame"
     yield [[b""] * 50_000], "messages a second|no close frame|1011"  # fragments of one message
     for tiles, why in (
         ([tile], "a tile for each"),
@@ -280,7 +281,7 @@ def hostile_ticks():
         ([tile[:-2], tile], "damaged"),
         ([huge, tile], "65000x65000"),
     ):
-        yield [begin, encode(link.Observe(tiles, [0.0] * 7, None))], why
+        yield [begin, encode(Observe(tiles, [0.0] * 7, None))], why
 
 
 def test_bad_messages_are_refused_under_a_cap_on_memory_and_an_episode_goes_on(bundle, monkeypatch):
@@ -290,7 +291,7 @@ def test_bad_messages_are_refused_under_a_cap_on_memory_and_an_episode_goes_on(b
     one_thread = {"OPENBLAS_NUM_THREADS": "1", "OPENCV_FOR_THREADS_NUM": "1"}
     with Server(bundle.path, token=TOKEN, prefix=cap, environment=one_thread) as server:
         url = server.url + link.TICKS_PATH
-        for messages, why in hostile_ticks():
+        for messages, why in bad_messages():
             until(lambda: server.status == "ready")
             client = connect(url, additional_headers=headers, proxy=None, max_queue=None)
             with client, pytest.raises(ConnectionClosed, match=why):
@@ -300,7 +301,7 @@ def test_bad_messages_are_refused_under_a_cap_on_memory_and_an_episode_goes_on(b
                     client.recv(PATIENCE)
 
         until(lambda: server.status == "ready")
-        with loaded(Remote(server.url, PATIENCE)) as remote, ExitStack() as strangers:
+        with loaded(Remote(server.url, PATIENCE)) as remote, ExitStack() as others:
             episode = chunks(remote, DROID, count=4)
             played = [next(episode)]
             for given, status in (({}, 401), ({"Authorization": "Bearer é"}, 401), (headers, 503)):
@@ -311,11 +312,11 @@ def test_bad_messages_are_refused_under_a_cap_on_memory_and_an_episode_goes_on(b
             played.append(next(episode))
             address = (server.host, server.port)
             for junk in (os.urandom(1 << 16), b"GET /" + b"a" * (1 << 26)):
-                with socket.create_connection(address) as stranger, suppress(ConnectionError):
-                    stranger.sendall(junk)
+                with socket.create_connection(address) as other, suppress(ConnectionError):
+                    other.sendall(junk)
             played.append(next(episode))
             for _ in range(2 * listener.MAX_CONNECTIONS):
-                last = strangers.enter_context(socket.create_connection(address, PATIENCE))
+                last = others.enter_context(socket.create_connection(address, PATIENCE))
             with suppress(ConnectionError):
                 assert last.recv(1) == b""
             assert [*played, next(episode)] == local_chunks(bundle, count=4)
@@ -328,9 +329,9 @@ def test_bad_messages_are_refused_under_a_cap_on_memory_and_an_episode_goes_on(b
     "seed", [*range(3), *(pytest.param(s, marks=pytest.mark.slow) for s in range(3, 18))]
 )
 def test_a_failed_link_is_a_stop_within_the_limit_and_no_late_answer_moves_the_arm(bundle, seed):
-    dice, limit = random.Random(seed), 1.0
+    rng, limit = random.Random(seed), 1.0
     fault = ("cut", "killed", "frozen")[seed % 3]
-    mode = dice.choice(["synchronous", "overlap"])
+    mode = rng.choice(["synchronous", "overlap"])
     slow = {"FAKE_CHUNK_SECONDS": "0.1"}
     with ExitStack() as stack:
         server = stack.enter_context(Server(bundle.path, environment=slow))
@@ -344,13 +345,13 @@ def test_a_failed_link_is_a_stop_within_the_limit_and_no_late_answer_moves_the_a
             return cell.tick()
 
         def move():
-            while tick().action is None:  # a busy machine may have lost the link before its time
+            while tick().action is None:  # under load the link may time out before the fault
                 if cell.controller.phase is Phase.STOPPED and remote.health().ready:
                     cell.controller.start()
 
         move()
-        in_flight = dice.random() < 0.6
-        for _ in range(dice.randrange(30)):
+        in_flight = rng.random() < 0.6
+        for _ in range(rng.randrange(30)):
             move()
         while in_flight and tick().request is None:
             if cell.controller.phase is Phase.STOPPED:

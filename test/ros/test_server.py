@@ -1,4 +1,4 @@
-"""The node as a server's client, and tasks that come while it runs."""
+"""The node as a server's client, and tasks that are added while it runs."""
 
 import shutil
 import subprocess

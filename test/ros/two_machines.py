@@ -1,6 +1,6 @@
 """The node and its server in two network namespaces, joined by a pair of virtual interfaces.
 
-`test_server.py` runs this file in the robot's namespace, which has no other way out.
+`test_server.py` runs this file in the robot's namespace, which has no other network interface.
 """
 
 import random
@@ -28,8 +28,8 @@ def ip(words, prefix=()):
 
 
 @pytest.fixture(scope="module")
-def there():
-    """The words that run a command on the server's machine."""
+def on_server():
+    """The command prefix that runs a program in the server's namespace."""
     assert not subprocess.check_output(["ip", "route"]), "run this through test_server.py"
     with subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE) as keeper:
         namespace = Path(f"/proc/{keeper.pid}/ns/net")
@@ -44,11 +44,11 @@ def there():
 
 
 @pytest.fixture
-def serve(there, graph):
+def serve(on_server, graph):
     graph.environment["PRAXIS_TOKEN"] = TOKEN
     with ExitStack() as servers:
         yield lambda bundle, **options: servers.enter_context(
-            Server(bundle, "--host", GPU, "--port", 8000, token=TOKEN, prefix=there, **options)
+            Server(bundle, "--host", GPU, "--port", 8000, token=TOKEN, prefix=on_server, **options)
         )
 
 
@@ -82,7 +82,9 @@ def test_overlap_never_waits_on_a_link_with_delay_and_jitter(serve, graph, tmp_p
     assert Phase.WAITING not in phases[phases.index(Phase.MOVING) :]
 
 
-def test_no_command_outlasts_a_cut_link_or_a_killed_or_frozen_server(serve, there, graph, tmp_path):
+def test_commands_stop_within_the_timeout_after_a_link_or_server_fault(
+    serve, on_server, graph, tmp_path
+):
     bundle, limit = small_bundle(tmp_path / "bundle").path, 1.0
     slow = {"environment": {"FAKE_CHUNK_SECONDS": "0.3"}}  # so that a request is often open
     server, targets = serve(bundle, **slow), graph.listen("target_pose")
@@ -95,14 +97,14 @@ def test_no_command_outlasts_a_cut_link_or_a_killed_or_frozen_server(serve, ther
         graph.status("guard", state="moving")
         fault = ("cut", "killed", "frozen")[seed % 3]
         if fault == "cut":
-            ip("link set gpu down", there)
+            ip("link set gpu down", on_server)
         else:
             server.process.send_signal(signal.SIGKILL if fault == "killed" else signal.SIGSTOP)
         failed = time.time_ns()
         graph.status("guard", state="stopped", cause="link_lost")
         assert not graph.call("start").success
 
-        ip("link set gpu up", there)
+        ip("link set gpu up", on_server)
         server.process.send_signal(signal.SIGCONT)
         if fault == "killed":
             server.process.wait()

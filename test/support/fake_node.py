@@ -6,7 +6,6 @@ import time
 
 from support.fake_policy import FakePolicy
 
-from praxis_ros.bundle.folder import Bundle
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference import worker
 from praxis_ros.rigs import get_rig
@@ -16,8 +15,8 @@ WORKER = "support.fake_node"
 
 
 class BundledFakePolicy(FakePolicy):
-    def __init__(self, path):
-        manifest = Bundle.open(path).manifest
+    def __init__(self, bundle):
+        manifest = bundle.manifest
         self.tasks = tuple(task.text for task in manifest.tasks)
         super().__init__(get_rig(manifest.policy.rig))
 

@@ -35,7 +35,7 @@ class FakePolicy:
         pass
 
     def predict(self):
-        """A straight line in a new direction, pulled towards home. The gripper names the task."""
+        """A straight line in a new direction, pulled home. The gripper is the task's index."""
         count = WARM_ROWS if self.chunks and self.ticks > COLD_ROWS else COLD_ROWS
         random = np.random.default_rng(self.seed + self.chunks)
         self.chunks += 1

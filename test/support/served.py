@@ -69,7 +69,7 @@ class Server:
 
 
 class Relay:
-    """Each way takes `delay` seconds, give or take `jitter`. While `cut`, everything waits."""
+    """A TCP proxy that delays each direction by `delay` ± `jitter` s, and buffers while `cut`."""
 
     def __init__(self, server, delay=0.0, jitter=0.0):
         self._target, self._delay, self._jitter = (server.host, server.port), delay, jitter
@@ -90,30 +90,32 @@ class Relay:
 
     def _accept(self):
         with suppress(OSError):
-            while near := self._listener.accept()[0]:
+            while client := self._listener.accept()[0]:
                 try:
-                    far = socket.create_connection(self._target)
+                    upstream = socket.create_connection(self._target)
                 except OSError:
-                    near.close()
+                    client.close()
                     continue
-                for source, sink in ((near, far), (far, near)):
+                for source, sink in ((client, upstream), (upstream, client)):
                     sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    line = queue.SimpleQueue()
-                    threading.Thread(target=self._take, args=(source, line), daemon=True).start()
-                    threading.Thread(target=self._give, args=(line, sink), daemon=True).start()
+                    buffer = queue.SimpleQueue()
+                    threading.Thread(
+                        target=self._receive, args=(source, buffer), daemon=True
+                    ).start()
+                    threading.Thread(target=self._forward, args=(buffer, sink), daemon=True).start()
 
-    def _take(self, source, line):
-        dice = random.Random(0)
+    def _receive(self, source, buffer):
+        rng = random.Random(0)
         with suppress(OSError):
             while data := source.recv(1 << 20):
-                line.put(
-                    (time.monotonic() + self._delay + dice.uniform(-1, 1) * self._jitter, data)
+                buffer.put(
+                    (time.monotonic() + self._delay + rng.uniform(-1, 1) * self._jitter, data)
                 )
-        line.put(None)
+        buffer.put(None)
 
-    def _give(self, line, sink):
+    def _forward(self, buffer, sink):
         with suppress(OSError):
-            while item := line.get():
+            while item := buffer.get():
                 time.sleep(max(0.0, item[0] - time.monotonic()))
                 self._open.wait()
                 sink.sendall(item[1])
@@ -122,7 +124,7 @@ class Relay:
 
 
 class ServedPolicy(ChecksumPolicy):
-    """Loads once a file exists, if one is named. Some seeds make it misbehave."""
+    """Its load waits for the file FAKE_LOAD_GATE, if that is set. Two seeds make it fail."""
 
     NOT_FINITE, CRASHES = 666, 667
 
