@@ -16,6 +16,7 @@ from praxis_ros.bundle.manifest import Normalization, PolicySettings, Sampler
 from praxis_ros.control import RATE_HZ, Controller, LocalInference
 from praxis_ros.inputs import Frame, Values
 from praxis_ros.policy.canvas import Canvas
+from praxis_ros.policy.tasks import Task
 from praxis_ros.rigs import pose
 from praxis_ros.runtime.network import history_ticks
 from praxis_ros.settings import make_settings
@@ -73,8 +74,8 @@ class Demonstrator:
         self._random = np.random.default_rng([seed, 2])
         self.seen: list[tuple[Mapping[str, Frame], Truth, int]] = []
 
-    def set_task(self, text: str) -> None:
-        self.colour = TASKS.index(text)
+    def set_task(self, task: Task) -> None:
+        self.colour = TASKS.index(task)
 
     def reset(self, seed: int | None) -> None:
         self._ticks = 0

@@ -1,4 +1,4 @@
-"""A server's address, the two ways to connect to it, and the messages for when that fails."""
+"""A server's address, the two ways to connect to it, and the errors for when that fails."""
 
 import http.client
 from http import HTTPStatus
@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 from websockets.asyncio.client import ClientConnection, connect
 
+from praxis_ros.control import LinkError
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference import link
 from praxis_ros.inference.endpoint import Description
@@ -54,15 +55,15 @@ class ServerAddress:
             response = connection.getresponse()
             body = response.read(link.MAX_MESSAGE_BYTES)
         except (OSError, UnicodeError, http.client.HTTPException) as error:
-            raise PraxisError(self.unreachable(error)) from error
+            raise self.unreachable(error) from error
         finally:
             connection.close()
         if response.status != HTTPStatus.OK:
-            raise PraxisError(self.refusal(response.status, body))
+            raise self.refusal(response.status, body)
         try:
             return self.named(msgspec.json.decode(body, type=Description))
         except (msgspec.DecodeError, UnicodeError) as error:
-            raise PraxisError(self.refusal(HTTPStatus.NOT_FOUND, b"")) from error
+            raise self.refusal(HTTPStatus.NOT_FOUND, b"") from error
 
     async def connect(self, expected: Description) -> ClientConnection:
         """Open a session. The server refuses it if it now has another bundle or tuning."""
@@ -79,17 +80,19 @@ class ServerAddress:
     def named(self, description: Description) -> Description:
         return replace(description, name=f"the server {self.url}", location=self.url)
 
-    def unreachable(self, error: Exception) -> str:
-        return (
-            f"cannot reach {self.url} ({str(error) or type(error).__name__}). Check that `praxis "
-            "serve` runs there, with --host if it is another machine, and that wss:// is used "
-            "exactly if it has TLS."
+    def unreachable(self, error: Exception) -> LinkError:
+        return LinkError(
+            f"cannot reach {self.url} ({str(error) or type(error).__name__})",
+            "Check that `praxis serve` runs there, with --host if it is another machine, and that "
+            "wss:// is used exactly if it has TLS.",
         )
 
-    def refusal(self, status: int, body: bytes) -> str:
+    def refusal(self, status: int, body: bytes) -> LinkError:
+        """The server's own refusals have two lines: the cause and the fix."""
         if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.CONFLICT, HTTPStatus.SERVICE_UNAVAILABLE):
-            return f"{self.url} refused: {body[:500].decode(errors='replace').strip()}"
-        return (
-            f"{self.url} is not `praxis serve` of this version (HTTP status {status}). "
-            "Check the address, and run the same praxis_ros on both machines."
+            cause, _, fix = body[:500].decode(errors="replace").strip().partition("\n")
+            return LinkError(f"{self.url} refused: {cause.removesuffix('.')}", fix)
+        return LinkError(
+            f"{self.url} is not `praxis serve` of this version (HTTP status {status})",
+            "Check the address, and run the same praxis_ros on both machines.",
         )

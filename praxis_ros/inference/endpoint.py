@@ -15,6 +15,7 @@ from praxis_ros.bundle.manifest import PolicySettings
 from praxis_ros.control import RATE_HZ, Inference, LocalInference
 from praxis_ros.control.inference import ChunkPolicy
 from praxis_ros.errors import PraxisError
+from praxis_ros.machine import processor_name
 from praxis_ros.policy.tasks import Encoding, Tasks, spelled
 
 NOT_LOADED = cast("ChunkPolicy", None)
@@ -35,6 +36,8 @@ class Description(Struct, frozen=True, kw_only=True):
     location: str = ""  # the bundle's folder, or the server's address
     free_text: bool = False  # it takes any sentence, besides its tasks
     lineage: tuple[str, ...] = ()  # the bundle's digest at export, and after each added task
+    processor: str = ""  # the CPU of the machine that runs the policy
+    version: str = ""  # of praxis_ros on that machine
 
     def __post_init__(self) -> None:
         if self.policy.rate_hz != RATE_HZ:
@@ -58,6 +61,8 @@ class Description(Struct, frozen=True, kw_only=True):
             location=str(bundle.path),
             free_text=bool(bundle.manifest.free_text),
             lineage=lineage(bundle.manifest),
+            processor=processor_name(),
+            version=praxis_ros.__version__,
         )
 
     @property

@@ -68,7 +68,7 @@ class Remote:
         self._tracker = RequestTracker()
         self._outbox: asyncio.Queue[Unsent] | None = None  # None while disconnected
         self._queued_ticks = 0  # in the outbox, or being compressed
-        self._disconnect_reason: str | None = None
+        self._link_error: LinkError | None = None  # why it is disconnected
         self._server_is_loading = False
         self._last_ping = 0.0  # when the newest ping that came back was sent
         self._preparations: dict[int, _Preparation] = {}
@@ -83,8 +83,8 @@ class Remote:
         self._thread.start()
         with self._changed:
             while self._outbox is None:
-                if interrupted() or (self._disconnect_reason and not self._server_is_loading):
-                    raise InferenceError(self._disconnect_reason or "interrupted while connecting")
+                if interrupted() or (self._link_error and not self._server_is_loading):
+                    raise self._link_error or InferenceError("interrupted while connecting")
                 self._changed.wait(0.1)
 
     def health(self) -> Health:
@@ -97,14 +97,16 @@ class Remote:
                 details["round_trip_max_ms"] = max(trips)
                 details["sent_mb_per_s"] = (after - before) / (end - start) / 1e6
             has_torch = self._tracker.torch_loaded or torch_loaded()
-            return Health(is_connected, self._disconnect_reason, has_torch, details)
+            failure = str(self._link_error) if self._link_error else None
+            return Health(is_connected, failure, has_torch, details)
 
     def revive(self, hung_after: float) -> None:
         with self._changed:
             if self._check_link() and self._tracker.is_overdue(hung_after):
-                self._disconnect("its policy has not answered")  # a hung server then refuses us
+                self._disconnect("its policy has not answered")  # a hung server refuses a reconnect
             if self._outbox is None:
-                raise LinkError(f"{self._disconnect_reason} Start again when the link is back")
+                reason = str(self._link_error).removesuffix(".")
+                raise LinkError(reason, "Start again when the link is back")
 
     def close(self) -> None:
         if self._task is not None:
@@ -123,7 +125,7 @@ class Remote:
         preparation.result.set_running_or_notify_cancel()
         with self._changed:
             if self._task is not None and self._outbox is None:
-                raise LinkError(self._disconnect_reason)
+                raise LinkError(str(self._link_error))
             self._preparations[number] = preparation
             if self._task is None:
                 return preparation.result  # sent when `load` has connected
@@ -137,7 +139,7 @@ class Remote:
         with self._changed:
             self._send(self._tracker.begin(task, seed))
             if not self._check_link():
-                self._tracker.fail(LinkError(self._disconnect_reason))
+                self._tracker.fail(LinkError(str(self._link_error)))
 
     def observe(self, frames: Mapping[str, Frame], state: Values, ticks_left: int | None) -> None:
         with self._changed:
@@ -180,10 +182,10 @@ class Remote:
             if self._outbox is None:
                 return
             self._outbox = self._tracker.open_request = self._tracker.result = None
-            self._disconnect_reason = reason = f"the link to {self._address.url} was lost: {why}."
-            self._tracker.fail(LinkError(reason))
+            self._link_error = LinkError(f"the link to {self._address.url} was lost: {why}.")
+            self._tracker.fail(self._link_error)
             for number in list(self._preparations):
-                self._end_preparation(messages.Prepared(number, refusal=reason))
+                self._end_preparation(messages.Prepared(number, refusal=str(self._link_error)))
             self._changed.notify_all()
 
     def _end_preparation(self, reply: messages.Prepared) -> None:
@@ -213,7 +215,7 @@ class Remote:
             except (OSError, WebSocketException, msgspec.DecodeError) as error:
                 problem = address.unreachable(error)
             with self._changed:
-                self._disconnect_reason = problem or self._disconnect_reason
+                self._link_error = problem or self._link_error
                 self._server_is_loading = is_loading
                 self._changed.notify_all()
             await asyncio.sleep(RETRY_SECONDS)
@@ -226,7 +228,7 @@ class Remote:
             first = await asyncio.wait_for(socket.recv(decode=False), CONNECT_SECONDS)
             with self._changed:
                 self._handle(msgspec.msgpack.decode(first, type=messages.Described))
-                self._outbox, self._queued_ticks, self._disconnect_reason = outbox, 0, None
+                self._outbox, self._queued_ticks, self._link_error = outbox, 0, None
                 self._last_ping = time.monotonic()
                 self._meter.clear()
                 for preparation in self._preparations.values():

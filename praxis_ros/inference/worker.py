@@ -45,10 +45,11 @@ def serve(channel: socket.socket, shared: SharedFrames, policy: ServablePolicy) 
         message = decoder.decode(data)
         if isinstance(message, Observe):
             slots.append(message.frames.index)
-            message = Observe(shared.frames(message.frames), message.state, message.ticks_left)
-        elif isinstance(message, Begin) and isinstance(message.task, Encoding):
-            message.task = Encoding(message.task.text, shared.read_encoding())
-        session.put(message)
+            session.put(Observe(shared.frames(message.frames), message.state, message.ticks_left))
+        else:
+            if isinstance(message, Begin) and isinstance(message.task, Encoding):
+                message.task = Encoding(message.task.text, shared.read_encoding())
+            session.put(message)
 
 
 def _run_next_call(channel: socket.socket, session: PolicySession) -> None:

@@ -30,8 +30,8 @@ PING_SECONDS, PONG_SECONDS = 2.0, 10.0  # detect a dead connection
 HANDOVER_SECONDS = 0.5  # a new client waits this long for the previous session to end
 CLOSE_SECONDS = 1.0
 REASONS = {
-    "loading": "it is still loading its bundle. Try again in a moment.",
-    "busy": "another client has the policy. Try again when it has left.",
+    "loading": ("it is still loading its bundle", "Try again in a moment"),
+    "busy": ("another client has the policy", "Try again when it has left"),
 }
 
 logger = logging.getLogger("praxis_ros.server")
@@ -91,10 +91,8 @@ class Listener:
             code = HTTPStatus.OK if is_up else HTTPStatus.SERVICE_UNAVAILABLE
             return _json(socket, {"status": self.status}, code)
         if self._token and not self._is_authorized(request):
-            fix = f"Set {link.TOKEN_VARIABLE} to the server's."
-            return socket.respond(
-                HTTPStatus.UNAUTHORIZED, f"the token is missing or wrong. {fix}\n"
-            )
+            fix = f"Set {link.TOKEN_VARIABLE} to the server's"
+            return _refuse(socket, HTTPStatus.UNAUTHORIZED, "the token is missing or wrong", fix)
         if not self._token and "Origin" in request.headers:  # any web page can reach loopback
             return socket.respond(HTTPStatus.FORBIDDEN, "a browser needs a token.\n")
         if path == offboard.MODELS_PATH:
@@ -108,9 +106,9 @@ class Listener:
             return socket.respond(code, f"sessions are at {offboard.SESSION_PATHS[0]}.\n")
         wanted = parse_qs(query).get("bundle") if path == link.TICKS_PATH else None
         if wanted not in (None, [link.fingerprint(self._host.description)]):
-            fix = "Serve the earlier one again, or restart the client to take this one."
-            return socket.respond(
-                HTTPStatus.CONFLICT, f"it now holds another bundle or tuning. {fix}\n"
+            fix = "Serve the earlier one again, or restart the client to take this one"
+            return _refuse(
+                socket, HTTPStatus.CONFLICT, "it now holds another bundle or tuning", fix
             )
         socket.transport.pause_reading()  # do not buffer its data during the wait
         with suppress(TimeoutError):
@@ -118,8 +116,8 @@ class Listener:
         socket.transport.resume_reading()
         if (status := self.status) == "ready":
             return None
-        reason = REASONS.get(status) or f"{self._host.failure}. Restart the server."
-        response = socket.respond(HTTPStatus.SERVICE_UNAVAILABLE, f"{reason}\n")
+        cause, fix = REASONS.get(status) or (str(self._host.failure), "Restart the server")
+        response = _refuse(socket, HTTPStatus.SERVICE_UNAVAILABLE, cause, fix)
         response.headers[link.STATUS_HEADER] = status
         return response
 
@@ -129,7 +127,7 @@ class Listener:
 
     async def _run_session(self, socket: ServerConnection) -> None:
         if not self._free.is_set():  # two were admitted in the same moment
-            await socket.close(CloseCode.TRY_AGAIN_LATER, REASONS["busy"])
+            await socket.close(CloseCode.TRY_AGAIN_LATER, ". ".join(REASONS["busy"]))
             return
         assert socket.request is not None
         path, _, query = socket.request.path.partition("?")
@@ -160,6 +158,10 @@ class Listener:
             short = reason.encode(errors="replace")[:120].decode(errors="ignore")
             await asyncio.wait_for(socket.close(code, short), CLOSE_SECONDS)
         socket.transport.abort()
+
+
+def _refuse(socket: ServerConnection, code: HTTPStatus, cause: str, fix: str) -> Response:
+    return socket.respond(code, f"{cause}.\n{fix}.\n")
 
 
 def _json(socket: ServerConnection, content: object, code: HTTPStatus = HTTPStatus.OK) -> Response:

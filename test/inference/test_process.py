@@ -2,6 +2,7 @@
 
 import os
 import signal
+import zlib
 
 import msgspec
 import numpy as np
@@ -15,6 +16,7 @@ from praxis_ros.errors import PraxisError
 from praxis_ros.inference.endpoint import Description
 from praxis_ros.inference.messages import MAX_QUEUED_TICKS
 from praxis_ros.inference.process import InferenceProcess
+from praxis_ros.policy.tasks import Encoding
 
 STATE = np.zeros(7)
 
@@ -70,6 +72,16 @@ def test_the_tick_queue_is_bounded_and_begin_clears_a_failure(spawn, tmp_path):
         process.observe(frames(0), STATE, None)
     with pytest.raises(InferenceError, match="48 ticks behind"):
         process.poll(0)
+
+
+def test_an_encoded_task_reaches_the_policy_through_shared_memory(spawn, tmp_path):
+    process = spawn(write_bundle(tmp_path / "bundle"))
+    for chunk, size in enumerate((1 << 22, 5)):  # the first is too large for a message
+        rows = np.random.default_rng(size).bytes(size)
+        process.begin(Encoding("wipe", rows), 0)
+        process.observe(frames(0), STATE, None)
+        process.request(Request(1, chunk, 0))
+        assert until(lambda: process.poll(0)).rows[0, 4] == zlib.crc32(rows) % 10_000
 
 
 def test_a_bundle_that_cannot_be_loaded_gives_its_own_message(spawn, tmp_path):

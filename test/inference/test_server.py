@@ -208,11 +208,19 @@ def test_tls_and_a_token(bundle, tmp_path, monkeypatch):
         with pytest.raises(PraxisError, match="certificate verify failed"):
             WaitingRemote(server.url)
         monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
-        with pytest.raises(PraxisError, match="token is missing or wrong"):
+        with pytest.raises(PraxisError, match="token is missing or wrong") as caught:
             WaitingRemote(server.url)
+        assert caught.value.fix == "Set PRAXIS_TOKEN to the server's."
         monkeypatch.setenv("PRAXIS_TOKEN", f"{TOKEN}\r\n")
         with loaded(WaitingRemote(server.url)) as remote:
             assert list(chunks(remote, DROID)) == local_chunks(bundle)
+
+
+def test_a_server_of_another_protocol_version_is_refused(server, monkeypatch):
+    monkeypatch.setattr(link, "DESCRIPTION_PATH", "/praxis/v0/description")
+    with pytest.raises(PraxisError, match="of this version") as caught:
+        WaitingRemote(server.url)
+    assert "run the same praxis_ros on both machines" in caught.value.fix
 
 
 def test_a_web_page_cannot_use_a_server_without_a_token(server):

@@ -3,11 +3,13 @@
 import os
 import sys
 import time
+import zlib
 
 from support.fake_policy import FakePolicy
 
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference import worker
+from praxis_ros.policy.tasks import Encoding
 from praxis_ros.rigs import get_rig
 from praxis_ros.ros import main
 
@@ -20,6 +22,11 @@ class BundledFakePolicy(FakePolicy):
         self.tasks = tuple(task.text for task in manifest.tasks)
         super().__init__(get_rig(manifest.policy.rig))
 
+    def set_task(self, task):
+        is_encoded = isinstance(task, Encoding)
+        self.encoding_checksum = zlib.crc32(task.rows) % 10_000 if is_encoded else 0
+        super().set_task(self.tasks[0] if is_encoded else task)
+
     def observe(self, frames, state):
         if any(frame.shape[0] > frame.shape[1] for frame in frames.values()):
             raise PraxisError("the frame is upright")
@@ -30,7 +37,7 @@ class BundledFakePolicy(FakePolicy):
         time.sleep(float(os.environ.get("FAKE_CHUNK_SECONDS", 0)))
         rows = super().predict()
         if os.environ.get("FAKE_ECHO"):  # tells a test what has reached the policy
-            rows[0, :4] = (*self.brightness, self.ticks, self.seed)
+            rows[0, :5] = (*self.brightness, self.ticks, self.seed, self.encoding_checksum)
         return rows
 
 
