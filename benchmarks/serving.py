@@ -24,7 +24,7 @@ from praxis_ros import Policy
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.control import RATE_HZ, Request
 from praxis_ros.inference.remote import Remote
-from praxis_ros.policy.timing import time_reactions
+from praxis_ros.policy.playback import time_reactions
 from praxis_ros.server.host import PolicyHost
 from praxis_ros.server.listener import Listener
 

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import cv2
 
+from praxis_ros import Policy
 from praxis_ros.control import LocalInference
 from praxis_ros.evaluation.episodes import EpisodeResult, summarize
 from praxis_ros.evaluation.simulated import Scenario
-from praxis_ros.policy.policy import Policy
 from praxis_ros.settings import make_settings
 from praxis_ros.sim.cell import Cell
 from praxis_ros.sim.loop import CAMERA_TOPICS
@@ -47,12 +47,12 @@ def load(source: str, lerobot: bool) -> tuple[Cell, object]:
     import torch
 
     from export_tools.checkpoint import Checkpoint
-    from export_tools.verify.reference import Reference
+    from export_tools.verify.reference import LeRobotPolicy
 
     torch.set_num_threads(1)
     # Its 16-bit VAE takes minutes for a chunk on a CPU.
     how = ("bfloat16", "cuda") if torch.cuda.is_available() else ("float32", "cpu")
-    return Cell(), Reference(Checkpoint.open(source), TASKS[0], *how)
+    return Cell(), LeRobotPolicy(Checkpoint.open(source), TASKS[0], *how)
 
 
 def play(job: tuple[Row, int]) -> EpisodeResult:

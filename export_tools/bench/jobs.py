@@ -14,9 +14,9 @@ import numpy as np
 from export_tools.bench.machine import GIB, own_peak_bytes
 from export_tools.common.cache import cache_folder
 from export_tools.verify.comparison import compare
-from export_tools.verify.episodes import Episode, Player, iterate_chunks, open_episode, play
+from export_tools.verify.episodes import ResizedTicks, open_episode
 from praxis_ros.bundle.manifest import Backend, PolicySettings, Runtime
-from praxis_ros.policy.timing import time_chunks, time_reactions
+from praxis_ros.policy.playback import Playable, iterate_chunks, play, time_chunks, time_reactions
 
 if TYPE_CHECKING:  # the bundle's process cannot import torch
     from export_tools.verify.reference import Precision
@@ -103,13 +103,13 @@ def run_lerobot(
     import torch
 
     from export_tools.checkpoint import Checkpoint
-    from export_tools.verify.reference import Reference, load_weights
+    from export_tools.verify.reference import LeRobotPolicy, load_weights
     from export_tools.verify.routing import count_routing, spread
 
     started = time.monotonic()
     source = Checkpoint.as_exported(checkpoint, options)
     weights = load_weights(source, device)
-    policy = Reference(
+    policy = LeRobotPolicy(
         source, task, precision, device, weights=weights, streamed=False, compiled=True
     )
     if device == "cuda":
@@ -130,7 +130,7 @@ def run_lerobot(
         for actions in iterate_chunks(policy, episode, compared):
             yield "actions", (precision, actions.tolist())
         torch.cuda.empty_cache()
-        policy = Reference(source, task, "float32", device, weights=weights)
+        policy = LeRobotPolicy(source, task, "float32", device, weights=weights)
     for actions in iterate_chunks(policy, episode, compared):
         yield "actions", ("float32", actions.tolist())
 
@@ -140,7 +140,11 @@ def _warm_up(settings: PolicySettings) -> int:
 
 
 def _timed_pass(
-    player: Player, episode: Episode, settings: PolicySettings, chunks: int, load_seconds: float
+    player: Playable,
+    episode: ResizedTicks,
+    settings: PolicySettings,
+    chunks: int,
+    load_seconds: float,
 ) -> dict[str, Any]:
     times = time_chunks(player, episode, _warm_up(settings), chunks)
     return {"load_seconds": load_seconds, "median_ms": float(np.median(times["chunk_ms"])), **times}

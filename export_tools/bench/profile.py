@@ -14,7 +14,7 @@ from unittest import mock
 from export_tools.common.options import Format
 from export_tools.verify.episodes import open_episode
 from praxis_ros.errors import PraxisError
-from praxis_ros.policy.timing import time_chunks
+from praxis_ros.policy.playback import time_chunks
 
 if TYPE_CHECKING:
     from export_tools.bench.profile_costs import Cost
@@ -41,7 +41,7 @@ class Row(NamedTuple):
 def run_profile(bundle: str, checkpoint: str, task: str, data: str | None) -> Iterator[Any]:
     """A job for a fresh process. ExecuTorch loads first, and so runs as it does without PyTorch."""
     from praxis_ros import Policy
-    from praxis_ros.runtime.executorch import CudaRunner
+    from praxis_ros.runtime.executorch_cuda import CudaRunner
 
     logging.getLogger("praxis_ros").setLevel(logging.ERROR)
     policy = Policy.load(bundle, task)

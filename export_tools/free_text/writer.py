@@ -23,8 +23,8 @@ from praxis_ros.bundle.folder import Bundle
 from praxis_ros.bundle.manifest import FORMAT_VERSION, FreeText, Manifest, TextStep
 from praxis_ros.bundle.weights import read_tensors
 from praxis_ros.bundle.writer import BundleWriter
+from praxis_ros.checks.free_text import check_text_encoder, relative_difference
 from praxis_ros.errors import PraxisError
-from praxis_ros.runtime import text_encoder
 
 type Step = Callable[[Tensor, Mapping[str, Tensor]], Tensor]
 
@@ -48,7 +48,7 @@ def add_free_text(writer: BundleWriter, manifest: Manifest, encoder: TextEncoder
     """The manifest with `free_text`, once the programs have reproduced its first task."""
     manifest = write_encoder(writer, manifest, encoder)
     with writer.preview(manifest) as folder:
-        text_encoder.TextEncoder(Bundle.open(folder)).check()
+        check_text_encoder(Bundle.open(folder))
     return manifest
 
 
@@ -118,7 +118,7 @@ def _write_reference(writer: BundleWriter, manifest: Manifest, encoder: TextEnco
     rows = project_task(projection, task.text, states, manifest.max_task_tokens).tensors["text"]
     writer.write_tensors(REFERENCE_FILE, {"rows": rows[0, -task.tokens :]})
     stored = read_tensors(writer.folder / task.file)["text"]
-    return text_encoder.relative_difference(stored[0], rows[0])
+    return relative_difference(stored[0], rows[0])
 
 
 def _write_tokenizer(writer: BundleWriter, encoder: TextEncoder) -> None:

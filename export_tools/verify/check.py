@@ -1,4 +1,4 @@
-"""Plays a bundle at export, and holds its actions against float32 LeRobot's."""
+"""Plays a bundle at export, and compares its actions with float32 LeRobot's."""
 
 import math
 from pathlib import Path
@@ -6,23 +6,27 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from export_tools.isolated import run_isolated
 from export_tools.verify.comparison import compare
-from export_tools.verify.episodes import Rows
 from export_tools.verify.expectation import Expectation, chunk_count, release_memory
 from praxis_ros.bundle.manifest import Check, Manifest
+from praxis_ros.checks.self_test import against_lerobot
 from praxis_ros.errors import PraxisError
-from praxis_ros.policy.self_test import against_lerobot
+from praxis_ros.jobs import Job
+from praxis_ros.policy.playback import Rows
 from praxis_ros.rigs import get_rig
+from praxis_ros.runtime.no_torch import block_torch
 
 
 def play(folder: Path, manifest: Manifest) -> list[Rows]:
-    """The bundle's chunks on the made-up episode, from a process without PyTorch."""
+    """The bundle's chunks on the synthetic episode, from a process without PyTorch."""
     release_memory()
-    job, count = "export_tools.verify.comparison:play_bundle", chunk_count(manifest.policy)
-    chunks = run_isolated(job, with_torch=False, bundle=folder, chunks=count)
-    shown = tqdm(chunks, "Checking: the bundle", count, unit="chunk", disable=None)
-    return [np.array(chunk, np.float32) for chunk in shown]
+    count = chunk_count(manifest.policy)
+    function, arguments = (
+        "export_tools.verify.bundle_job:play_bundle",
+        {"folder": folder, "chunks": count},
+    )
+    job = Job("the process that runs the bundle", function, arguments, initializer=block_torch)
+    return list(tqdm(job.run(), "Checking: the bundle", count, unit="chunk", disable=None))
 
 
 def check_bundle(actions: list[Rows], manifest: Manifest, expectation: Expectation) -> Check:

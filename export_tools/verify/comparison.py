@@ -1,12 +1,11 @@
-"""Error figures between two runs of a policy, and the bundle's side of such a run. No torch."""
+"""Error figures between two runs of a policy. It does not import torch."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from export_tools.verify.episodes import iterate_chunks, open_episode
 from praxis_ros.rigs import get_rig
 from praxis_ros.rigs.pose import rpy_to_matrix
 
@@ -30,7 +29,7 @@ def rotation_errors(
 ) -> dict[str, float]:
     """The angles between the two runs' orientations. Empty for a rig without a pose.
 
-    Roll, pitch and yaw overstate them: near a pitch of 90 degrees a small turn moves two far.
+    Roll, pitch and yaw would overstate them near a pitch of 90 degrees.
     """
     rows, poses = (np.concatenate(x) for x in (chunks, expected)), get_rig(rig).arms
     columns = [arm.pose for arm in poses if arm.pose is not None]
@@ -40,15 +39,3 @@ def rotation_errors(
     chords = np.linalg.norm(ours - theirs, axis=(-2, -1))  # 8 ** 0.5 * sin(angle / 2)
     degrees = np.degrees(2 * np.arcsin(np.minimum(chords / 8**0.5, 1)))
     return {"max_degrees": float(degrees.max()), "mean_degrees": float(degrees.mean())}
-
-
-def play_bundle(bundle: str, chunks: int) -> Iterator[Any]:
-    """A job for `run_isolated`: the bundle's first task on the made-up episode."""
-    import logging
-
-    from praxis_ros import Policy
-
-    logging.getLogger("praxis_ros").setLevel(logging.ERROR)  # it would call itself unchecked
-    policy = Policy.load(bundle)
-    for actions in iterate_chunks(policy, open_episode(policy.bundle.manifest.policy), chunks):
-        yield actions.tolist()

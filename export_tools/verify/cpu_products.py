@@ -1,6 +1,6 @@
 """LeRobot's products on a CPU: summed in float32 and rounded once, as a tensor core does.
 
-PyTorch's own choices are slow. Most processors have no 16-bit products, and its stand-ins would
+PyTorch's own choices are slow. Most processors have no 16-bit products, and its fallbacks would
 take hours. For float32 it calls MKL, which on an AMD EPYC has half of oneDNN's speed.
 """
 
@@ -42,7 +42,7 @@ def expert_product(rows: Tensor, matrix: Tensor) -> Tensor:
 
 
 class CpuProducts(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    """Takes over the products of the thread that enters it."""
+    """Replaces the matrix products of the thread that enters it."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}

@@ -1,50 +1,34 @@
-"""Frames and states to run a policy on, recorded or made up, and synchronous play. No torch."""
+"""Frames and states to run a policy on, recorded or synthetic. It does not import torch."""
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
 
 from praxis_ros.bundle.manifest import PolicySettings
 from praxis_ros.errors import PraxisError
+from praxis_ros.policy.playback import Observation, Rows
+from praxis_ros.policy.resize import Image
 from praxis_ros.rigs import get_rig
-
-Frame = NDArray[np.uint8]
-Rows = NDArray[np.float32]
 
 RATE_HZ = 15
 MAX_TICKS = 1000  # read from recordings; 32 chunks need 742
-MADE_UP_TICKS = 100  # not a multiple of 24, so that chunks differ for long
-
-
-class Tick(NamedTuple):
-    frames: dict[str, Frame]
-    state: Rows
-
-
-class Player(Protocol):
-    """What `Policy` and `Reference` share."""
-
-    def reset(self, seed: int | None = None) -> None: ...
-    def observe(self, frames: Mapping[str, Frame], state: Rows) -> None: ...
-    def predict(self, seed: int | None = None) -> Rows: ...
+SYNTHETIC_TICKS = 100  # not a multiple of 24, so that successive chunks see other frames
 
 
 @dataclass(frozen=True)
-class Episode:
-    """An endless run of ticks: it starts again at its end. Frames are resized when asked for."""
+class ResizedTicks:
+    """Ticks in an endless loop. Frames are resized to `size` when they are read."""
 
-    ticks: Sequence[Tick]
+    ticks: Sequence[Observation]
     size: tuple[int, int]  # height, width
     description: str
 
-    def __getitem__(self, index: int) -> Tick:
+    def __getitem__(self, index: int) -> Observation:
         frames, state = self.ticks[index % len(self.ticks)]
         height, width = self.size
         resized = {
@@ -53,37 +37,19 @@ class Episode:
             )
             for view, x in frames.items()
         }
-        return Tick(resized, state)
+        return Observation(resized, state)
 
 
-def play(player: Player, ticks: Episode | Sequence[Tick], chunks: int, seed: int = 0) -> list[Rows]:
-    """Chunks in a row from a reset, with one observation after each played row."""
-    return list(iterate_chunks(player, ticks, chunks, seed))
-
-
-def iterate_chunks(
-    player: Player, ticks: Episode | Sequence[Tick], chunks: int, seed: int = 0
-) -> Iterator[Rows]:
-    player.reset(seed)
-    start, count = 0, 1
-    for _ in range(chunks):
-        for index in range(start, start + count):
-            player.observe(*ticks[index])
-        actions = player.predict()
-        start, count = start + count, len(actions)
-        yield actions
-
-
-def open_episode(settings: PolicySettings, data: Path | None = None) -> Episode:
-    """Ticks at the size of the rig's cameras: from the videos under `data`, else made up."""
+def open_episode(settings: PolicySettings, data: Path | None = None) -> ResizedTicks:
+    """Ticks at the size of the rig's cameras: from the videos under `data`, else synthetic."""
     size = camera_size(settings)
     if data is None:
-        return Episode(_made_up(settings), size, "synthetic moving frames and states")
-    ticks: list[Tick] = []
+        return ResizedTicks(_synthetic_ticks(settings), size, "synthetic moving frames and states")
+    ticks: list[Observation] = []
     for folder in find_recordings(data):
         if len(ticks) < MAX_TICKS:
             ticks += read_recording(folder, settings.rig, settings.views)
-    return Episode(ticks, size, f"{len(ticks)} ticks of recorded frames")
+    return ResizedTicks(ticks, size, f"{len(ticks)} ticks of recorded frames")
 
 
 def find_recordings(data: Path) -> list[Path]:
@@ -104,10 +70,10 @@ def camera_size(settings: PolicySettings) -> tuple[int, int]:
     return (height, width) if tile == fitted else tile
 
 
-def read_recording(folder: Path, rig: str, views: Sequence[str]) -> list[Tick]:
-    """One episode at 15 Hz: a video a camera and, for DROID, a JSON file of states if there is one.
+def read_recording(folder: Path, rig: str, views: Sequence[str]) -> list[Observation]:
+    """One episode at 15 Hz: one video per camera and, for DROID, an optional JSON file of states.
 
-    A view takes the video that has its name in its own. Failing that, the first view takes the
+    A view takes the video whose name contains the view's. Otherwise the first view takes the
     first video and the others the last ones, which is DROID's order.
     """
     videos = sorted(filter(_is_video, folder.iterdir()))
@@ -120,7 +86,7 @@ def read_recording(folder: Path, rig: str, views: Sequence[str]) -> list[Tick]:
     if states is None:
         states = _swaying_states(rig, count)
     return [
-        Tick({view: clip[index] for view, clip in clips.items()}, state)
+        Observation({view: clip[index] for view, clip in clips.items()}, state)
         for index, state in enumerate(states[:count])
     ]
 
@@ -129,11 +95,11 @@ def _is_video(path: Path) -> bool:
     return path.suffix.lower() == ".mp4" and not path.name.startswith(".")  # macOS leaves ._x.mp4
 
 
-def _read_video(path: Path) -> list[Frame]:
+def _read_video(path: Path) -> list[Image]:
     """The newest frame at each tick, in RGB."""
     video = cv2.VideoCapture(str(path))
     ticks_per_frame = RATE_HZ / (video.get(cv2.CAP_PROP_FPS) or RATE_HZ)
-    frames: list[Frame] = []
+    frames: list[Image] = []
     seen = 0
     while len(frames) < MAX_TICKS and (frame := video.read()[1]) is not None:
         seen += 1
@@ -158,18 +124,20 @@ def _read_droid_states(folder: Path) -> Rows | None:
     return None
 
 
-def _made_up(settings: PolicySettings) -> list[Tick]:
+def _synthetic_ticks(settings: PolicySettings) -> list[Observation]:
     """A coloured texture that slides past each camera."""
     random = np.random.default_rng(0)
     height, width = 180, 320
     scenes = {}
     for view in settings.views:
         layers = [random.random((n, 2 * n, 3), np.float32) for n in (4, 16, 64)]
-        size = (width + MADE_UP_TICKS, height + MADE_UP_TICKS)
+        size = (width + SYNTHETIC_TICKS, height + SYNTHETIC_TICKS)
         scenes[view] = (85 * np.sum([cv2.resize(x, size) for x in layers], axis=0)).astype(np.uint8)
     return [
-        Tick({v: s[i // 2 : i // 2 + height, i : i + width] for v, s in scenes.items()}, state)
-        for i, state in enumerate(_swaying_states(settings.rig, MADE_UP_TICKS))
+        Observation(
+            {v: s[i // 2 : i // 2 + height, i : i + width] for v, s in scenes.items()}, state
+        )
+        for i, state in enumerate(_swaying_states(settings.rig, SYNTHETIC_TICKS))
     ]
 
 

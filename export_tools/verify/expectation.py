@@ -1,4 +1,4 @@
-"""What float32 LeRobot does on the made-up episode, and how far from that a bundle may be."""
+"""What float32 LeRobot does on the synthetic episode, and how far from that a bundle may be."""
 
 import gc
 import math
@@ -21,35 +21,36 @@ from export_tools.common.options import Format
 from export_tools.quantization.quantize import is_routed, rounded
 from export_tools.targets.target import Target, device_for
 from export_tools.verify.cpu_products import CpuProducts
-from export_tools.verify.episodes import Rows, iterate_chunks, open_episode
-from export_tools.verify.reference import Precision, Reference
+from export_tools.verify.episodes import open_episode
+from export_tools.verify.reference import LeRobotPolicy, Precision
 from export_tools.verify.streaming import StreamedWeights
 from praxis_ros.bundle import manifest
 from praxis_ros.bundle.manifest import PolicySettings
+from praxis_ros.checks.self_test import errors_by_value
 from praxis_ros.errors import PraxisError
-from praxis_ros.policy.self_test import errors_by_value
+from praxis_ros.policy.playback import Rows, iterate_chunks
 from praxis_ros.rigs import get_rig
 
-# A float32 bundle is held to its largest error. Rounding gives about 1e-5; the rest is room for a
+# A float32 bundle is held to its largest error. Rounding gives about 1e-5; the rest allows for a
 # router's near tie that falls the other way.
 FLOAT32_TOLERANCE = 1e-3
 # In bfloat16 many such ties fall the other way and the largest error says little, for LeRobot too.
 # That bundle is held to its mean error, at this multiple of bfloat16 LeRobot's own.
 BFLOAT16_FACTOR = 2.0
-# Quantizing costs what the checkpoint makes it cost, so that is measured: LeRobot runs again on the
+# The cost of quantizing depends on the checkpoint, so it is measured: LeRobot runs again on the
 # rounded weights. The bundle rounds as many activations, which makes 1.4 times that error, and it
 # gets the same factor of two on top.
 QUANTIZED_FACTOR = 3.0
 # But no more than twice the format's whole mean error as published for trained weights (0.9 and
-# 1.16 times 0.069). Beyond that the checkpoint does not take the format.
-MOST_FOR_QUANTIZING = {Format.FP8: 0.12, Format.NVFP4: 0.16, Format.MIXED: 0.16}
-# A chunk's rows err together, so one value's mean rests on a few samples and needs more room.
+# 1.16 times 0.069). Beyond that the format is unsuitable for the checkpoint.
+MAX_QUANTIZING_ALLOWANCE = {Format.FP8: 0.12, Format.NVFP4: 0.16, Format.MIXED: 0.16}
+# A chunk's rows err together, so one value's mean rests on a few samples and needs a wider limit.
 VALUE_FACTOR = 2.0
 GIVEN_VALUE_FACTOR = 3.0  # with `--tolerance`, where no run tells which values err most
 
 GPU_WORKING_BYTES = 16 << 30  # for all but the experts; what is free beyond it holds experts
 CPU_SPARE_BYTES = 1 << 30  # the page cache holds the rest, if there is room
-HOST_BYTES_PER_WEIGHT = 8  # that is not a routed expert's, with the activations
+HOST_BYTES_PER_WEIGHT = 8  # outside the routed experts; it includes the activations
 
 type Runs = dict[str, list[list[list[float]]]]  # the chunks of each finished run of LeRobot
 
@@ -125,7 +126,7 @@ class LeRobot:
     ) -> list[Rows]:
         release_memory()
         started, count = time.monotonic(), chunk_count(checkpoint.settings)
-        policy = Reference(
+        policy = LeRobotPolicy(
             checkpoint, self._task, precision, self._device, weights=weights.tensors()
         )
         chunks = iterate_chunks(policy, open_episode(checkpoint.settings), count)
@@ -166,7 +167,7 @@ def expectation(
     if narrowest := target.experts or target.dense:
         costs = errors(lerobot.play(checkpoint, "float32", target))
         quantization_error = float(costs.mean())
-        most = MOST_FOR_QUANTIZING[narrowest]
+        most = MAX_QUANTIZING_ALLOWANCE[narrowest]
         allowed += costs * most / max(quantization_error, most / QUANTIZED_FACTOR)
 
     mean = float(allowed.mean()) if tolerance is None else tolerance

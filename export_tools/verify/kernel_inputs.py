@@ -17,7 +17,7 @@ from praxis_ros.bundle.manifest import DType
 PERIOD = 65521  # values; a prime, so that no two rows of a matrix are alike
 SPREAD = 3.0  # a pattern from -3 to 3 has a root mean square of 1
 WEIGHT_GAIN = 1.5  # of a product; with it, a mixture's experts outweigh the residual beside them
-MOST_INDEX = 13  # integers name rows or count padding, and there are few of either
+MAX_INDEX = 13  # integers name rows or count padding, and there are few of either
 
 
 def is_packed(node: Any) -> bool:
@@ -25,10 +25,10 @@ def is_packed(node: Any) -> bool:
     return isinstance(node, tuple) and hasattr(node, "values") and hasattr(node, "scale")
 
 
-class Inputs:
+class SeededInputs:
     """`weights` are the numbers of the inputs that are weights.
 
-    `unpacked` passes stacks of quantized matrices on to the next operation, if it has the same.
+    `unpacked` caches dequantized stacks of matrices, for a next operation with the same ones.
     """
 
     def __init__(
@@ -70,7 +70,7 @@ class Inputs:
             low, high = (16.0 if "scale" in name else -448.0), 448.0
         elif not slot.dtype.is_floating_point:
             rows = (other.shape[0] for other in self.slots if len(other.shape) > 1)
-            low, high = 0.0, min([MOST_INDEX, *rows])
+            low, high = 0.0, min([MAX_INDEX, *rows])
         elif len(slot.shape) < 2 or name.endswith(".scale"):
             low, high = 0.5, 1.5
         elif slot.source in self.weights:
@@ -85,7 +85,7 @@ class Inputs:
         )
 
     def _set_scale(self, packed: Any) -> None:
-        """So that its values are as large as those of an unpacked tensor in its place."""
+        """Scales it so that its values are as large as an unquantized tensor's would be."""
         firsts = (Slot(s.source, s.dtype, (1, *s.shape[1:]), s.strides, s.offset) for s in packed)
         values = packed._make(map(self.tensor, firsts)).values()
         source = packed.scale.source

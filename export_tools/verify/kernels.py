@@ -23,8 +23,14 @@ from export_tools.backends.graph.workspace import in_place_stages
 from export_tools.common.arrays import to_numpy
 from export_tools.common.cache import ROOT, cache_folder, source_digest
 from export_tools.model.graph import Graph
-from export_tools.verify.kernel_inputs import Inputs, dtype_name
-from praxis_ros.bundle.kernel_checks import BUCKETS, KernelCheck, KernelChecks, Result, sketch
+from export_tools.verify.kernel_inputs import SeededInputs, dtype_name
+from praxis_ros.bundle.kernel_checks import (
+    BUCKETS,
+    ExpectedResult,
+    KernelCheck,
+    KernelChecks,
+    sketch,
+)
 from praxis_ros.bundle.manifest import TensorSpec
 
 SOURCES = (
@@ -36,14 +42,14 @@ SOURCES = (
 )
 ROWS = 61  # distinct rows for an operation that takes each row by itself; a prime
 # A result may be off by half a unit in its last place, and by this much for sums in another order.
-SUMMING = 1e-3
-PACKED_SUMMING = 3e-3  # FP8 tensor cores keep fewer bits of a sum than float32 has
-# Before a quantizer, a last bit can tip a whole step. What all last bits do together is measured,
-# by leaving the activations in float32. A kernel differs from its definition in only some of them.
-TIPPING_FACTOR = 1.5
-E4M3_TIPPING = 2**-5  # a result in FP8: one value in eight may be the next code
-# A router's near tie could fall either way. Inputs with one are found by nudging them, and redrawn.
-NUDGE, JUMP, DRAWS = 2e-5, 0.15, 16
+SUM_ORDER_ERROR = 1e-3
+FP8_SUM_ORDER_ERROR = 3e-3  # FP8 tensor cores keep fewer bits of a sum than float32 has
+# One ULP before a quantizer can change a code. The effect of all such changes is measured by
+# leaving the activations in float32. A kernel differs from its definition in only some of them.
+CODE_CHANGE_FACTOR = 1.5
+E4M3_CODE_ERROR = 2**-5  # a result in FP8: one value in eight may be the next code
+# Inputs with a near tie in a router are found by perturbing them, and are drawn again.
+PERTURBATION, MAX_ROW_CHANGE, DRAWS = 2e-5, 0.15, 16
 
 
 def kernel_checks(graph: Graph, device: str) -> KernelChecks:
@@ -64,9 +70,9 @@ def kernel_checks(graph: Graph, device: str) -> KernelChecks:
         path = folder / hashlib.sha256(repr((key, inputs, sources)).encode()).hexdigest()[:32]
         if not path.exists():
             try:
-                check = check_of(Inputs(use, inputs, device, unpacked))
+                check = check_of(SeededInputs(use, inputs, device, unpacked))
             except torch.OutOfMemoryError:
-                check = check_of(Inputs(use, inputs, "cpu", unpacked))
+                check = check_of(SeededInputs(use, inputs, "cpu", unpacked))
             draft = path.with_suffix(f".{os.getpid()}")
             draft.write_bytes(msgspec.json.encode(check))
             draft.replace(path)
@@ -77,33 +83,33 @@ def kernel_checks(graph: Graph, device: str) -> KernelChecks:
 
 
 @torch.no_grad()
-def check_of(inputs: Inputs) -> KernelCheck:
-    use, run = inputs.use, _Runs(inputs)
+def check_of(inputs: SeededInputs) -> KernelCheck:
+    use, run = inputs.use, _PlainRunner(inputs)
     results = run.by_rows() or run.whole()
-    if not all(result.isfinite().all() for result in results):  # a root, say
+    if not all(result.isfinite().all() for result in results):  # as from a square root
         inputs.seeds = [replace(seed, low=max(seed.low, seed.high / 8)) for seed in inputs.seeds]
         results = run.whole()
     assert all(result.isfinite().all() for result in results), f"{use} is not finite"
 
     packed = any(slot.dtype == torch.uint8 for slot in (*inputs.slots, *use.results))
-    tipping = [0.0] * len(results)
+    code_error = [0.0] * len(results)
     if packed:
-        tipping = [
+        code_error = [
             _row_errors(*pair).median().item()
             for pair in zip(run.unrounded(), results, strict=True)
         ]
-    summing = PACKED_SUMMING if packed else SUMMING
-    expected = zip(use.results, results, tipping, strict=True)
+    sum_error = FP8_SUM_ORDER_ERROR if packed else SUM_ORDER_ERROR
+    expected = zip(use.results, results, code_error, strict=True)
     return KernelCheck(
         inputs=tuple(inputs.seeds),
-        results=tuple(_result(use, slot, x, summing, noise) for slot, x, noise in expected),
+        results=tuple(_result(use, slot, x, sum_error, noise) for slot, x, noise in expected),
     )
 
 
-class _Runs:
+class _PlainRunner:
     """Runs a definition on all rows of its inputs or, if that is enough, on the first `ROWS`."""
 
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: SeededInputs) -> None:
         self._inputs, self._rows = inputs, slice(None)
         self._count = next(iter(inputs.use.results[0].shape), 1)
 
@@ -117,7 +123,7 @@ class _Runs:
             lambda s, x: x.float() if x.is_floating_point() and s.source not in weights else x
         )
 
-    def nudged(self, share: float) -> list[Tensor]:
+    def perturbed(self, share: float) -> list[Tensor]:
         """With each value of the vectors, a router's bias among them, off by up to that share."""
 
         def change(slot: Slot, x: Tensor) -> Tensor:
@@ -152,10 +158,10 @@ class _Runs:
                 results = self()
             except (RuntimeError, IndexError, ValueError):  # the shapes no longer fit together
                 break
-            if any(len(x) != ROWS for x in results) or _jumps(some, [x[1:] for x in results]):
+            if any(len(x) != ROWS for x in results) or _rows_differ(some, [x[1:] for x in results]):
                 break
-            nudged = (self.nudged(share) for share in (NUDGE, -NUDGE))
-            if draw == DRAWS - 1 or not any(_jumps(other, results) for other in nudged):
+            perturbed = (self.perturbed(share) for share in (PERTURBATION, -PERTURBATION))
+            if draw == DRAWS - 1 or not any(_rows_differ(other, results) for other in perturbed):
                 return results
         inputs.seeds = before
         return None
@@ -165,12 +171,12 @@ class _Runs:
         return slot.shape[:1] == (self._count,) and not is_matrix
 
 
-def _jumps(results: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
+def _rows_differ(results: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
     def errors() -> Iterator[float]:
         for x, other in zip(results, others, strict=True):
             yield _row_errors(x, other[: len(x)]).max().item()
 
-    return not all(error < JUMP for error in errors())
+    return not all(error < MAX_ROW_CHANGE for error in errors())
 
 
 def _row_errors(x: Tensor, expected: Tensor) -> Tensor:
@@ -183,7 +189,9 @@ def _row_errors(x: Tensor, expected: Tensor) -> Tensor:
     return torch.as_tensor(errors / sizes.square().mean().sqrt().clamp(min=1e-30))
 
 
-def _result(use: Use, slot: Slot, values: Tensor, summing: float, tipping: float) -> Result:
+def _result(
+    use: Use, slot: Slot, values: Tensor, sum_error: float, code_error: float
+) -> ExpectedResult:
     if slot.shape and len(values) < slot.shape[0]:
         values = values[torch.arange(slot.shape[0], device=values.device) % ROWS]
     assert (values.dtype, values.shape) == (slot.dtype, slot.shape), (
@@ -193,14 +201,14 @@ def _result(use: Use, slot: Slot, values: Tensor, summing: float, tipping: float
     stored = to_numpy(values)
     if is_e4m3 := slot.dtype == torch.uint8 and not (values & 0x7F == 0x7F).any():  # no NaN
         stored = stored.view(ml_dtypes.float8_e4m3fn)
-        rounding, tipping = max(E4M3_TIPPING, TIPPING_FACTOR * tipping), 0.0
-    tolerance = summing + rounding + TIPPING_FACTOR * tipping
-    return Result(
+        rounding, code_error = max(E4M3_CODE_ERROR, CODE_CHANGE_FACTOR * code_error), 0.0
+    tolerance = sum_error + rounding + CODE_CHANGE_FACTOR * code_error
+    return ExpectedResult(
         spec=TensorSpec(dtype=dtype_name(slot.dtype), shape=slot.shape),
         strides=slot.strides,
         is_e4m3=is_e4m3,
         sketch=sketch(stored).tobytes(),
         tolerance=tolerance,
         # Rounding averages out over the buckets, and a wrong scale does not.
-        gain_tolerance=summing + 4 * tolerance / math.sqrt(min(BUCKETS, values.numel())),
+        gain_tolerance=sum_error + 4 * tolerance / math.sqrt(min(BUCKETS, values.numel())),
     )

@@ -1,4 +1,4 @@
-"""LeRobot's own policy, between its own processors, behind the calls of `praxis_ros.Policy`.
+"""LeRobot's policy and processors, with the interface of `praxis_ros.Policy`.
 
 In bfloat16 it is stock LeRobot. In float32 it differs in one place: LeRobot runs its VAE under
 float16 autocast and rounds the latents to bfloat16 whatever the policy's dtype, which alone moves
@@ -18,23 +18,24 @@ from lerobot.policies.praxis.processor_praxis import make_praxis_pre_post_proces
 from torch import Tensor, nn
 
 from export_tools.checkpoint import Checkpoint
-from export_tools.verify.episodes import Frame, Rows
 from export_tools.verify.streaming import ExpertBank
+from praxis_ros.policy.playback import Rows
+from praxis_ros.policy.resize import Image
 
 type Weights = Mapping[str, Tensor | ExpertBank]
 Precision = Literal["float32", "bfloat16"]
 
 
 def load_weights(checkpoint: Checkpoint, device: str) -> dict[str, Tensor]:
-    """Every tensor as stored. Several references can share them."""
+    """Every tensor as stored. Several `LeRobotPolicy` objects can share them."""
     return {name: checkpoint.tensor(name, device) for name in checkpoint.names}
 
 
-class Reference:
+class LeRobotPolicy:
     """`reset`, `observe` and `predict` in the rig's SI values.
 
-    The transformer blocks keep their weights as and where they are given, and each is brought to
-    the device and upcast only while it runs (`streamed`). That is exact.
+    The transformer blocks keep their weights' dtype and device, and each block is moved to
+    `device` and upcast only while it runs (`streamed`). That is exact.
     `compiled` selects LeRobot's default attention on a GPU, which takes a minute to compile;
     otherwise attention goes through a dense mask.
     """
@@ -83,7 +84,7 @@ class Reference:
         self._chunk = 0
         self._pending: list[dict[str, Any]] = []
 
-    def observe(self, frames: Mapping[str, Frame], state: Rows) -> None:
+    def observe(self, frames: Mapping[str, Image], state: Rows) -> None:
         values = state if self._grip is None else so101.model_to_lerobot(state, self._grip)
         observation: dict[str, Any] = {
             key: torch.from_numpy(np.ascontiguousarray(frames[view])).permute(2, 0, 1)
@@ -118,7 +119,7 @@ class Reference:
 
 
 def _dense_attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-    """LeRobot's dense attention with shared heads written out.
+    """LeRobot's dense attention with the shared key and value heads repeated.
 
     With shared heads and a mask, PyTorch on a GPU stores every score: 20 GB at full size.
     """

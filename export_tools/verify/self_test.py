@@ -10,21 +10,22 @@ from numpy.typing import NDArray
 from export_tools.backends.eager import eager_player
 from export_tools.checkpoint import Checkpoint
 from export_tools.targets.target import Target, device_for
-from export_tools.verify.episodes import Rows, open_episode, play
+from export_tools.verify.episodes import open_episode
 from export_tools.verify.expectation import Expectation
 from praxis_ros.bundle.manifest import Manifest, SelfTest
 from praxis_ros.bundle.writer import BundleWriter
+from praxis_ros.checks.self_test import ACTIONS, LEROBOT_ACTIONS, STATES, TILES
 from praxis_ros.errors import PraxisError
 from praxis_ros.policy.canvas import Canvas
-from praxis_ros.policy.self_test import ACTIONS, LEROBOT_ACTIONS, STATES, TILES
+from praxis_ros.policy.playback import Rows, play
 from praxis_ros.runtime.network import clip_schedule, history_ticks
 
 FILE = "self_test.safetensors"
 # Limits on the mean error. In float32, processors differ by about 1e-6, and by more in the odd
 # action where a router's near tie falls the other way.
 FLOAT32_TOLERANCE = 1e-3
-# In fewer bits, one sum taken in another order tips many such ties. With no measurement of this
-# bundle's rounding, it gets twice the mean error published for bfloat16 LeRobot, 0.069.
+# In fewer bits, one sum taken in another order reverses many such ties. With no measurement of
+# this bundle's rounding, it gets twice the mean error published for bfloat16 LeRobot, 0.069.
 UNMEASURED_TOLERANCE = 0.14
 
 

@@ -7,6 +7,7 @@ block multiplies by it.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import batched, pairwise
+from threading import Lock
 from typing import Any
 
 import torch
@@ -30,10 +31,11 @@ class StreamedWeights:
     device: str
     spare_bytes: int
     rounding: Rounding = lambda _, tensor: tensor
-    _held: dict[tuple[str, int], Tensor] = field(default_factory=dict, init=False)
+    _cached: dict[tuple[str, int], Tensor] = field(default_factory=dict, init=False)
+    _lock: Lock = field(default_factory=Lock, init=False)  # every core calls `experts`
 
     def tensors(self) -> dict[str, "Tensor | ExpertBank"]:
-        """As `Reference` takes them. With no room to spare, the blocks wait in host memory."""
+        """For `LeRobotPolicy`. Without spare bytes, the blocks are kept in host memory."""
         home, source = self.device if self.spare_bytes > 0 else "cpu", self.checkpoint
         return {
             name: ExpertBank(self, name, source.shape(name))
@@ -43,14 +45,15 @@ class StreamedWeights:
         }
 
     def experts(self, name: str, indices: Sequence[int]) -> list[Tensor]:
-        missing = [index for index in indices if (name, index) not in self._held]
+        missing = [index for index in indices if (name, index) not in self._cached]
         stored = on_all_cores(lambda i: self.checkpoint.expert(name, i, self.device), missing)
         fresh = {i: self.rounding(name, x[None])[0] for i, x in zip(missing, stored, strict=True)}
-        for index, matrix in fresh.items():
-            if matrix.nbytes <= self.spare_bytes:
-                self._held[name, index] = matrix
-                self.spare_bytes -= matrix.nbytes
-        return [fresh[i] if i in fresh else self._held[name, i] for i in indices]
+        with self._lock:
+            for index, matrix in fresh.items():
+                if matrix.nbytes <= self.spare_bytes:
+                    self._cached[name, index] = matrix
+                    self.spare_bytes -= matrix.nbytes
+        return [fresh[i] if i in fresh else self._cached[name, i] for i in indices]
 
 
 @dataclass(frozen=True)
@@ -71,17 +74,17 @@ class ExpertBank:
         return bank._multiply(rows, ends.tolist())
 
     def _multiply(self, rows: Tensor, ends: list[int]) -> Tensor:
-        """`rows` are sorted by expert, and each expert's stop at its entry of `ends`."""
+        """`rows` are sorted by expert, and `ends` gives the end of each expert's rows."""
         spans = {i: slice(*span) for i, span in enumerate(pairwise([0, *ends])) if len({*span}) > 1}
         out = rows.new_empty(len(rows), self.shape[2])
         product = expert_product if rows.is_cpu else torch.matmul
 
-        @torch.inference_mode()  # LeRobot's own holds only in its thread
+        @torch.inference_mode()  # LeRobot's applies only to its own thread
         def multiply(indices: Sequence[int]) -> None:
             for i, matrix in zip(indices, self.weights.experts(self.name, indices), strict=True):
                 out[spans[i]] = product(rows[spans[i]], matrix.to(rows.dtype))
 
-        if not rows.is_cpu:  # the cores only read
+        if not rows.is_cpu:  # the threads only read the weights
             list(map(multiply, batched(spans, min(core_count(), EXPERTS_AT_ONCE))))
             return out
         # An expert has too few rows to share among cores, so each core takes whole experts.

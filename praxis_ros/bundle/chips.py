@@ -30,6 +30,6 @@ TARGETS = MappingProxyType(
 
 
 def target_for(capability: int, name: str) -> str | None:
-    """What `--target` calls a GPU, or failing that another one that runs the same programs."""
+    """This GPU's `--target` name, or else that of another with its compute capability."""
     alike = [target for target, chip in TARGETS.items() if chip.capability == capability]
     return max(alike, key=lambda target: TARGETS[target].name in name, default=None)

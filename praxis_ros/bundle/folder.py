@@ -13,7 +13,7 @@ from praxis_ros.bundle.lerobot_bundle import refuse_lerobot_bundle
 from praxis_ros.bundle.lineage import base_digest
 from praxis_ros.bundle.manifest import Manifest, Task
 from praxis_ros.bundle.manifest_file import MANIFEST_NAME, RESTORE, read_manifest, small_files
-from praxis_ros.bundle.state import Tuning, read_tuning, tuning_name
+from praxis_ros.bundle.tuning import Tuning, read_tuning, tuning_name
 from praxis_ros.errors import PraxisError
 
 # Besides programs and tasks, opening hashes this many bytes, smallest files first: about a second.
@@ -48,7 +48,7 @@ class Bundle:
 
     @property
     def identity(self) -> str:
-        """Names all that decides the actions for a task: the files and, if any, the tuning."""
+        """Identifies what determines the actions for a task: the files and, if any, the tuning."""
         digest = base_digest(self.manifest)
         return f"{digest}+{tuning_name(self.tuning)}" if self.tuning else digest
 
@@ -58,7 +58,7 @@ class Bundle:
         return tasks[find_task([task.text for task in tasks], text, f"the bundle {self.path}")]
 
     def notices(self) -> list[str]:
-        """What whoever loads this bundle must be told."""
+        """Warnings for the user who loads this bundle."""
         notices = []
         if self.manifest.origin.synthetic:
             notices.append(
@@ -71,15 +71,15 @@ class Bundle:
             notices.append(
                 "This bundle is unchecked: its export never compared its actions with LeRobot's."
             )
-        if self.manifest.tensorrt is not None:
+        if self.manifest.backend_status:
             notices.append(
-                f"The tensorrt backend is {self.manifest.tensorrt.status}. "
+                f"The {self.manifest.backend} backend is {self.manifest.backend_status}. "
                 "Compare this bundle with a cuda one (`praxis compare`) before it moves an arm."
             )
         return notices
 
     def export_command(self, target: str | None = None) -> str:
-        """The line that builds this bundle again, beside it. `target` replaces its `--target`."""
+        """The command that rebuilds this bundle beside it. `target` replaces its `--target`."""
         manifest = self.manifest
         words = ["praxis", "export", manifest.origin.checkpoint, "--output", f"{self.path}-rebuilt"]
         words += [f"--task={task.text}" for task in manifest.tasks]
@@ -88,8 +88,8 @@ class Bundle:
             words += ["--quantize", manifest.quantize]
         if manifest.dense:
             words += ["--dense", manifest.dense]
-        if manifest.backend == "cuda" and not manifest.workspace:
-            words += ["--runtime", "executorch"]
+        if manifest.backend == "cuda" and manifest.runtime != "graph":
+            words += ["--runtime", manifest.runtime]
         options = list(manifest.origin.options or ())
         if target:
             options = [f"--target={target}", *(o for o in options if not o.startswith("--target="))]

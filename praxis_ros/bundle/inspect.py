@@ -7,15 +7,19 @@ from typing import Any
 from msgspec import to_builtins
 
 from praxis_ros.bundle.folder import Bundle
-from praxis_ros.bundle.state import tuning_name
+from praxis_ros.bundle.tuning import tuning_name
 
 EXAMPLE = "praxis inspect bundle --json"
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_bundle_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "bundle", metavar="BUNDLE", help="the bundle: a folder that `praxis export` wrote"
     )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_bundle_argument(parser)
     parser.add_argument("--json", action="store_true", help="print the description as JSON")
 
 
@@ -53,6 +57,7 @@ def summarize(bundle: Bundle) -> dict[str, Any]:
         "files": to_builtins(manifest.files),
         "bytes": sum(file.size for file in manifest.files.values()),
         "notices": bundle.notices(),
+        "made_by": to_builtins(manifest.made_by or None),
     }
 
 
@@ -61,8 +66,8 @@ def describe(bundle: Bundle) -> str:
     backend = f"{manifest.backend}, {manifest.precision}"
     if gpu := manifest.gpu:
         backend += f", for {gpu.name} (compute capability {gpu.compute_capability / 10})"
-    if built := manifest.tensorrt:
-        backend += f", by {built.package} {built.version}"
+    if manifest.compiler:
+        backend += f", by {manifest.compiler}"
     programs = f"{len(manifest.programs)}, in {len(manifest.schedules)} schedules"
     if workspace := manifest.workspace:
         programs += f", run as CUDA graphs in a workspace of {workspace.size / 2**20:.0f} MiB"
@@ -85,12 +90,17 @@ def describe(bundle: Bundle) -> str:
             self_test += f"; within {test.tolerance:.2g} (mean) of {source}"
         if reference := manifest.reference:
             self_test += f"; within {reference.mean_tolerance:.2g} (mean) of LeRobot's actions"
+    made_by = "not recorded: exported before praxis_ros 0.2.0"
+    if maker := manifest.made_by:
+        hardware = " and ".join(filter(None, (maker.processor, maker.gpu)))
+        made_by = f"praxis_ros {maker.version}, on {hardware}"
     kind = "synthetic" if manifest.origin.synthetic else "real"
     sampler, size = policy.sampler, sum(file.size for file in manifest.files.values())
     amount = f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
     rows = {
         "bundle": f"{bundle.path} (format version {manifest.format_version})",
         "digest": bundle.digest,
+        "made by": made_by,
         "rig": f"{policy.rig} at {policy.rate_hz:g} Hz",
         "views": f"{', '.join(policy.views)}; {policy.tile_width}x{policy.tile_height} each",
         "backend": backend,

@@ -1,7 +1,7 @@
 """Seeded inputs for each operation of the `graph` programs, and what its plain definition gave.
 
 Neither is stored whole. An input is a short pattern that repeats, and a result is a count sketch.
-The export and the robot both use the functions here, which give the same on every machine.
+The export and the robot both use the functions here, whose results are the same on every machine.
 """
 
 import functools
@@ -29,7 +29,7 @@ class Seed(Record, frozen=True, kw_only=True):
     salt: int
 
 
-class Result(Record, frozen=True, kw_only=True):
+class ExpectedResult(Record, frozen=True, kw_only=True):
     spec: TensorSpec
     strides: tuple[int, ...]  # values
     is_e4m3: bool  # `uint8` that is compared as the FP8 numbers that it holds
@@ -44,14 +44,14 @@ class Result(Record, frozen=True, kw_only=True):
 
 class KernelCheck(Record, frozen=True, kw_only=True):
     inputs: tuple[Seed, ...]
-    results: tuple[Result, ...]
+    results: tuple[ExpectedResult, ...]
 
 
 type KernelChecks = dict[str, KernelCheck]  # by the operation's key
 
 
 def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """How many values lie from a view's first to its last."""
+    """The span of a strided view, in values, from its first to its last."""
     return 0 if 0 in shape else 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
 
 
@@ -70,7 +70,7 @@ def pattern(seed: Seed) -> NDArray[Any]:
 def sketch(values: NDArray[Any]) -> NDArray[np.float32]:
     """The sum of the values in lines of `BUCKETS`, each value with a random sign.
 
-    Every value counts, and two sketches are about as far apart as the tensors that they are of.
+    Every value counts, and the distance between two sketches estimates that between their tensors.
     """
     flat = values.reshape(-1)
     widen = _widener(flat.dtype)
@@ -88,8 +88,8 @@ def sketch(values: NDArray[Any]) -> NDArray[np.float32]:
     return total
 
 
-def deviation(found: NDArray[np.float32], result: Result) -> tuple[float, float]:
-    """The two figures that `result` limits. They are NaN if a value was not finite."""
+def deviation(found: NDArray[np.float32], result: ExpectedResult) -> tuple[float, float]:
+    """The relative error and the error of scale. Both are NaN if a value was not finite."""
     expected = np.frombuffer(result.sketch, np.float32).astype(np.float64)
     if not np.isfinite(found).all():
         return np.nan, np.nan

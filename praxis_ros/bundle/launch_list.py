@@ -16,7 +16,7 @@ class _Entry(Struct, frozen=True, array_like=True):
 
 
 class Address(_Entry, frozen=True, tag="address"):
-    tensor: int  # counts through the inputs, then the outputs; the next is the scratch memory
+    tensor: int  # an index into the inputs, then the outputs, then the scratch memory
     offset: int  # bytes
     size: ClassVar[int] = 8
 
@@ -59,7 +59,7 @@ class Operation(_Entry, frozen=True):
     """A run of launches that together compute one plain definition."""
 
     name: str
-    key: str  # of its check and its tuning; the same for all that compute the same function
+    key: str  # of its check and its tuning; equal for operations that compute one function
     first: int  # in the program's launches
     stop: int
     inputs: tuple[Address | None, ...]  # None: no launch reads it

@@ -1,4 +1,4 @@
-"""Recognises a folder that `lerobot-export` wrote, and words the command that replaces it."""
+"""Recognises a folder that `lerobot-export` wrote, and suggests the command that rebuilds it."""
 
 import json
 import shlex
@@ -52,7 +52,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _text(content: dict[str, Any], key: str) -> str | None:
-    """The value, if it is text that can stand on one line of a terminal."""
+    """The value, if it is text without control characters."""
     value = content.get(key)
     text = value.strip() if isinstance(value, str) else ""
     unsafe = any(unicodedata.category(letter) in ("Cc", "Cs") for letter in text)

@@ -1,4 +1,4 @@
-"""What a bundle was before `praxis add-task` appended tasks to it."""
+"""The digests that a bundle had before `praxis add-task` appended tasks to it."""
 
 import json
 
@@ -7,10 +7,10 @@ import msgspec
 from praxis_ros.bundle.manifest import Manifest
 from praxis_ros.bundle.manifest_file import content_digest
 
-LONGEST_LINEAGE = 32  # each digest takes milliseconds
+MAX_LINEAGE = 32  # each digest takes milliseconds
 
 
-def lineage(manifest: Manifest, length: int = LONGEST_LINEAGE) -> tuple[str, ...]:
+def lineage(manifest: Manifest, length: int = MAX_LINEAGE) -> tuple[str, ...]:
     """The digests of the manifest with its first task alone, with its first two, and so on."""
     content = json.loads(msgspec.json.encode(manifest))
     digests = []

@@ -8,13 +8,13 @@ import numpy as np
 from msgspec import UNSET, Struct, UnsetType
 
 # Version 2 adds the `graph` runtime, and version 3 what `praxis verify` and `praxis tune` need.
-# A field that an earlier version lacks is UNSET there, so that its manifest is written back as is.
-DENSE_PREFIX = "dense-"  # in a precision
+# A field that an older manifest lacks is UNSET, so that it is written back with the same digest.
 FIRST_FORMAT_VERSION, FORMAT_VERSION = 1, 3
+DENSE_PREFIX = "dense-"  # in a precision
 TENSORRT_STATUS = "built, never run on hardware"
 
 Backend = Literal["cpu", "cuda", "tensorrt"]
-Runtime = Literal["graph", "executorch"]  # what runs the programs of a `cuda` bundle
+Runtime = Literal["graph", "executorch"]  # what runs a bundle's programs
 DType = Literal["float32", "bfloat16", "float16", "int32", "uint8"]
 
 
@@ -69,6 +69,14 @@ class Origin(Record, frozen=True, kw_only=True):
     notice: str | UnsetType = UNSET  # what the checkpoint's maker wants every user to be told
 
 
+class MadeBy(Record, frozen=True, kw_only=True):
+    """The software and the machine that exported a bundle."""
+
+    version: str  # of praxis_ros
+    processor: str
+    gpu: str | None  # None: the export used no GPU
+
+
 class Gpu(Record, frozen=True, kw_only=True):
     """The GPU that a bundle's programs were compiled for."""
 
@@ -77,7 +85,7 @@ class Gpu(Record, frozen=True, kw_only=True):
 
 
 class TensorRt(Record, frozen=True, kw_only=True):
-    """What built a `tensorrt` bundle's engines. Only that can run them."""
+    """What built a `tensorrt` bundle's engines. Only that version can run them."""
 
     package: Literal["tensorrt", "tensorrt_rtx"]
     version: str
@@ -112,7 +120,7 @@ class SelfTest(Record, frozen=True, kw_only=True):
     file: str
     task: str
     chunks: int
-    # Whose actions the file holds: the bundle's own then, or PyTorch's. None: it has never run.
+    # The source of the file's actions: the bundle at export, or PyTorch. None: it holds none.
     reference: Literal["export", "pytorch"] | None
     tolerance: float  # of the mean difference over the action range
 
@@ -199,17 +207,23 @@ class Workspace(Record, frozen=True, kw_only=True):
     """The one block of GPU memory that `graph` programs work in."""
 
     size: int  # bytes
-    buffers: dict[str, Span]  # all that the schedules name, but the weights
+    buffers: dict[str, Span]  # every tensor that the schedules name, except the weights
     scratch: dict[str, Span]  # for each program's values between its launches
+
+
+def precision_name(dtype: str, quantize: str | None, dense: str | None) -> str:
+    """Such as "bfloat16+nvfp4+dense-fp8". A manifest stores its number formats only as this."""
+    return "+".join(filter(None, (dtype, quantize, dense and f"{DENSE_PREFIX}{dense}")))
 
 
 class Manifest(Record, frozen=True, kw_only=True):
     format_version: int = FIRST_FORMAT_VERSION
     backend: Backend
-    precision: str  # "float32" or "bfloat16", then any options, as in "+nvfp4+dense-fp8"
+    precision: str  # see `precision_name`
     gpu: Gpu | None
     tensorrt: TensorRt | None = None
     origin: Origin
+    made_by: MadeBy | UnsetType = UNSET  # since praxis_ros 0.2.0
     policy: PolicySettings
     check: Check | None  # None: the export did not compare it with LeRobot
     reference: Reference | UnsetType = UNSET
@@ -240,6 +254,20 @@ class Manifest(Record, frozen=True, kw_only=True):
     def dense(self) -> str | None:
         """The format of the other large products, as `--dense` names it."""
         return self.precision.partition(DENSE_PREFIX)[2] or None
+
+    @property
+    def runtime(self) -> Runtime:
+        return "graph" if self.workspace else "executorch"
+
+    @property
+    def compiler(self) -> str | None:
+        """The package and version that built the programs, if only that can run them."""
+        return f"{self.tensorrt.package} {self.tensorrt.version}" if self.tensorrt else None
+
+    @property
+    def backend_status(self) -> str | None:
+        """How little the backend has been tested, if users must be warned of that."""
+        return self.tensorrt.status if self.tensorrt else None
 
     @property
     def weight_bytes(self) -> int:

@@ -11,8 +11,8 @@ from typing import Any
 
 import msgspec
 
-from praxis_ros.bundle.contents import Contents
 from praxis_ros.bundle.manifest import FIRST_FORMAT_VERSION, FORMAT_VERSION, Manifest, Workspace
+from praxis_ros.bundle.workspace import WorkspaceTracker
 from praxis_ros.errors import PraxisError
 
 MANIFEST_NAME = "manifest.json"
@@ -49,7 +49,7 @@ def read_manifest(folder: Path) -> tuple[Manifest, str]:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    """A reader sees the old manifest or the new one, never a part."""
+    """Replaces the file atomically."""
     content = json.loads(msgspec.json.encode(manifest))
     text = msgspec.json.format(json.dumps({"sha256": content_digest(content), **content}), indent=1)
     draft = folder / f".{MANIFEST_NAME}.new"
@@ -64,7 +64,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 def small_files(manifest: Manifest) -> list[str]:
-    """Those of the programs, the tasks, the self-test and the kernels' checks."""
+    """The files of the programs, the tasks, the self-test and the kernel checks."""
     names = [name for each in manifest.programs.values() for name in (each.file, each.data_file)]
     names += [each.file for each in (*manifest.tasks, manifest.self_test) if each is not None]
     return [name for name in (*names, manifest.kernel_checks_file) if name]
@@ -81,7 +81,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def content_digest(content: dict[str, Any]) -> str:
-    """Of the values, not the bytes: new line endings or indentation are not an edit."""
+    """Hashes the values, so that line endings and indentation do not matter."""
     canonical = json.dumps(content, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(canonical.encode()).hexdigest()
 
@@ -151,8 +151,10 @@ def _check_workspace(manifest: Manifest, workspace: Workspace) -> None:
         for name, spec in zip(call.inputs + call.outputs, tensors, strict=True):
             place = workspace.buffers.get(name)
             fits = spec.nbytes <= place.size if place else name not in call.outputs
-            _require(fits, f"the workspace has no room for {name!r}")
-    Contents(manifest, workspace)  # refuses a schedule that overwrites what it has yet to read
+            _require(fits, f"the workspace has too little space for {name!r}")
+    WorkspaceTracker(
+        manifest, workspace
+    )  # refuses a schedule that overwrites what it has yet to read
 
 
 def _require(condition: bool, problem: str) -> None:

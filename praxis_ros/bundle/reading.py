@@ -1,6 +1,6 @@
-"""Reads a bundle's files for use. The very bytes that are used are hashed, as they come in.
+"""Reads a bundle's files into memory, and hashes the bytes as they are read.
 
-So nothing that happens to a file, before or after, can change what a loaded policy answers.
+So a change to a file, before or after the load, cannot change a loaded policy's actions.
 """
 
 import hashlib
@@ -17,24 +17,24 @@ from praxis_ros.bundle.manifest_file import RESTORE
 from praxis_ros.bundle.weights import parse_head, views_of
 from praxis_ros.errors import PraxisError
 
-READERS = 32  # at most: SHA-256 takes a file in order, so each is one thread's
+READERS = 32  # threads at most; SHA-256 is sequential, so each file is read by one
 
 
 def stream_file(
-    bundle: Bundle, name: str, room: memoryview, *, cached: bool = True
+    bundle: Bundle, name: str, buffer: memoryview, *, cached: bool = True
 ) -> Iterator[tuple[int, int]]:
-    """Reads piece after piece into `room`, and yields where each starts and its length.
+    """Reads piece after piece into `buffer`, and yields where each starts and its length.
 
-    Raises at the end if they were not the manifest's file: use nothing before then. Unless
-    `cached`, each piece leaves the page cache.
+    Raises at the end if the digest does not match, so use nothing before then. Unless `cached`,
+    each piece is evicted from the page cache.
     """
     path, expected = bundle.path / name, bundle.manifest.files[name]
     digest, start = hashlib.sha256(), 0
     try:
         with path.open("rb", buffering=0) as file:
-            # No further than the manifest's size, which is all that the caller has room for.
-            while count := _fill(file.fileno(), room[: expected.size - start]):
-                digest.update(room[:count])
+            # No further than the manifest's size, which is all that the caller has allocated.
+            while count := _fill(file.fileno(), buffer[: expected.size - start]):
+                digest.update(buffer[:count])
                 if not cached:
                     os.posix_fadvise(file.fileno(), start, count, os.POSIX_FADV_DONTNEED)
                 yield start, count
@@ -77,9 +77,9 @@ def _read_whole(bundle: Bundle, name: str) -> memoryview:
     return content
 
 
-def _fill(descriptor: int, room: memoryview) -> int:
+def _fill(descriptor: int, buffer: memoryview) -> int:
     """One read gives at most 2 GiB, and may give less."""
     filled = 0
-    while filled < len(room) and (count := os.readv(descriptor, [room[filled:]])):
+    while filled < len(buffer) and (count := os.readv(descriptor, [buffer[filled:]])):
         filled += count
     return filled

@@ -1,4 +1,4 @@
-"""Writes a bundle, or adds tasks to one, so that no reader ever loads half of the work."""
+"""Writes a bundle, or adds tasks to one, so that a reader never sees it half written."""
 
 import fcntl
 import hashlib
@@ -12,12 +12,14 @@ from typing import Any, NamedTuple, Self
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from praxis_ros import __version__
 from praxis_ros.bundle.files import UNFINISHED_MARKER, hash_files
 from praxis_ros.bundle.folder import Bundle, same_task
-from praxis_ros.bundle.manifest import File, Manifest, Task
+from praxis_ros.bundle.manifest import File, MadeBy, Manifest, Task
 from praxis_ros.bundle.manifest_file import MANIFEST_NAME, read_manifest, write_manifest
 from praxis_ros.bundle.weights import write_tensors
 from praxis_ros.errors import PraxisError
+from praxis_ros.machine import processor_name
 
 
 class EncodedTask(NamedTuple):
@@ -49,7 +51,7 @@ class BundleWriter:
         self.output = Path(output).expanduser().absolute()
         self._refuse_existing_output()
         self.folder = self.output.with_name(f".{self.output.name}.partial")
-        self._known: dict[Path, tuple[File, int]] = {}  # with the modification time it is true for
+        self._known: dict[Path, tuple[File, int]] = {}  # digest, and modification time then
         self._cleanup = ExitStack()
         self._committed = False
 
@@ -105,10 +107,12 @@ class BundleWriter:
         finally:
             (self.folder / MANIFEST_NAME).unlink()
 
-    def commit(self, manifest: Manifest) -> Bundle:
-        manifest, digest = self._write_manifest(manifest)
+    def commit(self, manifest: Manifest, gpu_used: str | None = None) -> Bundle:
+        """Records this version and this machine in the manifest, and renames the folder."""
+        made_by = MadeBy(version=__version__, processor=processor_name(), gpu=gpu_used)
+        manifest, digest = self._write_manifest(replace(manifest, made_by=made_by))
         self._refuse_existing_output()
-        # Should something appear just now, renaming fails: it can only replace an empty folder.
+        # If the output appears after that check, renaming fails unless it is an empty folder.
         self.folder.rename(self.output)
         self._committed = True
         (self.output / UNFINISHED_MARKER).unlink()
@@ -169,6 +173,6 @@ def add_tasks(path: str | Path, tasks: Sequence[EncodedTask]) -> Bundle:
             target.unlink(missing_ok=True)  # left by a run that was killed
             undo.callback(target.unlink, missing_ok=True)
             files[entries[-1].file] = write_tensors(target, task.tensors)
-        undo.pop_all()  # a stray file is harmless; one that the manifest lists must never go
+        undo.pop_all()  # a stray file is harmless; one that the manifest lists must stay
         write_manifest(folder, replace(manifest, tasks=tuple(entries), files=files))
         return Bundle(folder, *read_manifest(folder))

@@ -10,33 +10,30 @@ import numpy as np
 from tqdm import tqdm
 
 from praxis_ros.bundle.folder import Bundle
-from praxis_ros.bundle.reading import load_tensors
-from praxis_ros.bundle.state import tuning_file, tuning_name, write_state
-from praxis_ros.checks.choices import Choices, Times
-from praxis_ros.checks.isolation import run_trials
+from praxis_ros.bundle.inspect import add_bundle_argument
+from praxis_ros.bundle.tuning import tuning_file, tuning_name
+from praxis_ros.checks import self_test
+from praxis_ros.checks.kernels import check_kernels, refuse_failures
+from praxis_ros.checks.record import CheckRecord
+from praxis_ros.checks.variants import Times, VariantSelector
 from praxis_ros.checks.verify import say
 from praxis_ros.control import RATE_HZ
 from praxis_ros.control.scheduler import MAX_OVERLAP_TICKS
 from praxis_ros.errors import PraxisError
-from praxis_ros.policy.policy import Policy
-from praxis_ros.policy.proof import Proof
-from praxis_ros.policy.self_test import STATES, TILES, play_stored
-from praxis_ros.policy.timing import time_chunks, time_reactions
+from praxis_ros.local_state import write_state
+from praxis_ros.policy.bundle_player import BundlePlayer
+from praxis_ros.policy.playback import Observation, time_chunks, time_reactions
 from praxis_ros.runtime.graphs import GraphRuntime
-from praxis_ros.runtime.programs import Programs
 from praxis_ros.runtime.stopwatch import Stopwatch
-from praxis_ros.runtime.trials import list_trials, refuse_failures
 
 EXAMPLE = "praxis tune bundle"
 
-ROUNDS = 3  # each plays every variant once, so that a warming board favours none
+ROUNDS = 3  # each plays every variant once, so that a GPU that heats up favours none
 TIMED_CHUNKS, TIMED_REACTIONS = 5, 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "bundle", metavar="BUNDLE", help="the bundle: a folder that `praxis export` wrote"
-    )
+    add_bundle_argument(parser)
     parser.add_argument(
         "--reset", action="store_true", help="forget the tuning, and go back to the default kernels"
     )
@@ -53,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise PraxisError(f"{bundle.path} holds no episode to time it on. Export it again.")
     if not bundle.manifest.kernel_checks_file:
         say("tuning", "this bundle has no variants to choose from")
-        _report_speed(Policy(bundle))
+        _report_speed(_tested(BundlePlayer(bundle)))
         return 0
     try:
         write_state(probe := file.with_name("probe.json"), None)
@@ -64,23 +61,23 @@ def run(arguments: argparse.Namespace) -> int:
             "folder that can be written, here and where the node runs."
         ) from error
 
-    choices = _right_variants(bundle)
-    bundle = replace(bundle, tuning=choices.tuning(choices.in_turn(0)))
-    Proof(bundle).note_kernels(True)
-    policy = Policy(bundle)
-    if choices.turns > 1:
-        say("before", f"{chunk_ms(policy):.1f} ms a chunk")
-        runtime = policy.runtime
+    selector = _check_variants(bundle)
+    bundle = replace(bundle, tuning=selector.tuning(selector.at_rank(0)))
+    CheckRecord(bundle).store_kernels(passed=True)
+    player = _tested(BundlePlayer(bundle))
+    if selector.most_variants > 1:
+        say("before", f"{chunk_ms(player):.1f} ms a chunk")
+        runtime = player.runtime
         assert isinstance(runtime, GraphRuntime)
-        times = _time_variants(policy, runtime, choices)
-        policy.bundle = replace(bundle, tuning=choices.tuning(choices.fastest(times)))
-        runtime.use(policy.bundle.tuning)
-        Proof(policy.bundle).note_kernels(True)
-        policy.self_test()
-    tuning = policy.bundle.tuning
+        times = _time_variants(player, runtime, selector)
+        player.bundle = replace(bundle, tuning=selector.tuning(selector.fastest(times)))
+        runtime.use(player.bundle.tuning)
+        CheckRecord(player.bundle).store_kernels(passed=True)
+        _tested(player)
+    tuning = player.bundle.tuning
     write_state(file, tuning)
     say("tuning", f"{tuning_name(tuning)}: {len(tuning)} operations use another variant\n{file}")
-    _report_speed(policy)
+    _report_speed(player)
     return 0
 
 
@@ -92,58 +89,68 @@ def overlap_verdict(whole_ms: float) -> str:
     return f"will not hold: {needs}. The node will pause between chunks"
 
 
-def _right_variants(bundle: Bundle) -> Choices:
-    programs = Programs(bundle)
-    results = run_trials(bundle, programs, list_trials(programs, None))
-    choices = Choices(bundle.manifest, results)
-    refuse_failures(bundle, choices.hopeless(), can_tune=False)
-    say("kernels", f"{len(results)} operations and variants checked, {len(choices.failed)} dropped")
-    for trial, outcome in reversed(choices.failed.values()):
-        say("dropped", f"{trial} {outcome.problem}")
-    return choices
+def _tested(player: BundlePlayer) -> BundlePlayer:
+    self_test.require_same_actions(player.bundle, self_test.run_self_test(player))
+    return player
 
 
-def _time_variants(policy: Policy, runtime: GraphRuntime, choices: Choices) -> Times:
+def _check_variants(bundle: Bundle) -> VariantSelector:
+    results = check_kernels(bundle, None)
+    selector = VariantSelector(bundle.manifest, results)
+    refuse_failures(bundle, selector.unavoidable_failures(), can_tune=False)
+    say(
+        "kernels", f"{len(results)} operations and variants checked, {len(selector.failed)} dropped"
+    )
+    for case, result in reversed(selector.failed.values()):
+        say("dropped", f"{case} {result.failure}")
+    return selector
+
+
+def _time_variants(player: BundlePlayer, runtime: GraphRuntime, selector: VariantSelector) -> Times:
     """In the self-test's episode, which runs every program, on the real weights and routing."""
-    test = policy.bundle.manifest.self_test
-    assert test is not None
-    stored, times = load_tensors(policy.bundle, test.file), defaultdict(list)
-    for turn in tqdm([*range(choices.turns)] * ROUNDS, "timing", leave=False, disable=None):
-        choice, stopwatch = choices.in_turn(turn), Stopwatch(runtime.programs.driver)
-        runtime.use(choices.tuning(choice), stopwatch)
-        play_stored(policy, stored, test.chunks)
+    (test, stored), times = self_test.stored_episode(player.bundle), defaultdict(list)
+    for rank in tqdm(
+        [*range(selector.most_variants)] * ROUNDS, "timing", leave=False, disable=None
+    ):
+        selection, stopwatch = selector.at_rank(rank), Stopwatch(runtime.programs.driver)
+        runtime.use(selector.tuning(selection), stopwatch)
+        self_test.play_stored(player, stored, test.chunks)
         milliseconds = stopwatch.milliseconds()
-        for family, variant in choice.items():
-            times[family, variant].append(choices.total(family, milliseconds))
+        for group, variant in selection.items():
+            times[group, variant].append(selector.total(group, milliseconds))
     return times
 
 
-class _Ticks:
-    """The self-test's episode over and over, with frames as large as the rig's cameras give."""
+class _RepeatedTicks:
+    """The self-test's episode in a loop, with frames scaled to the size of the rig's cameras."""
 
-    def __init__(self, policy: Policy) -> None:
-        test, settings = policy.bundle.manifest.self_test, policy.settings
-        assert test is not None
-        self._stored, self._views = load_tensors(policy.bundle, test.file), settings.views
+    def __init__(self, player: BundlePlayer) -> None:
+        settings = player.settings
+        (_, stored), self._views = self_test.stored_episode(player.bundle), settings.views
+        self._tiles, self._states = stored[self_test.TILES], stored[self_test.STATES]
         tile = (settings.tile_height, settings.tile_width)
-        size = tile if policy.rig.fit_box else policy.rig.native_view
+        size = tile if player.rig.fit_box else player.rig.native_view
         self._rows, self._columns = (np.arange(n) * t // n for n, t in zip(size, tile, strict=True))
 
-    def __getitem__(self, index: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        index %= len(self._stored[TILES])
-        frames = self._stored[TILES][index].take(self._columns, 2).take(self._rows, 1)
-        return dict(zip(self._views, frames, strict=True)), self._stored[STATES][index]
+    def __getitem__(self, index: int) -> Observation:
+        index %= len(self._tiles)
+        frames = self._tiles[index].take(self._columns, 2).take(self._rows, 1)
+        return Observation(dict(zip(self._views, frames, strict=True)), self._states[index])
 
 
-def chunk_ms(policy: Policy) -> float:
-    warm_up = policy.settings.max_context_chunks + 1
-    return statistics.median(time_chunks(policy, _Ticks(policy), warm_up, TIMED_CHUNKS)["chunk_ms"])
+def chunk_ms(player: BundlePlayer) -> float:
+    warm_up = player.settings.max_context_chunks + 1
+    return statistics.median(
+        time_chunks(player, _RepeatedTicks(player), warm_up, TIMED_CHUNKS)["chunk_ms"]
+    )
 
 
-def _report_speed(policy: Policy) -> None:
-    whole_ms, warm_up = chunk_ms(policy), policy.settings.max_context_chunks
+def _report_speed(player: BundlePlayer) -> None:
+    whole_ms, warm_up = chunk_ms(player), player.settings.max_context_chunks
     say("chunk", f"{whole_ms:.1f} ms from raw frames to actions")
-    reactions, _ = time_reactions(policy, _Ticks(policy), warm_up + TIMED_REACTIONS, RATE_HZ)
+    reactions, _ = time_reactions(
+        player, _RepeatedTicks(player), warm_up + TIMED_REACTIONS, RATE_HZ
+    )
     reaction_ms = statistics.median(reactions[warm_up:])
     say("reaction", f"{reaction_ms:.1f} ms from the last frame to actions, in synchronous play")
     say("overlap", overlap_verdict(whole_ms))

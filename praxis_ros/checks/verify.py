@@ -1,27 +1,22 @@
-"""`praxis verify`: all that a first load does, done afresh and told."""
+"""`praxis verify`: repeats all the checks of a first load, and prints their results."""
 
 import argparse
 import time
 
 from praxis_ros.bundle.folder import Bundle
-from praxis_ros.bundle.reading import load_tensors
-from praxis_ros.bundle.state import tuning_name
-from praxis_ros.checks.isolation import run_trials
+from praxis_ros.bundle.inspect import add_bundle_argument
+from praxis_ros.bundle.tuning import tuning_name
+from praxis_ros.checks import self_test
+from praxis_ros.checks.free_text import check_text_encoder
+from praxis_ros.checks.kernels import verify_kernels
+from praxis_ros.checks.record import CheckRecord
 from praxis_ros.errors import PraxisError
-from praxis_ros.policy.policy import Policy
-from praxis_ros.policy.proof import Proof
-from praxis_ros.policy.self_test import LEROBOT_ACTIONS, Rows, errors_by_value
-from praxis_ros.runtime.programs import Programs
-from praxis_ros.runtime.text_encoder import TextEncoder
-from praxis_ros.runtime.trials import list_trials, refuse_failures
+from praxis_ros.policy.bundle_player import BundlePlayer
+from praxis_ros.policy.playback import Rows
+from praxis_ros.runtime.opening import loader_for
 
 EXAMPLE = "praxis verify bundle"
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "bundle", metavar="BUNDLE", help="the bundle: a folder that `praxis export` wrote"
-    )
+add_arguments = add_bundle_argument
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -30,14 +25,15 @@ def run(arguments: argparse.Namespace) -> int:
         raise PraxisError(f"{bundle.path} holds no episode to verify it on. Export it again.")
     say("kernels", _verify_kernels(bundle))
     if bundle.manifest.free_text:
-        difference = TextEncoder(bundle).check()
+        difference = check_text_encoder(bundle)
         say("free text", f"its relative difference from float32 transformers is {difference:.2g}")
-    Proof(bundle).forget_actions()
-    policy = Policy(bundle)
+    player = BundlePlayer(bundle)
     say("weights", f"all {bundle.manifest.weight_bytes:,} bytes match their digests")
-    say("policy", _against_stored(policy, policy.self_test()))
-    if not bundle.manifest.tensorrt:
-        say("repeats", "a second run gave the same bits, and every load here now has to")
+    actions = self_test.run_self_test(player)
+    say("policy", _against_stored(player, actions))
+    second_actions = self_test.run_self_test(player)
+    if loader_for(bundle).repeatable:
+        say("repeats", _verify_repeat(bundle, actions, second_actions))
     for notice in bundle.notices():
         print(notice)
     print(f"{bundle.path} passed on this machine, in {time.monotonic() - started:.0f} s.")
@@ -53,29 +49,34 @@ def _verify_kernels(bundle: Bundle) -> str:
         return "not checked one by one: only the graph runtime's can be"
     if not bundle.manifest.kernel_checks_file:
         return "not checked one by one: this bundle is older than that check. Export it again"
-    programs = Programs(bundle)
-    results = run_trials(bundle, programs, list_trials(programs, bundle.tuning))
-    Proof(bundle).note_kernels(not any(outcome.problem for _, outcome in results))
-    refuse_failures(bundle, results)
-    trial, outcome = max(results, key=lambda result: result[1].share)
+    results = verify_kernels(bundle)
+    case, worst = max(results, key=lambda pair: pair[1].share)
     return (
         f"{len(results)} operations agree with their plain definitions "
         f"(tuning: {tuning_name(bundle.tuning)})\n"
-        f"nearest to its limit, at {outcome.share:.0%}: {trial}"
+        f"nearest to its limit, at {worst.share:.0%}: {case}"
     )
 
 
-def _against_stored(policy: Policy, actions: Rows) -> str:
-    test, reference = policy.bundle.manifest.self_test, policy.bundle.manifest.reference
-    assert test is not None
+def _verify_repeat(bundle: Bundle, first: Rows, second: Rows) -> str:
+    record, digest = CheckRecord(bundle), self_test.digest_of(first)
+    if self_test.digest_of(second) != digest:
+        problem = "are not, bit for bit, the same in two runs"
+        raise self_test.self_test_failure(bundle, problem, self_test.CHECK_HARDWARE)
+    later = ", and every load here now has to" if record.store_actions(digest) else ""
+    return f"a second run gave the same bits{later}"
+
+
+def _against_stored(player: BundlePlayer, actions: Rows) -> str:
+    test, stored = self_test.stored_episode(player.bundle)
+    reference = player.bundle.manifest.reference
     if not reference:
         if test.reference is None:
             return "its actions are finite; the bundle holds none to compare them with"
         source = "PyTorch's" if test.reference == "pytorch" else "those at its export"
         return f"its actions match {source}; the bundle holds none of LeRobot's"
-    expected = load_tensors(policy.bundle, test.file)[LEROBOT_ACTIONS]
-    errors = errors_by_value(policy.rig, actions, expected)
-    rows = zip(policy.rig.value_names, errors, reference.tolerances, strict=True)
-    width = max(map(len, policy.rig.value_names))
+    errors = self_test.errors_by_value(player.rig, actions, stored[self_test.LEROBOT_ACTIONS])
+    rows = zip(player.rig.value_names, errors, reference.tolerances, strict=True)
+    width = max(map(len, player.rig.value_names))
     lines = [f"{name:{width}}  {error:<9.2g} (limit {limit:.2g})" for name, error, limit in rows]
     return "\n".join(["mean error against float32 LeRobot, as a share of the range:", *lines])

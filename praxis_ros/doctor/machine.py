@@ -4,23 +4,21 @@ import importlib
 import importlib.metadata
 import shlex
 from collections.abc import Iterator
+from contextlib import suppress
 
 from praxis_ros.bundle.folder import Bundle
-from praxis_ros.bundle.launch_list import read_launch_list
-from praxis_ros.bundle.state import tuning_file, tuning_name
+from praxis_ros.bundle.tuning import tuning_file, tuning_name
 from praxis_ros.doctor.findings import Finding, error, from_message, ok, warning
 from praxis_ros.doctor.jetson import check_jetson
 from praxis_ros.errors import PraxisError
 from praxis_ros.runtime import gpu
-from praxis_ros.runtime.engines import import_tensorrt
-from praxis_ros.runtime.executorch import load_methods, needs_executorch
 from praxis_ros.runtime.host_memory import available_memory
+from praxis_ros.runtime.opening import loader_for
 from praxis_ros.runtime.text_encoder import TextEncoder
 
 GIB = 2**30
-WORKING_BYTES = 2.5 * GIB  # activations and caches of the full-size network under ExecuTorch
-CONTEXT_BYTES = GIB // 2
-PACKAGES = ("executorch", "numpy", "ml-dtypes", "rosbags", "mcap")
+CPU_RUNTIME_PACKAGES = ("executorch",)
+PACKAGES = ("numpy", "ml-dtypes", "rosbags", "mcap")
 ROS_MODULES = (
     "rclpy",
     "sensor_msgs.msg",
@@ -31,7 +29,10 @@ ROS_MODULES = (
 
 
 def check_machine(bundle: Bundle | None, *, is_client: bool = False) -> Iterator[Finding]:
-    yield from _packages(with_executorch=_needs_executorch(bundle) if bundle else not is_client)
+    # The text encoder runs on the CPU runtime. Without a bundle, so might the policy.
+    needs_cpu_runtime = bundle.manifest.free_text if bundle else not is_client
+    packages = loader_for(bundle).packages if bundle else ()
+    yield from _packages({*packages, *(CPU_RUNTIME_PACKAGES if needs_cpu_runtime else ())})
     yield from check_jetson()
     if bundle is None:
         return
@@ -51,27 +52,20 @@ def check_machine(bundle: Bundle | None, *, is_client: bool = False) -> Iterator
     except PraxisError as failure:
         yield from_message("gpu", failure, "Export the bundle again on this machine")
         return
-    try:
-        if needs_executorch(bundle):
-            yield ok("packages", f"ExecuTorch loads all {len(load_methods(bundle))} programs")
-        else:
-            lists = [read_launch_list(bundle.path / p.file) for p in manifest.programs.values()]
-            yield ok("packages", f"all {len(lists)} programs can be read, and need no ExecuTorch")
-            if any(any(each.variants) for listed in lists for each in listed.operations):
-                yield _tuning(bundle)
-    except PraxisError as failure:
-        yield from_message("packages", failure, "Install ExecuTorch 1.6")
+    loader = loader_for(bundle)
+    for check in loader.install_checks():
+        try:
+            yield ok("packages", check())
+        except PraxisError as failure:
+            yield from_message("packages", failure, "Export the bundle again on this machine")
+    with suppress(PraxisError):  # a program that cannot be read has been reported above
+        if loader.has_variants():
+            yield _tuning(bundle)
     if manifest.free_text:
         try:
             TextEncoder(bundle).tokenize(bundle.task().text)
         except PraxisError as failure:
             yield from_message("packages", failure, "Install the free-text extra")
-    if built := manifest.tensorrt:
-        try:
-            import_tensorrt(bundle)
-            yield ok("packages", f"{built.package} {built.version} is what built the engines")
-        except PraxisError as failure:
-            yield from_message("packages", failure, "Export the bundle again on this machine")
 
 
 def _tuning(bundle: Bundle) -> Finding:
@@ -81,28 +75,22 @@ def _tuning(bundle: Bundle) -> Finding:
     return warning("bundle", text, f"Run: praxis tune {shlex.quote(str(bundle.path))}")
 
 
-def _needs_executorch(bundle: Bundle) -> bool:
-    return needs_executorch(bundle) or bool(bundle.manifest.free_text)
-
-
 def _memory(bundle: Bundle, owner: str, free: int) -> Finding:
     needed = bundle.manifest.weight_bytes
     text = f"the weights take {needed / GIB:.2f} GiB, and {owner} has {free / GIB:.1f} GiB free"
-    workspace = bundle.manifest.workspace
-    working = workspace.size + CONTEXT_BYTES if workspace else min(needed, WORKING_BYTES)
-    if free >= needed + working:
+    if free >= needed + loader_for(bundle).working_bytes():
         return ok("memory", text)
     fix = "Stop what else uses the memory, or use a machine with more"
     return (error if free < needed else warning)("memory", text, fix)
 
 
-def _packages(with_executorch: bool) -> Iterator[Finding]:
+def _packages(runtime_packages: set[str]) -> Iterator[Finding]:
     versions = []
-    for name in (name for name in PACKAGES if with_executorch or name != "executorch"):
+    for name in (*sorted(runtime_packages), *PACKAGES):
         try:
             versions.append(f"{name} {importlib.metadata.version(name)}")
         except importlib.metadata.PackageNotFoundError:
-            flags = "--no-deps " if name == "executorch" else ""
+            flags = "--no-deps " if name in runtime_packages else ""  # or it installs PyTorch
             yield error("packages", f"{name} is not installed", f"Run: pip install {flags}{name}")
     yield ok("packages", ", ".join(versions))
     try:

@@ -50,10 +50,10 @@ extern "C" __global__ void resize(
 """
 
 
-class _Lane:
+class _UploadSlot:
     """Takes one tick's frames to a canvas, through page-locked memory and one CUDA graph.
 
-    Each lane has a stream of its own, so one tick's upload overlaps another's resizing.
+    Each slot has a stream of its own, so one tick's upload overlaps another's resizing.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class _Lane:
         self._cuda, self._stream = cuda, cuda.Stream(non_blocking=True)
         self._drawn, self._free = (cuda.Event(disable_timing=True) for _ in range(2))
         self._canvas = cupy.empty((height, len(shapes) * tile_width, 3), np.uint8)
-        # The graph holds bare addresses, so all of these stay with the lane.
+        # The graph holds bare addresses, so the slot must keep these arrays alive.
         self._frames = [cupy.empty(shape, np.uint8) for shape in shapes]
         self._taps = [[*_taps(cupy, plan.rows), *_taps(cupy, plan.columns)] for plan in plans]
         self._staged = [
@@ -107,15 +107,15 @@ class CudaCanvas:
         self._resize = self._cupy.RawKernel(RESIZE_SOURCE, "resize")
         self._resize.compile()
         self._shapes: Shapes = ()
-        self._lanes: deque[_Lane] = deque()
+        self._slots: deque[_UploadSlot] = deque()
 
     def compose(self, frames: Sequence[Image]) -> Array:
         self._canvas.check_frames(frames)
         shapes = tuple(frame.shape for frame in frames)
         if shapes != self._shapes:
-            self._cupy.cuda.get_current_stream().synchronize()  # the old lanes are done
+            self._cupy.cuda.get_current_stream().synchronize()  # the old slots are done
             parts = (self._cupy, self._resize, shapes, self._canvas.tile_plans(shapes), self._tile)
-            self._lanes = deque(_Lane(*parts) for _ in range(UPLOADS_IN_FLIGHT))
+            self._slots = deque(_UploadSlot(*parts) for _ in range(UPLOADS_IN_FLIGHT))
             self._shapes = shapes
-        self._lanes.rotate()
-        return self._lanes[0].compose(frames)
+        self._slots.rotate()
+        return self._slots[0].compose(frames)

@@ -1,4 +1,4 @@
-"""An episode: ticks go in, chunks of actions come out."""
+"""Keeps the history of an episode, and predicts chunks of actions from it."""
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -30,8 +30,8 @@ type Frames = Mapping[str, Image] | Sequence[Image]
 class Player:
     """`compose` turns a tick's frames into a canvas that the network's runtime can read.
 
-    With `overlaps`, the network's calls only queue work for a GPU. While predictions come at the
-    end of each chunk, `observe` then starts on the history itself, beside the next frames' copies.
+    `asynchronous` means that the network's calls only queue work for a GPU. While each prediction
+    comes at the end of the last chunk, `observe` then encodes the history as it arrives.
     """
 
     def __init__(
@@ -39,13 +39,13 @@ class Player:
         settings: PolicySettings,
         network: Network,
         compose: Callable[[Sequence[Image]], Array],
-        overlaps: bool = False,
+        asynchronous: bool = False,
     ) -> None:
         self.settings = settings
         self.rig = get_rig(settings.rig)
-        self._network, self._compose, self._overlaps = network, compose, overlaps
+        self._network, self._compose, self._asynchronous = network, compose, asynchronous
         self._canvases: deque[Array] = deque(maxlen=history_ticks(settings.max_context_chunks) + 1)
-        self._drawing = ThreadPoolExecutor(1, "noise")
+        self._noise_thread = ThreadPoolExecutor(1, "noise")
         self._noise: tuple[tuple[int, int], Future[NDArray[np.float32]]] | None = None
         self.reset()
 
@@ -57,22 +57,22 @@ class Player:
         self._ticks = self._chunks = 0
         self._encoded = (-1, 0)  # the first tick and the number of the latent frames in the network
         self._planned: tuple[int, int, int] | None = None  # first tick, depth and seed
-        self._forecasts = self._overlaps  # until the caller makes its own, with `work_ahead`
+        self._encodes_in_observe = self._asynchronous  # until the caller uses `work_ahead`
         self._chunk_end = 0  # the tick after the last chunk's last row
-        self._regular = False  # whether that chunk came at the end of the one before
+        self._on_schedule = False  # whether that chunk came at the end of the one before
 
     def observe(self, frames: Frames, state: ArrayLike) -> None:
         """Adds one tick: an RGB uint8 frame for each view, and the rig's values in SI units.
 
-        Call it once for each row that is played. A tick that is refused leaves no trace.
+        Call it once for each row that is played. A tick that is refused changes nothing.
         """
         values = self._checked_state(state)
         self._canvases.append(self._compose(self._in_view_order(frames)))
         self._state = values
         self._ticks += 1
         self._start_noise_of(self._chunks)
-        forecast = self._forecasts and self._regular and self._ticks <= self._chunk_end
-        if forecast and (depth := self._depth(self._chunk_end)):
+        early = self._encodes_in_observe and self._on_schedule and self._ticks <= self._chunk_end
+        if early and (depth := self._depth(self._chunk_end)):
             self._encode(self._chunk_end - history_ticks(depth), depth)
 
     def predict(self, seed: int | None = None) -> NDArray[np.float32]:
@@ -96,18 +96,18 @@ class Player:
         self._chunks += 1
         actions = decode_actions(self.rig, normalization, tokens, self._state, cold=depth == 0)
         actions, now = actions[: self.settings.played_rows], self._ticks - 1
-        self._regular, self._chunk_end = now == self._chunk_end, now + len(actions)
+        self._on_schedule, self._chunk_end = now == self._chunk_end, now + len(actions)
         return actions
 
     def work_ahead(self, ticks_left: int) -> None:
-        """Does what it can for a `predict()` that comes after `ticks_left` more `observe()` calls.
+        """Precomputes for a `predict()` that comes after `ticks_left` more `observe()` calls.
 
         The history is encoded as it arrives. It ends one tick before the prediction, so then all
         but the action expert runs. The actions are the same, even if the forecast was wrong.
         """
         if ticks_left < 0:
             raise PraxisError(f"ticks_left is {ticks_left}; it counts ticks to come, from 0.")
-        self._forecasts, now = False, self._ticks - 1 + ticks_left
+        self._encodes_in_observe, now = False, self._ticks - 1 + ticks_left
         depth = self._depth(now)
         if depth and ticks_left <= 1:
             self._plan(now, self._seed + self._chunks)
@@ -130,7 +130,7 @@ class Player:
         return depth
 
     def _start_noise_of(self, chunk: int) -> None:
-        """Drawing takes milliseconds, so it happens ahead, on a thread."""
+        """Drawing noise takes milliseconds, so it happens in advance, on a thread."""
         self._video_noise(min(chunk, self.settings.max_context_chunks), self._seed + chunk)
 
     def _video_noise(self, depth: int, seed: int) -> Future[NDArray[np.float32]]:
@@ -139,7 +139,7 @@ class Player:
             width = len(self.settings.views) * self.settings.tile_width
             grid = (self.settings.tile_height // PATCH, width // PATCH)
             shape = (LATENT_CHANNELS, (depth + 1) * LATENTS_PER_CHUNK, *grid)
-            drawn = self._drawing.submit(
+            drawn = self._noise_thread.submit(
                 noise.normal, shape, seed, noise.VIDEO_SALT, last=LATENTS_PER_CHUNK, axis=1
             )
             self._noise = ((depth, seed), drawn)
@@ -153,7 +153,7 @@ class Player:
         done = self._encoded[1] if self._encoded[0] == first else 0
         if 0 < done < latents and not self._network.can_continue_with(done):
             done = 0
-        self._encoded = (-1, 0)  # stays so after a clip, which carries nothing over, or a failure
+        self._encoded = (-1, 0)  # a clip, or a failure, leaves no state to continue from
         whole = depth > 0 and len(window) == history_ticks(depth)
         if whole and done < latents / 2 and self._network.encodes_clips(depth):
             self._network.encode_clip(depth, window)

@@ -1,7 +1,7 @@
 """A separable resize in float32, summed in whatever order is quickest.
 
 Each output line is a vector of weights times a few input lines, which BLAS does without repacking
-either. Rows come first, since a pass over whole rows shrinks the data; the result is then turned so
+either. Rows come first, since a pass over whole rows shrinks the data. The result is transposed so
 that columns are lines too. A few rows are taken at a time, so that the floats, four times the size
 of the frame, stay in the cache. The calls are few and long, so threads seldom wait for the GIL.
 """
@@ -118,7 +118,7 @@ class _Strip:
         for rows, floats, product in self._row_steps:
             floats[...] = frame[rows, self._crop]
             np.matmul(*product)
-        cv2.transpose(self._short, self._turned)
+        cv2.transpose(self._short, self._transposed)
         np.matmul(*self._column_product)
         return self._values
 
@@ -142,9 +142,9 @@ class _Strip:
             self._row_steps.append(RowStep(down.inputs, pixels[down.filled], product))
 
     def _plan_columns(self, across: Windows) -> None:
-        """A column of the turned strip is one line: all of its red, then green, then blue."""
+        """A column of the transposed strip is one line: all of its red, then green, then blue."""
         lines = np.zeros((across.length, 3 * self._height), np.float32)
-        self._turned = lines[across.filled].reshape(-1, self._height)
+        self._transposed = lines[across.filled].reshape(-1, self._height)
         values = np.zeros((*across.weights.shape[:-1], 3 * self._height), np.float32)
         self._values = values.reshape(-1, self._height)[: 3 * self._width]
         self._column_product = Product(across.weights, across.of(lines), values)

@@ -4,6 +4,7 @@ import unicodedata
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ CACHED_SENTENCES = 64
 class Encoding(Struct, frozen=True):
     """A sentence that is not among the bundle's tasks, as the network reads it.
 
-    Another processor rounds it differently, so this is what crosses a link and what is recorded.
+    Another processor rounds it differently, so it is sent and recorded in this form.
     """
 
     text: str
@@ -34,7 +35,7 @@ type Task = str | Encoding  # one of the bundle's tasks by its text, or an encod
 
 
 def spelled(text: str) -> str:
-    """A sentence without what editors and keyboards add unseen."""
+    """In Unicode NFC, without a byte order mark or white space around it."""
     return unicodedata.normalize("NFC", text.removeprefix("\ufeff").strip())
 
 
@@ -51,6 +52,7 @@ class Tasks:
         self._cache: dict[str, Encoding] = {}
         self._background = ThreadPoolExecutor(1, "tasks")
         self._manifest_read: tuple[int, int] | None = None  # its inode and modification time
+        self._refresh_lock = Lock()  # or a slow reader could put an older manifest back
         self._refreshing: Future[None] = finished(None)
 
     def warm_up(self) -> None:
@@ -60,15 +62,16 @@ class Tasks:
                 self._encoder.tokenize(self.bundle.task().text)
 
     def refresh(self) -> None:
-        """Take in what `praxis add-task` has added. Another bundle in the folder is ignored."""
-        bundle, version = self.bundle, self._manifest_version()
-        if version != self._manifest_read:
-            with suppress(OSError, PraxisError):
-                manifest, digest = read_manifest(bundle.path)
-                is_new = digest != bundle.digest
-                if is_new and base_digest(manifest) == base_digest(bundle.manifest):
-                    self.bundle = replace(bundle, manifest=manifest, digest=digest)
-            self._manifest_read = version
+        """Read what `praxis add-task` has added. Another bundle in the folder is ignored."""
+        with self._refresh_lock:
+            bundle, version = self.bundle, self._manifest_version()
+            if version != self._manifest_read:
+                with suppress(OSError, PraxisError):
+                    manifest, digest = read_manifest(bundle.path)
+                    is_new = digest != bundle.digest
+                    if is_new and base_digest(manifest) == base_digest(bundle.manifest):
+                        self.bundle = replace(bundle, manifest=manifest, digest=digest)
+                self._manifest_read = version
 
     def refresh_soon(self) -> None:
         """`refresh`, on another thread."""
@@ -76,7 +79,7 @@ class Tasks:
             self._refreshing = self._background.submit(self.refresh)
 
     def prepare(self, text: str | None) -> Future[Encoding | None]:
-        """Refuse a task at once, or encode it in the background. The bundle's own need nothing."""
+        """Refuse a task at once, or encode it in the background. None for a stored task."""
         text = spelled(text or "")
         if not (text and self._is_new(text)):
             return finished(None)

@@ -38,7 +38,7 @@ class Driver:
     def __init__(self) -> None:
         self._library, version = open_library(), c_int()
         self._call("cuDriverGetVersion", byref(version))
-        self._mends_maps = version.value <= LAST_DRIVER_WITH_MAP_FAULT
+        self._clears_map_bit = version.value <= LAST_DRIVER_WITH_MAP_FAULT
         self._modules: dict[bytes, c_void_p] = {}  # by cubin: programs have many in common
         self.stack_bytes = 0  # the most that a thread of a loaded kernel needs
 
@@ -99,11 +99,11 @@ class Driver:
         return value.to_bytes(argument.size, "little")
 
     def _encode(self, wanted: TensorMap, address: int) -> int:
-        room = ctypes.create_string_buffer(wanted.size + TENSOR_MAP_ALIGNMENT)
-        start, axes = -ctypes.addressof(room) % TENSOR_MAP_ALIGNMENT, len(wanted.shape)
+        buffer = ctypes.create_string_buffer(wanted.size + TENSOR_MAP_ALIGNMENT)
+        start, axes = -ctypes.addressof(buffer) % TENSOR_MAP_ALIGNMENT, len(wanted.shape)
         self._call(
             "cuTensorMapEncodeTiled",
-            c_void_p(ctypes.addressof(room) + start),
+            c_void_p(ctypes.addressof(buffer) + start),
             wanted.dtype,
             axes,
             c_void_p(address),
@@ -116,11 +116,11 @@ class Driver:
             L2_PROMOTION_128B,
             0,  # zeros outside the tensor
         )
-        encoded = int.from_bytes(room.raw[start : start + wanted.size], "little")
+        encoded = int.from_bytes(buffer.raw[start : start + wanted.size], "little")
         reach = 1 + sum(
             (n - 1) * step for n, step in zip(wanted.shape, wanted.strides, strict=True)
         )
-        if self._mends_maps and reach < SMALL_TENSOR_BYTES:
+        if self._clears_map_bit and reach < SMALL_TENSOR_BYTES:
             encoded &= ~(1 << FAULTY_MAP_BIT)
         return encoded
 

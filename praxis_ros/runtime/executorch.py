@@ -1,6 +1,6 @@
-"""The ExecuTorch runtime: `cpu` bundles, and `cuda` ones exported with `--runtime executorch`."""
+"""The ExecuTorch runtime, which runs `cpu` bundles and the text encoder."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,21 +8,19 @@ import numpy as np
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.bundle.reading import load_tensors, read_file, read_weights
 from praxis_ros.errors import PraxisError
-from praxis_ros.runtime.gpu import GpuMemory
+from praxis_ros.runtime.interpreter import Interpreter
 from praxis_ros.runtime.no_torch import torch_hidden
-from praxis_ros.runtime.protocol import Array
+from praxis_ros.runtime.protocol import Array, Loader, Runtime
 
-
-def needs_executorch(bundle: Bundle) -> bool:
-    return any(program.runtime == "executorch" for program in bundle.manifest.programs.values())
+FULL_SIZE_WORKING_BYTES = 5 << 29  # 2.5 GiB of activations and caches
 
 
 def executorch_runtime() -> Any:
     try:
         with torch_hidden():
-            from executorch.runtime import Runtime
+            from executorch import runtime
 
-            return Runtime.get()
+            return runtime.Runtime.get()
     except ImportError as error:
         raise PraxisError(
             f"ExecuTorch cannot be imported ({error}). "
@@ -39,7 +37,7 @@ def load_methods(bundle: Bundle) -> dict[str, Any]:
         data = None if program.data_file is None else bundle.path / program.data_file
         content = read_file(bundle, program.file)
         try:
-            # ExecuTorch takes machine code only by its path, and then the program too.
+            # ExecuTorch takes a data file only by its path, and then needs the program's too.
             source = content if data is None else bundle.path / program.file
             methods[name] = runtime.load_program(source, data_path=data).load_method("forward")
             if program.data_file is not None:
@@ -53,7 +51,7 @@ def load_methods(bundle: Bundle) -> dict[str, Any]:
 
 
 class CpuRunner:
-    """Tensors are NumPy arrays, and the weights are a copy that no change to a file reaches."""
+    """Tensors are NumPy arrays, and the weights are copied from their files, not mapped."""
 
     def __init__(self, bundle: Bundle) -> None:
         self._methods = load_methods(bundle)
@@ -75,15 +73,16 @@ class CpuRunner:
         return np.stack(arrays)
 
 
-class CudaRunner(GpuMemory):
-    def __init__(self, bundle: Bundle) -> None:
-        super().__init__(bundle)
-        self._methods = load_methods(bundle)
-        self.weights = self.load_weights()
+class ExecuTorchLoader(Loader):
+    packages = ("executorch",)
+    runner: Callable[[Bundle], Any] = CpuRunner
 
-    def call(self, program: str, inputs: Sequence[Array]) -> Sequence[Array]:
-        results: Sequence[Array] = self._methods[program].execute(inputs, clone_outputs=False)
-        return results
+    def open(self) -> Runtime:
+        runner = self.runner(self._bundle)
+        return Interpreter(runner, self._bundle.manifest.schedules, runner.weights)
 
-    def keep(self, result: Array) -> Array:
-        return self.cupy.from_dlpack(result).copy()
+    def working_bytes(self) -> int:
+        return min(self._bundle.manifest.weight_bytes, FULL_SIZE_WORKING_BYTES)
+
+    def install_checks(self) -> list[Callable[[], str]]:
+        return [lambda: f"ExecuTorch loads all {len(load_methods(self._bundle))} programs"]

@@ -25,7 +25,7 @@ class GpuInfo(NamedTuple):
     free_bytes: int
     total_bytes: int
     shares_host_memory: bool  # as on a Jetson or a DGX Spark
-    identity: str = ""  # tells it from another card of its kind
+    identity: str = ""  # the card's UUID
 
 
 def import_cupy() -> Any:
@@ -53,7 +53,7 @@ def find_gpu() -> GpuInfo:
     return GpuInfo(
         name=properties["name"].decode(),
         compute_capability=properties["major"] * 10 + properties["minor"],
-        # On such a board CUDA counts the page cache as used, though it gives way.
+        # On such a board CUDA counts the page cache as used, though it can be evicted.
         free_bytes=available_memory() if properties["integrated"] else free,
         total_bytes=total,
         shares_host_memory=bool(properties["integrated"]),
@@ -83,7 +83,7 @@ class GpuMemory:
         sizes = (bundle.manifest.files[name].size for name in names)
         *starts, total = accumulate((size + -size % ALIGNMENT for size in sizes), initial=0)
         try:
-            block = self.allocate(total)  # just one, for the driver rounds each up to 2 MiB
+            block = self.allocate(total)  # one block, since the driver rounds each up to 2 MiB
             places = {name: block + start for name, start in zip(names, starts, strict=True)}
             return read_weights(bundle, lambda name: self._load(name, places[name]))
         except self.cupy.cuda.runtime.CUDARuntimeError as error:
@@ -107,14 +107,14 @@ class GpuMemory:
         cuda, bundle, head = self.cupy.cuda, self._bundle, bytearray()
         if not hasattr(self._staging, "piece"):
             self._staging.piece = cuda.PinnedMemoryPointer(cuda.PinnedMemory(PIECE_BYTES), 0)
-        room = memoryview(self._staging.piece)
+        buffer = memoryview(self._staging.piece)
         # With its pages left in the cache, a board would hold the weights twice.
         for start, count in stream_file(
-            bundle, name, room, cached=not self._gpu.shares_host_memory
+            bundle, name, buffer, cached=not self._gpu.shares_host_memory
         ):
             (block + start).copy_from_host(self._staging.piece.ptr, count)
             if len(head) < head_size(head):
-                head += room[:count]
+                head += buffer[:count]
         tensors = {}
         stored = parse_head(head, bundle.manifest.files[name].size, bundle.path / name)
         for key, (dtype, shape, offset) in stored.items():

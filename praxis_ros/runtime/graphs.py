@@ -3,21 +3,24 @@
 The host only queues work: nothing waits for the GPU until a buffer is downloaded.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from numpy.typing import NDArray
 
-from praxis_ros.bundle.contents import Contents
 from praxis_ros.bundle.folder import Bundle
+from praxis_ros.bundle.launch_list import LaunchList, read_launch_list
 from praxis_ros.bundle.manifest import Call, TensorSpec, Workspace
-from praxis_ros.bundle.state import Tuning
+from praxis_ros.bundle.tuning import Tuning
+from praxis_ros.bundle.workspace import WorkspaceTracker
 from praxis_ros.errors import PraxisError
 from praxis_ros.runtime.gpu import GpuMemory
 from praxis_ros.runtime.programs import Programs
-from praxis_ros.runtime.protocol import Array
+from praxis_ros.runtime.protocol import Array, Loader
 from praxis_ros.runtime.stopwatch import Stopwatch
+
+CUDA_CONTEXT_BYTES = 1 << 29
 
 
 class GraphRuntime:
@@ -26,7 +29,7 @@ class GraphRuntime:
         self._weights, self.programs = self._gpu.load_weights(), Programs(bundle)
         self.schedules: Mapping[str, Sequence[Call]] = manifest.schedules
         self._manifest, self._workspace = manifest, workspace
-        self._contents = Contents(manifest, workspace)
+        self._tracker = WorkspaceTracker(manifest, workspace)
         try:
             self._memory = self._gpu.allocate(workspace.size)
             self.use(bundle.tuning)
@@ -57,30 +60,30 @@ class GraphRuntime:
         self._set(buffer, self._gpu.stack(arrays))
 
     def download(self, buffer: str) -> NDArray[Any]:
-        spec, span = self._contents.held[buffer], self._workspace.buffers[buffer]
+        spec, span = self._tracker.valid[buffer], self._workspace.buffers[buffer]
         view = self._gpu.cupy.ndarray(spec.shape, spec.numpy_dtype, self._memory + span.offset)
         return self._gpu.download(view)
 
     def has_results_for(self, schedule: str) -> bool:
-        return self._contents.has_results_for(schedule)
+        return self._tracker.has_results_for(schedule)
 
     def run(self, schedule: str) -> None:
-        if missing := self._contents.missing(schedule):
+        if missing := self._tracker.missing(schedule):
             raise PraxisError(
                 f"schedule {schedule!r} reads {missing[0]!r}, which has not been set in that type "
                 "and shape, or has been overwritten since."
             )
         self._graphs[schedule].launch()
-        self._contents.ran(schedule)
+        self._tracker.record_run(schedule)
         if self._stopwatch:
             self._stopwatch.ran.add(schedule)
 
     def _set(self, name: str, value: Array) -> None:
-        """Copies a contiguous array to the buffer's place."""
+        """Copies a contiguous array into the buffer."""
         span = self._workspace.buffers[name]
         if value.nbytes > span.size:
             raise PraxisError(f"the buffer {name!r} has {span.size} bytes, not {value.nbytes}.")
-        self._contents.put(name, _spec_of(value))
+        self._tracker.record_upload(name, _spec_of(value))
         (self._memory + span.offset).copy_from_device_async(value.data, value.nbytes)
 
     def _capture(self, schedule: str, stopwatch: Stopwatch | None) -> Any:
@@ -110,6 +113,31 @@ class GraphRuntime:
                 "Export it again."
             )
         return int(self._weights[name].data.ptr)
+
+
+class GraphLoader(Loader):
+    asynchronous = True
+
+    def __init__(self, bundle: Bundle) -> None:
+        super().__init__(bundle)
+        assert bundle.manifest.workspace
+        self._workspace = bundle.manifest.workspace
+
+    def open(self) -> GraphRuntime:
+        return GraphRuntime(self._bundle, self._workspace)
+
+    def working_bytes(self) -> int:
+        return self._workspace.size + CUDA_CONTEXT_BYTES
+
+    def install_checks(self) -> list[Callable[[], str]]:
+        return [lambda: f"all {len(self._lists())} programs can be read, and need no ExecuTorch"]
+
+    def has_variants(self) -> bool:
+        return any(any(each.variants) for listed in self._lists() for each in listed.operations)
+
+    def _lists(self) -> list[LaunchList]:
+        programs = self._bundle.manifest.programs.values()
+        return [read_launch_list(self._bundle.path / program.file) for program in programs]
 
 
 def _spec_of(array: Array) -> TensorSpec:

@@ -7,16 +7,16 @@ HEADROOM_BYTES = 1 << 30
 
 
 def available_memory() -> int:
-    """In bytes, with the page cache that would give way."""
+    """In bytes, including the page cache that can be evicted."""
     lines = Path("/proc/meminfo").read_text().splitlines()
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("MemAvailable"))
 
 
 def evict_page_cache(size: int) -> bool:
-    """Leaves `size` bytes really free, if that many can be. Needs no privilege.
+    """Evicts cached files until `size` bytes are free, if possible. Needs no privilege.
 
     The GPU's driver may fail where an ordinary allocation would evict cached files. So this makes
-    an ordinary one, and gives it back.
+    an ordinary allocation, and frees it.
     """
     if available_memory() < size + HEADROOM_BYTES:
         return False

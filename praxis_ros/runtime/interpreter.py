@@ -40,7 +40,7 @@ class Interpreter:
 
     def run(self, schedule: str) -> None:
         for call in self.schedules[schedule]:
-            # Copy the program's last results out of its way, unless this call replaces them.
+            # This call overwrites the program's last results, so copy those still needed.
             for name, producer in list(self._producers.items()):
                 if producer == call.program and name not in call.outputs:
                     self._set(name, self._runner.keep(self._buffers[name]))

@@ -58,11 +58,11 @@ class Network:
         return clip_schedule(depth) in self._runtime.schedules
 
     def can_continue_with(self, group: int) -> bool:
-        """Whether what the group before it carried over is still there. A plan may overwrite it."""
+        """Whether the state from the previous group is still valid. A plan may overwrite it."""
         return self._runtime.has_results_for(group_schedule(group))
 
     def can_finish(self, depth: int) -> bool:
-        """Whether the last plan is still there. Encoding may overwrite it."""
+        """Whether the last plan is still valid. Encoding may overwrite it."""
         return self._runtime.has_results_for(finish_schedule(depth))
 
     def encode_clip(self, depth: int, canvases: Sequence[Array]) -> None:
@@ -75,7 +75,7 @@ class Network:
         self._runtime.run(group_schedule(group))
 
     def plan(self, depth: int, video_noise: NDArray[np.float32]) -> None:
-        """All that does not need the arm's state."""
+        """Runs the part of a chunk that does not depend on the arm's state."""
         self._runtime.upload(VIDEO_NOISE, video_noise)
         self._runtime.run(plan_schedule(depth))
 

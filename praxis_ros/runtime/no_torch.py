@@ -7,7 +7,7 @@ from contextlib import contextmanager
 BLOCKED = ("torch", "lerobot", "transformers")
 
 
-class _Refusal:
+class _ImportBlocker:
     """An import hook. `sys.modules["torch"] = None` would break ExecuTorch's own check for it."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
@@ -17,17 +17,17 @@ class _Refusal:
 
 def block_torch() -> None:
     """From now on, importing PyTorch, LeRobot or transformers fails as if they were absent."""
-    sys.meta_path.insert(0, _Refusal())
+    sys.meta_path.insert(0, _ImportBlocker())
 
 
 @contextmanager
 def torch_hidden() -> Iterator[None]:
     """Blocks them inside the block only, unless PyTorch is already loaded."""
-    refusal = _Refusal()
+    blocker = _ImportBlocker()
     if "torch" not in sys.modules:
-        sys.meta_path.insert(0, refusal)
+        sys.meta_path.insert(0, blocker)
     try:
         yield
     finally:
-        if refusal in sys.meta_path:
-            sys.meta_path.remove(refusal)
+        if blocker in sys.meta_path:
+            sys.meta_path.remove(blocker)

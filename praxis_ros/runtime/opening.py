@@ -1,24 +1,19 @@
-"""Chooses a bundle's runtime, and imports no other."""
+"""The only place that chooses among the runtimes. It imports just the one that a bundle needs."""
+
+import pkgutil
 
 from praxis_ros.bundle.folder import Bundle
-from praxis_ros.runtime.interpreter import Interpreter
-from praxis_ros.runtime.protocol import Runtime
+from praxis_ros.runtime.protocol import Loader
+
+LOADERS = {  # by the manifest's backend and runtime
+    ("cuda", "graph"): "graphs:GraphLoader",
+    ("cpu", "executorch"): "executorch:ExecuTorchLoader",
+    ("cuda", "executorch"): "executorch_cuda:CudaLoader",
+    ("tensorrt", "executorch"): "tensorrt:TensorRtLoader",
+}
 
 
-def open_runtime(bundle: Bundle) -> Runtime:
-    """Loads the programs and the weights. Refuses a machine that cannot run them."""
-    manifest = bundle.manifest
-    if manifest.workspace:
-        from praxis_ros.runtime.graphs import GraphRuntime
-
-        return GraphRuntime(bundle, manifest.workspace)
-    from praxis_ros.runtime.executorch import CpuRunner, CudaRunner
-
-    runner: CpuRunner | CudaRunner
-    if manifest.tensorrt:
-        from praxis_ros.runtime.engines import TensorRtRunner
-
-        runner = TensorRtRunner(bundle)
-    else:
-        runner = CpuRunner(bundle) if manifest.backend == "cpu" else CudaRunner(bundle)
-    return Interpreter(runner, manifest.schedules, runner.weights)
+def loader_for(bundle: Bundle) -> Loader:
+    name = LOADERS[bundle.manifest.backend, bundle.manifest.runtime]
+    loader: Loader = pkgutil.resolve_name(f"{__package__}.{name}")(bundle)
+    return loader

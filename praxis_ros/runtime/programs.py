@@ -9,7 +9,7 @@ from typing import Any
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.bundle.launch_list import Launch, LaunchList, Operation, decode_file
 from praxis_ros.bundle.reading import read_file
-from praxis_ros.bundle.state import Tuning
+from praxis_ros.bundle.tuning import Tuning
 from praxis_ros.runtime.driver import Driver
 
 
@@ -45,7 +45,7 @@ class Programs:
     def steps(
         self, program: str, tuning: Tuning
     ) -> Iterator[tuple[Operation | None, Sequence[Launch]]]:
-        """The program's launches in order, an operation at a time if its format has those."""
+        """The program's launches in order, grouped by operation from bundle format 3 on."""
         listed = self.lists[program]
         if not listed.operations:
             yield None, listed.launches

@@ -1,10 +1,12 @@
-"""What a policy asks of whatever executes its bundle."""
+"""The interfaces of a runtime: `Loader` before a bundle is loaded, and `Runtime` afterwards."""
 
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
+from praxis_ros.bundle.folder import Bundle
 from praxis_ros.bundle.manifest import Call
 
 type Array = Any  # a tensor on the runtime's device
@@ -27,3 +29,30 @@ class Runtime(Protocol):
 
     def has_results_for(self, schedule: str) -> bool:
         """False if what this schedule takes from earlier ones has been overwritten since."""
+
+
+class Loader(ABC):
+    """Opens one kind of bundle, and says what that needs of the machine."""
+
+    packages: tuple[str, ...] = ()  # that it needs, and whose versions may change the actions
+    asynchronous = False  # `Runtime.run` only queues work for the GPU
+    repeatable = True  # the same inputs give the same bits in every load
+
+    def __init__(self, bundle: Bundle) -> None:
+        self._bundle = bundle
+
+    @abstractmethod
+    def open(self) -> Runtime:
+        """Loads the programs and the weights. Refuses a machine that cannot run them."""
+
+    @abstractmethod
+    def working_bytes(self) -> int:
+        """An estimate of the memory that it needs beside the weights."""
+
+    @abstractmethod
+    def install_checks(self) -> list[Callable[[], str]]:
+        """Each says what it found, or raises a `PraxisError`. None of them reads the weights."""
+
+    def has_variants(self) -> bool:
+        """Whether `praxis tune` has kernels to choose from."""
+        return False

@@ -1,4 +1,4 @@
-"""Times operations where they run: inside the schedules' graphs, among their real neighbours."""
+"""Times operations with CUDA events inside the schedules' graphs, as they run in a real chunk."""
 
 import weakref
 from collections import defaultdict
@@ -17,7 +17,7 @@ class Stopwatch:
 
     @contextmanager
     def lap(self, schedule: str, key: str, stream: int) -> Iterator[None]:
-        """Around launches that `stream` captures."""
+        """Times the launches that `stream` captures inside this block."""
         start = self._mark(stream)
         yield
         self._laps[schedule].append((key, start, self._mark(stream)))

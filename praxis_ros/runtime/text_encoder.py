@@ -1,7 +1,7 @@
 """Runs the text encoder of a bundle that was exported with `--free-text`.
 
-Each sentence gets a process of its own, at low priority. Its gigabytes go with it, and neither a
-tick nor a chunk ever waits for the interpreter's lock behind it.
+Each sentence is encoded in a child process, at low priority. That frees its gigabytes afterwards,
+and no tick or chunk waits for the GIL behind it.
 """
 
 import os
@@ -21,7 +21,6 @@ from praxis_ros.bundle.weights import parse_head, views_of
 from praxis_ros.errors import PraxisError, needs_extra
 from praxis_ros.jobs import Job, JobTimedOut
 
-TOLERANCE = 0.01  # against float32 transformers, relative; rounding rows to bfloat16 takes 0.002
 MAX_CHARACTERS = 4096  # keeps the tokenizer within a tick
 MAX_SECONDS = 120
 NICENESS = 10
@@ -48,7 +47,7 @@ class TextEncoder:
             raise PraxisError(f"{file} cannot be read ({error}). Update `tokenizers`.") from error
 
     def tokenize(self, text: str) -> list[int]:
-        """Refuses a sentence that the bundle has no room for."""
+        """Refuses a sentence that is too long for the bundle."""
         limit = self._bundle.manifest.max_task_tokens
         fix = f"this bundle takes {limit} tokens. Shorten it, or raise --max-task-tokens."
         if len(text) > MAX_CHARACTERS:
@@ -77,30 +76,10 @@ class TextEncoder:
         except JobTimedOut as error:
             raise PraxisError(f"{error} Use `praxis add-task` instead.") from None
 
-    def check(self) -> float:
-        """The relative difference from float32 transformers, on the bundle's first task."""
-        task = self._bundle.task()
-        wanted = load_tensors(self._bundle, self._free_text.reference_file)["rows"]
-        found = np.frombuffer(self.encode(self.tokenize(task.text)), wanted.dtype)
-        difference = relative_difference(found, wanted)
-        if not difference <= TOLERANCE:
-            raise PraxisError(
-                f"the bundle's text encoder does not reproduce its task {task.text!r}. "
-                "Export without --free-text, and add tasks with `praxis add-task`."
-            )
-        return difference
 
-
-def relative_difference(found: NDArray[Any], wanted: NDArray[Any]) -> float:
-    if found.size != wanted.size:
-        return np.inf
-    found, wanted = (rows.astype(np.float32).ravel() for rows in (found, wanted))
-    return float(np.linalg.norm(found - wanted) / np.linalg.norm(wanted))
-
-
-def run(bundle: Bundle, tokens: list[int]) -> NDArray[Any]:
-    """The encoder is causal, so the padding behind a sentence cannot reach it."""
-    from praxis_ros.runtime.executorch import executorch_runtime  # a graph bundle does without
+def _encode(bundle: Bundle, tokens: list[int]) -> Iterator[bytes]:
+    """The encoder is causal, so the padding after a sentence does not affect it."""
+    from praxis_ros.runtime.executorch import executorch_runtime  # not needed otherwise
 
     free_text = bundle.manifest.free_text
     assert free_text
@@ -122,10 +101,10 @@ def run(bundle: Bundle, tokens: list[int]) -> NDArray[Any]:
                 block = np.empty(size, np.float32)
             inputs = _widen(stored, block, pool)
             states = np.asarray(methods[step.program_file].execute(inputs)[0])
-    rows = states[-len(tokens) :]  # the last step has turned them round
+    rows = states[-len(tokens) :]  # the last step has reversed their order
     if not np.isfinite(rows).all():
         raise PraxisError("the text encoder gave NaN or infinity. Export the bundle again.")
-    return rows.astype(load_tensors(bundle, bundle.task().file)["text"].dtype)
+    yield rows.astype(load_tensors(bundle, bundle.task().file)["text"].dtype).tobytes()
 
 
 def _embed(
@@ -145,23 +124,23 @@ def _embed(
 
 
 def _weights(bundle: Bundle, free_text: FreeText) -> Iterator[dict[str, NDArray[Any]]]:
-    """Each step's, checked against their digest. The next step's take their memory."""
+    """Each step's weights, checked against their digest. Later steps reuse their memory."""
     files = deque(step.weight_file for step in free_text.steps)
     largest = max(bundle.manifest.files[file].size for file in files)
 
-    def read(file: str, room: memoryview) -> tuple[dict[str, NDArray[Any]], memoryview]:
-        content = room[: bundle.manifest.files[file].size]
+    def read(file: str, buffer: memoryview) -> tuple[dict[str, NDArray[Any]], memoryview]:
+        content = buffer[: bundle.manifest.files[file].size]
         deque(stream_file(bundle, file, content), maxlen=0)
-        return views_of(content, parse_head(content, len(content), bundle.path / file)), room
+        return views_of(content, parse_head(content, len(content), bundle.path / file)), buffer
 
     with ThreadPoolExecutor(READ_AHEAD) as readers:
-        rooms = (np.empty(largest, np.uint8).data for _ in range(min(READ_AHEAD, len(files))))
-        reads = deque(readers.submit(read, files.popleft(), room) for room in rooms)
+        buffers = (np.empty(largest, np.uint8).data for _ in range(min(READ_AHEAD, len(files))))
+        reads = deque(readers.submit(read, files.popleft(), buffer) for buffer in buffers)
         while reads:
-            tensors, room = reads.popleft().result()
+            tensors, buffer = reads.popleft().result()
             yield tensors
             if files:
-                reads.append(readers.submit(read, files.popleft(), room))
+                reads.append(readers.submit(read, files.popleft(), buffer))
 
 
 def _widen(
@@ -177,7 +156,3 @@ def _widen(
     for copy in copies:
         copy.result()
     return wide
-
-
-def _encode(bundle: Bundle, tokens: list[int]) -> Iterator[bytes]:
-    yield run(bundle, tokens).tobytes()

@@ -9,12 +9,12 @@ import pytest
 from export_tools.bench import run
 from export_tools.bench.timing import invalid_passes
 from export_tools.verify.comparison import compare
-from export_tools.verify.episodes import Episode, Tick
+from export_tools.verify.episodes import ResizedTicks
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.errors import PraxisError
-from praxis_ros.policy.timing import time_chunks, time_reactions
+from praxis_ros.policy.playback import Observation, time_chunks, time_reactions
 
-EPISODE = Episode([Tick({}, index) for index in range(200)], (1, 1), "")
+EPISODE = ResizedTicks([Observation({}, index) for index in range(200)], (1, 1), "")
 
 
 class SlowPolicy:

@@ -1,4 +1,4 @@
-"""`praxis verify` and `praxis tune` as a user runs them, and what later loads make of them."""
+"""`praxis verify` and `praxis tune` as a user runs them, and their effect on later loads."""
 
 import shutil
 from functools import partial
@@ -14,21 +14,21 @@ from export_tools import export
 from export_tools.backends.graph.program import compile_stage
 from export_tools.pipeline import network
 from export_tools.targets import chips
-from praxis_ros import Policy, PraxisError
+from praxis_ros import Policy, PraxisError, loading
 from praxis_ros.bundle import folder
 from praxis_ros.bundle.files import hash_files
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.bundle.manifest import Reference
-from praxis_ros.checks import tune
+from praxis_ros.checks import self_test, tune
+from praxis_ros.checks.kernel_cases import CaseResult, CaseRunner
+from praxis_ros.checks.self_test import against_lerobot
 from praxis_ros.cli import main
 from praxis_ros.doctor import machine
 from praxis_ros.inference.endpoint import InProcess
-from praxis_ros.policy import policy, timing
-from praxis_ros.policy.self_test import against_lerobot
+from praxis_ros.policy import playback
 from praxis_ros.recording.journal import Run, decode, encode
 from praxis_ros.rigs import get_rig
 from praxis_ros.runtime.graphs import GraphRuntime
-from praxis_ros.runtime.trials import Bench, Outcome
 from praxis_ros.settings import make_settings
 
 
@@ -37,26 +37,42 @@ def first_load(tmp_path, monkeypatch):
     monkeypatch.setenv("PRAXIS_STATE", str(tmp_path / "state"))
 
 
-def test_loads_must_repeat_the_verified_actions_bit_for_bit(tiny_bundle, monkeypatch, capsys):
+def fake_self_tests(monkeypatch, differing):
+    """The runs with these numbers, from 1, differ by one bit. The real one takes seconds."""
     played = []
 
-    def self_test(player, bundle, test):  # the real one has its own tests, and takes seconds
+    def run(player):
         played.append(np.ones((93, 7), np.float32))
-        played[-1][5, 2] += np.float32(2**-23) * (len(played) in (4, 6))
+        played[-1][5, 2] += np.float32(2**-23) * (len(played) in differing)
         return played[-1]
 
-    monkeypatch.setattr(policy, "run_self_test", self_test)
+    for module in (self_test, loading):
+        monkeypatch.setattr(module, "run_self_test", run)
+    return played
+
+
+def test_loads_must_repeat_the_verified_actions_bit_for_bit(tiny_bundle, monkeypatch, capsys):
+    played = fake_self_tests(monkeypatch, differing=(4, 6))
     assert main(["verify", str(tiny_bundle)]) == 0
-    assert "passed on this machine" in capsys.readouterr().out and len(played) == 2
+    assert "every load here now has to" in capsys.readouterr().out and len(played) == 2
     Policy.load(tiny_bundle)
     with pytest.raises(PraxisError, match="bit for bit"):
         Policy.load(tiny_bundle)
     assert main(["verify", str(tiny_bundle)]) == 2  # its own two runs differ
 
 
-def test_a_flipped_weight_is_named_however_large_the_weights(
+def test_verify_compares_its_two_runs_when_the_state_cannot_be_written(
     tiny_bundle, tmp_path, monkeypatch, capsys
 ):
+    (tmp_path / "state").touch()  # a file, where the folder should be
+    fake_self_tests(monkeypatch, differing=(2,))
+    assert main(["verify", str(tiny_bundle)]) == 2
+    assert "the same in two runs" in capsys.readouterr().err
+    assert main(["verify", str(tiny_bundle)]) == 0
+    assert "a second run gave the same bits\n" in capsys.readouterr().out
+
+
+def test_a_flipped_bit_in_large_weights_is_reported(tiny_bundle, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(folder, "QUICK_HASH_BYTES", 0)
     copy = shutil.copytree(tiny_bundle, tmp_path / "copy")
     content = bytearray((file := copy / "weights/encoder.1.safetensors").read_bytes())
@@ -66,7 +82,7 @@ def test_a_flipped_weight_is_named_however_large_the_weights(
     assert "weights/encoder.1.safetensors was edited or damaged" in capsys.readouterr().err
 
 
-def test_one_value_cannot_hide_among_the_others():
+def test_each_value_has_its_own_limit():
     rig, expected = get_rig("droid"), np.zeros((21, 7), np.float32)
     limits = Reference(description="", chunks=1, mean_tolerance=0.02, tolerances=(0.04,) * 7)
     actions = np.zeros((45, 7), np.float32)
@@ -94,11 +110,11 @@ def idle_gpu_bundle(tmp_path, monkeypatch):
     monkeypatch.setattr(gpu, "run", run)
     tokens = np.random.default_rng(0).normal(size=(6, 40)).astype(np.float32)
     monkeypatch.setattr(GraphRuntime, "download", lambda *_: tokens)
-    monkeypatch.setattr(Bench, "run", lambda *_: Outcome(None, 0.0))
+    monkeypatch.setattr(CaseRunner, "run", lambda *_: CaseResult(None, 0.0))
     monkeypatch.setattr(network, "compile_stages", compile_stages)
     monkeypatch.setattr(network, "kernel_checks", lambda *_: {})
     monkeypatch.setattr(
-        tune, "time_reactions", partial(timing.time_reactions, sleep=lambda _: None)
+        tune, "time_reactions", partial(playback.time_reactions, sleep=lambda _: None)
     )
     monkeypatch.setattr(tune, "ROUNDS", 1)
     tile = chips.Tile(128, 128, 64, 4, 3)

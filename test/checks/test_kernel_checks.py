@@ -1,6 +1,6 @@
 """Kernel checks and tuning, from the export to the commands, on a pretended GPU.
 
-The network is a stand-in with one small operation of each family: the interpreter is slow.
+The network is a stand-in with one small operation of each kind: the interpreter is slow.
 """
 
 import os
@@ -28,16 +28,17 @@ from export_tools.quantization.quantize import quantize_experts
 from export_tools.targets.chips import Tile
 from export_tools.targets.target import Target
 from export_tools.verify.kernels import kernel_checks
-from praxis_ros import PraxisError
+from praxis_ros import Policy, PraxisError
 from praxis_ros.bundle import manifest
 from praxis_ros.bundle.launch_list import read_launch_list
 from praxis_ros.bundle.writer import BundleWriter
-from praxis_ros.checks import isolation, tune
-from praxis_ros.policy.proof import Proof
-from praxis_ros.runtime.opening import open_runtime
+from praxis_ros.checks import kernels, tune
+from praxis_ros.checks.kernel_cases import list_cases
+from praxis_ros.checks.kernels import require_right_kernels
+from praxis_ros.jobs import Job
+from praxis_ros.runtime.opening import loader_for
 from praxis_ros.runtime.programs import Programs
 from praxis_ros.runtime.stopwatch import Stopwatch
-from praxis_ros.runtime.trials import list_trials
 
 pytestmark = [
     pytest.mark.skipif(ON_GPU, reason="the kernels are not interpreted beside a GPU"),
@@ -82,7 +83,7 @@ def gpu():
 
 @pytest.fixture(scope="module")
 def bundle(gpu, tmp_path_factory):
-    folder, target = tmp_path_factory.mktemp("proving"), Target.of(pretend_gpu.CHIP)
+    folder, target = tmp_path_factory.mktemp("checks"), Target.of(pretend_gpu.CHIP)
     graph = Graph(None, replace(target, variants=VARIANTS))
     x = Buffer("x", manifest.TensorSpec(dtype="float32", shape=(TOKENS, WIDTH)))
     graph.call("plan.0", network, graph.weights("all", make_weights), x)
@@ -137,14 +138,17 @@ def changed(name, change):
 
 
 def key_of(bundle, name):
-    return next(x.key for x in list_trials(Programs(bundle), {}) if x.operation.name == name)
+    return next(x.key for x in list_cases(Programs(bundle), {}) if x.operation.name == name)
 
 
-def test_right_kernels_pass_and_are_checked_once_for_each_tuning(bundle, gpu):
+def test_right_kernels_pass_and_are_checked_once_for_each_tuning(bundle, monkeypatch):
+    runs, check = [], kernels.check_kernels
+    monkeypatch.setattr(kernels, "check_kernels", lambda *args: runs.append(1) or check(*args))
+
     def runs_kernels(bundle):
-        before = gpu.clock
-        Proof(bundle).require_right_kernels()
-        return gpu.clock > before
+        runs.clear()
+        require_right_kernels(bundle)
+        return bool(runs)
 
     assert runs_kernels(bundle) and not runs_kernels(bundle)
     assert runs_kernels(replace(bundle, tuning={key_of(bundle, "linear"): 1}))
@@ -163,13 +167,13 @@ def test_right_kernels_pass_and_are_checked_once_for_each_tuning(bundle, gpu):
 def test_a_wrong_kernel_is_refused_and_named(bundle, plant, kernel, fault, words):
     plant(kernel, fault)
     with pytest.raises(PraxisError, match=rf"on this machine: [^;]*{kernel}[^;]*{words}") as caught:
-        Proof(bundle).require_right_kernels()
+        require_right_kernels(bundle)
     assert "convolution_kernel" not in str(caught.value)
 
 
 def test_any_choice_of_variants_gives_the_networks_answer_and_is_timed(bundle):
     x = torch.randn(TOKENS, WIDTH, generator=torch.Generator().manual_seed(1))
-    expected, runtime = network(make_weights(None), x)["y"].numpy(), open_runtime(bundle)
+    expected, runtime = network(make_weights(None), x)["y"].numpy(), loader_for(bundle).open()
     keys, times = [key_of(bundle, name) for name in ("linear", "mix_experts")], []
     for variants in (0, 0), (1, 2):
         stopwatch = Stopwatch(runtime.programs.driver)
@@ -186,6 +190,21 @@ def hang(*_):
     time.sleep(600)
 
 
+def test_a_kernel_that_hangs_stops_the_first_load(bundle, gpu, monkeypatch):
+    first = list_cases(Programs(bundle), {})[:1]
+    monkeypatch.setattr(kernels, "list_cases", lambda *_: first)
+    monkeypatch.setattr(kernels, "TIMEOUT_S", 3)
+    monkeypatch.setattr(gpu, "run", hang)
+    with pytest.raises(PraxisError, match=f"{first[0].kernels[0]}.* did not finish in 3 s"):
+        Policy(bundle)
+
+
+def test_the_checks_start_a_fresh_interpreter_and_pass_on_its_error(bundle, monkeypatch):
+    monkeypatch.setattr(kernels, "Job", Job)  # not forked, so without the pretended GPU
+    with pytest.raises(PraxisError, match=r"^this bundle needs an NVIDIA GPU"):
+        require_right_kernels(bundle)
+
+
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
@@ -198,7 +217,7 @@ def test_tuning_drops_a_bad_variant_and_keeps_the_rest(
     bundle, plant, capsys, monkeypatch, fault, words
 ):
     if fault is hang:
-        monkeypatch.setattr(isolation, "PATIENCE_S", 15)
+        monkeypatch.setattr(kernels, "TIMEOUT_S", 15)
 
     def in_narrow_dense_tiles(grid, x):
         return (
@@ -208,7 +227,7 @@ def test_tuning_drops_a_bad_variant_and_keeps_the_rest(
         )
 
     plant("matmul_kernel", in_narrow_dense_tiles)
-    usable = tune._right_variants(bundle).usable
+    usable = tune._check_variants(bundle).usable
     assert usable[key_of(bundle, "linear")] == [0]
     assert usable[key_of(bundle, "mix_experts")] == [0, 2]
     assert f"matmul_kernel (`linear` in network.0, variant 1) {words}" in capsys.readouterr().out
@@ -223,8 +242,8 @@ def test_tuning_replaces_a_default_that_cannot_be_launched(bundle, gpu, monkeypa
     monkeypatch.setattr(gpu, "cuFuncSetAttribute", refuse_wide_fp8)
     monkeypatch.setattr(gpu, "cuGetErrorString", lambda *_: None, raising=False)
     with pytest.raises(PraxisError, match=r"matmul_kernel.*cannot be launched.*praxis tune"):
-        Proof(bundle).require_right_kernels()
-    assert tune._right_variants(bundle).usable[key_of(bundle, "mix_experts")] == [2]
+        require_right_kernels(bundle)
+    assert tune._check_variants(bundle).usable[key_of(bundle, "mix_experts")] == [2]
 
 
 def test_overlap_holds_up_to_the_schedulers_limit():

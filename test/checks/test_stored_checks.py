@@ -13,7 +13,7 @@ from export_tools.kernels.experts import Experts, mix_between_norms
 from export_tools.kernels.norm import Norm
 from export_tools.kernels.quantized_experts import QuantizedExperts
 from export_tools.quantization.quantize import quantize_experts
-from export_tools.verify.kernel_inputs import PERIOD, Inputs
+from export_tools.verify.kernel_inputs import PERIOD, SeededInputs
 from export_tools.verify.kernels import ROWS, check_of
 from praxis_ros.bundle.kernel_checks import Seed, deviation, pattern, sketch
 
@@ -22,7 +22,7 @@ def stored(plain, *shapes):
     """The check, and the definition's result on all of its inputs. The first is no weight."""
     tensors = [torch.empty(shape, device="meta") for shape in shapes]
     use, _ = describe(plain, tuple(tensors), {}, [plain(*tensors)])
-    inputs = Inputs(use, range(1, len(shapes)), "cpu", {})
+    inputs = SeededInputs(use, range(1, len(shapes)), "cpu", {})
     return check_of(inputs), inputs.run()[0].numpy()
 
 
@@ -64,7 +64,7 @@ def test_routed_experts_weigh_enough_for_wrong_gates_to_show(quantize):
     arguments = (x, Norm(empty(256, dtype=torch.float32), 1e-6), experts, 8)
     options = {"gain": 2.5, "following": None}
     use, tensors = describe(inspect.unwrap(mix_between_norms), arguments, options, [x.clone()])
-    inputs = Inputs(use, range(1, len(tensors)), "cpu", {})
+    inputs = SeededInputs(use, range(1, len(tensors)), "cpu", {})
     (expected,) = check_of(inputs).results
 
     def scale_error(gain):

@@ -19,7 +19,7 @@ from support.manifests import TASKS, policy_settings, write_bundle
 from support.replay import ChecksumPolicy, praxis
 
 from export_tools.checkpoint import Checkpoint
-from export_tools.verify.reference import Reference
+from export_tools.verify.reference import LeRobotPolicy
 from praxis_ros.bags import Bag
 from praxis_ros.control import LocalInference
 from praxis_ros.control.controller import SETTLING_TICKS
@@ -172,7 +172,7 @@ def test_a_takeover_and_the_marks_are_in_the_dataset(tmp_path):
 
 def test_praxis_1s_training_step_takes_a_batch(tmp_path, tiny_checkpoint):
     dataset = dataset_of(tmp_path / "dataset", Day(tmp_path / "run.mcap").episode(115).close())
-    policy = Reference(Checkpoint.open(tiny_checkpoint), TASKS[0], streamed=False).policy
+    policy = LeRobotPolicy(Checkpoint.open(tiny_checkpoint), TASKS[0], streamed=False).policy
     policy.train_counter = type(policy.train_counter)()  # the reference leaves it unallocated
     policy.requires_grad_(True).train()
     config = policy.config

@@ -28,7 +28,9 @@ EXTERIOR, WRIST, JOINTS = "/exterior/image_raw", "/wrist/image_raw", "/joint_sta
 def doctor(capsys, tmp_path, monkeypatch):
     """Runs `praxis doctor`, and returns its warnings and errors as lines."""
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setattr(machine, "load_methods", lambda bundle: bundle.manifest.programs)
+    monkeypatch.setattr(
+        "praxis_ros.runtime.executorch.load_methods", lambda bundle: bundle.manifest.programs
+    )
     monkeypatch.setattr(machine, "ROS_MODULES", ())
 
     def run(*options):

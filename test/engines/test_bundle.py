@@ -26,10 +26,11 @@ from praxis_ros.bundle.weights import read_tensors
 from praxis_ros.cli import main
 from praxis_ros.doctor import machine
 from praxis_ros.errors import PraxisError
-from praxis_ros.policy import policy as policy_module
+from praxis_ros.policy import bundle_player
 from praxis_ros.policy.canvas import Canvas
-from praxis_ros.runtime import engines, executorch, gpu
+from praxis_ros.runtime import executorch, gpu
 from praxis_ros.runtime.gpu import GpuInfo
+from praxis_ros.runtime.tensorrt import TensorRtRunner
 
 SPARK = Chip(121, 48, "GB10")
 LABEL = "built, never run on hardware"
@@ -87,7 +88,7 @@ def bundle(exported, monkeypatch):
     monkeypatch.setattr(gpu, "find_gpu", lambda: GpuInfo("GB10", 121, 10**9, 10**9, True))
     monkeypatch.setattr(executorch, "load_methods", lambda _: methods)
     monkeypatch.setattr(gpu.GpuMemory, "_load", load)
-    monkeypatch.setattr(policy_module, "CudaCanvas", Canvas)
+    monkeypatch.setattr(bundle_player, "CudaCanvas", Canvas)
     monkeypatch.setattr(tensorrt_rtx, "Runtime", pretend.Runtime)
     return bundle
 
@@ -105,7 +106,7 @@ def test_the_stand_in_offers_only_calls_that_tensorrt_has(name):
 def test_the_first_load_checks_every_engine_against_pytorch(bundle, monkeypatch):
     test = bundle.manifest.self_test
     assert (bundle.manifest.check, test.reference, test.tolerance) == (None, "pytorch", 1e-3)
-    runner, called = engines.TensorRtRunner, set()
+    runner, called = TensorRtRunner, set()
     call = runner.call
     monkeypatch.setattr(runner, "call", lambda *args: called.add(args[1]) or call(*args))
     Policy(bundle)
@@ -113,7 +114,7 @@ def test_the_first_load_checks_every_engine_against_pytorch(bundle, monkeypatch)
 
 
 def test_an_engine_that_miscomputes_stops_the_load(bundle, monkeypatch):
-    runner, wrong = engines.TensorRtRunner, bundle.manifest.schedules["group.5"][0].program
+    runner, wrong = TensorRtRunner, bundle.manifest.schedules["group.5"][0].program
     call = runner.call
 
     def spoiled(self, program, inputs):
@@ -169,7 +170,6 @@ def test_a_refusal_ends_with_the_command_that_rebuilds(bundle, monkeypatch, chan
 
 
 def test_the_doctor_compares_tensorrts_version(bundle, monkeypatch):
-    monkeypatch.setattr(machine, "load_methods", executorch.load_methods)
     assert "is what built the engines" in str(list(machine.check_machine(bundle)))
     monkeypatch.setattr(tensorrt_rtx, "__version__", "9.9")
     assert "this machine has 9.9" in str(list(machine.check_machine(bundle)))

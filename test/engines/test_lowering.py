@@ -18,12 +18,13 @@ from export_tools.model.schedules import trace
 from export_tools.synthetic.writer import synthesize
 from export_tools.targets.target import Target
 from export_tools.verify.comparison import compare
-from export_tools.verify.episodes import open_episode, play
-from export_tools.verify.reference import Reference
+from export_tools.verify.episodes import open_episode
+from export_tools.verify.reference import LeRobotPolicy
 from praxis_ros.bundle.chips import Chip
 from praxis_ros.bundle.manifest import Gpu
 from praxis_ros.errors import PraxisError
-from praxis_ros.runtime.engines import input_name
+from praxis_ros.policy.playback import play
+from praxis_ros.runtime.tensorrt import input_name
 
 SPARK = Chip(121, 48)
 RTX = ("tensorrt_rtx",)
@@ -84,7 +85,7 @@ def onnx_player(monkeypatch):
 def test_onnx_runtime_gives_lerobots_actions(name, request, onnx_player):
     checkpoint = request.getfixturevalue(name)
     episode = open_episode(checkpoint.settings)
-    expected = play(Reference(checkpoint, TASK), episode, 3)
+    expected = play(LeRobotPolicy(checkpoint, TASK), episode, 3)
     player = onnx_player(checkpoint)
     actions = play(player, episode, 2)  # the history as a clip; then group by group
     for tick in range(24):

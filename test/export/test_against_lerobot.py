@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 from support import built
-from support.episode import TASK, Tick, droid_episode, play
+from support.episode import TASK, Observation, droid_episode, play
 
 from export_tools.backends.eager import eager_player
 from export_tools.checkpoint import Checkpoint
 from export_tools.export import export_bundle
-from export_tools.verify.episodes import Episode, open_episode
-from export_tools.verify.reference import Reference
+from export_tools.verify.episodes import ResizedTicks, open_episode
+from export_tools.verify.reference import LeRobotPolicy
 from praxis_ros import Policy
 from praxis_ros.rigs import get_rig
 
@@ -33,7 +33,7 @@ def policy(tiny_bundle):
 
 @pytest.fixture(scope="module")
 def reference(tiny_checkpoint):
-    return Reference(Checkpoint.open(tiny_checkpoint), TASK)
+    return LeRobotPolicy(Checkpoint.open(tiny_checkpoint), TASK)
 
 
 @pytest.fixture(scope="module")
@@ -55,12 +55,12 @@ def test_three_chunks_of_the_real_episode_at_720p(policy, reference, data_dir):
 
 
 def other_frame(view):
-    return lambda tick, other: Tick(tick.frames | {view: other.frames[view]}, tick.state)
+    return lambda tick, other: Observation(tick.frames | {view: other.frames[view]}, tick.state)
 
 
 def other_pose(tick, other):
     """Closing the gripper moves no absolute target by itself: only the network can."""
-    return Tick(tick.frames, np.append(tick.state[:6], np.float32(1) - tick.state[6]))
+    return Observation(tick.frames, np.append(tick.state[:6], np.float32(1) - tick.state[6]))
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_actions_follow_the_task(tiny_bundle, tiny_checkpoint, episode, baseline
     task = built.TASKS[1]
     actions = play(Policy.load(tiny_bundle, task), episode, 2)
     assert difference(actions, baseline) > VISIBLE
-    expected = play(Reference(Checkpoint.open(tiny_checkpoint), task), episode, 2)
+    expected = play(LeRobotPolicy(Checkpoint.open(tiny_checkpoint), task), episode, 2)
     assert difference(actions, expected) < TOLERANCE
 
 
@@ -98,7 +98,7 @@ def test_actions_follow_one_experts_weights(tiny_checkpoint, tmp_path, episode, 
     bundle = export_bundle(folder, tmp_path / "bundle", [TASK], "cpu", checked=False)
     actions = play(Policy.load(bundle.path), episode, 2)
     assert difference(actions, baseline) > VISIBLE
-    expected = play(Reference(Checkpoint.open(folder), TASK), episode, 2)
+    expected = play(LeRobotPolicy(Checkpoint.open(folder), TASK), episode, 2)
     assert difference(actions, expected) < TOLERANCE
 
 
@@ -108,7 +108,7 @@ def test_a_chunk_that_is_cut_short_is_always_a_cold_start(tiny_checkpoint, tmp_p
     (folder / "config.json").write_text(json.dumps(config | {"n_action_steps": 12}))
     checkpoint = Checkpoint.open(folder)
     episode = open_episode(checkpoint.settings)
-    expected = play(Reference(checkpoint, TASK), episode, 3)  # the third has 24 ticks behind it
+    expected = play(LeRobotPolicy(checkpoint, TASK), episode, 3)  # the third has 24 ticks behind it
     assert [len(chunk) for chunk in expected] == [12] * 3
     assert difference(play(eager_player(checkpoint, TASK), episode, 3), expected) < TOLERANCE
 
@@ -121,7 +121,7 @@ def test_the_other_rigs_on_real_frames(rig, data_dir):
     ready = built.ready_bundle(rig)
     ours = Policy.load(ready) if ready else eager_player(checkpoint, TASK)
     recorded = open_episode(checkpoint.settings, data_dir / "droid" / "dreamzero")
-    episode = Episode(recorded.ticks, built.OVERRIDES[rig]["camera"], "")
+    episode = ResizedTicks(recorded.ticks, built.OVERRIDES[rig]["camera"], "")
     chunks = checkpoint.settings.max_context_chunks + 2
-    expected = play(Reference(checkpoint, TASK), episode, chunks, seed=11)
+    expected = play(LeRobotPolicy(checkpoint, TASK), episode, chunks, seed=11)
     assert difference(play(ours, episode, chunks, seed=11), expected, rig) < TOLERANCE

@@ -17,17 +17,17 @@ from export_tools.pipeline import network
 from export_tools.synthetic.writer import synthesize
 from export_tools.targets.target import Target
 from export_tools.verify import check, expectation
-from export_tools.verify.episodes import play
 from export_tools.verify.expectation import LeRobot
-from export_tools.verify.reference import Reference
+from export_tools.verify.reference import LeRobotPolicy
 from export_tools.verify.streaming import StreamedWeights
 from praxis_ros.bundle.chips import TARGETS
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.bundle.launch_list import LaunchList
 from praxis_ros.bundle.weights import read_tensors
+from praxis_ros.checks import self_test
 from praxis_ros.cli import main
 from praxis_ros.errors import PraxisError
-from praxis_ros.policy import self_test
+from praxis_ros.policy.playback import play
 
 THOR = Target.of(TARGETS["thor"])
 
@@ -89,8 +89,8 @@ def test_no_tolerance_comes_from_actions_that_are_not_finite(checkpoint):
 def test_streaming_the_experts_changes_no_action_and_holds_none(tmp_path, stored):
     source = Checkpoint.open(synthesize(tmp_path / "tiny", tile=(32, 64), stored=stored))
     weights, ticks = StreamedWeights(source, "cpu", spare_bytes=0), ticks_of(source)
-    streamed = Reference(source, TASK, weights=weights.tensors())
-    expected = play(Reference(source, TASK, streamed=False), ticks, 2)
+    streamed = LeRobotPolicy(source, TASK, weights=weights.tensors())
+    expected = play(LeRobotPolicy(source, TASK, streamed=False), ticks, 2)
     np.testing.assert_allclose(play(streamed, ticks, 2)[1], expected[1], atol=1e-6)
     assert not weights._held
     assert not [name for name in streamed.policy.state_dict() if ".routed." in name]
@@ -107,7 +107,9 @@ def test_an_expert_that_cannot_be_read_ends_the_run_and_leaves_torch_its_threads
     torch.set_num_threads(2)
     try:
         with pytest.raises(PraxisError, match="a damaged shard"):
-            play(Reference(checkpoint, TASK, weights=weights.tensors()), ticks_of(checkpoint), 1)
+            play(
+                LeRobotPolicy(checkpoint, TASK, weights=weights.tensors()), ticks_of(checkpoint), 1
+            )
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(threads)

@@ -13,12 +13,13 @@ from export_tools import export
 from export_tools.checkpoint import Checkpoint
 from export_tools.synthetic.text_encoder import write_text_encoder
 from export_tools.verify import expectation
-from export_tools.verify.episodes import open_episode, play
-from export_tools.verify.reference import Reference
+from export_tools.verify.episodes import open_episode
+from export_tools.verify.reference import LeRobotPolicy
 from praxis_ros import Policy
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.cli import main
 from praxis_ros.errors import PraxisError
+from praxis_ros.policy.playback import play
 
 
 @pytest.fixture
@@ -135,7 +136,7 @@ class TestAddTask:
         assert manifest.tasks[-1].tokens == manifest.max_task_tokens
         episode = open_episode(manifest.policy)
         policy = Policy.load(bundle, task)
-        expected = play(Reference(Checkpoint.open(tiny_checkpoint), task), episode, 1)
+        expected = play(LeRobotPolicy(Checkpoint.open(tiny_checkpoint), task), episode, 1)
         assert np.abs(policy.rig.difference(play(policy, episode, 1), expected)).max() < 1e-4
 
     def test_one_task_too_long_adds_none(self, bundle, capsys):

@@ -15,6 +15,7 @@ from support.served import PATIENCE, Server
 from praxis_ros import Policy, cli
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.bundle.weights import read_tensors
+from praxis_ros.checks.free_text import check_text_encoder
 from praxis_ros.control import Request
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference.opening import open_endpoint
@@ -64,10 +65,10 @@ def test_only_the_layers_that_the_policy_reads_are_kept(bundle):
 
 def test_the_check_refuses_an_encoder_that_lacks_a_layer(bundle):
     whole = bundle.manifest.free_text
-    assert TextEncoder(bundle).check() < 1e-4 < whole.rounding_error
+    assert check_text_encoder(bundle) < 1e-4 < whole.rounding_error
     manifest = replace(bundle.manifest, free_text=replace(whole, steps=whole.steps[1:]))
     with pytest.raises(PraxisError, match="does not reproduce"):
-        TextEncoder(Bundle(bundle.path, manifest, "")).check()
+        check_text_encoder(Bundle(bundle.path, manifest, ""))
 
 
 def test_a_sentence_is_encoded_once(bundle):

@@ -12,10 +12,10 @@ from export_tools.model.schedules import trace
 from export_tools.quantization.quantize import format_of, rounded
 from export_tools.targets.target import Target, choose_target
 from export_tools.verify.comparison import compare, rotation_errors
-from export_tools.verify.episodes import play
-from export_tools.verify.reference import Reference
+from export_tools.verify.reference import LeRobotPolicy
 from praxis_ros import PraxisError
 from praxis_ros.bundle.chips import TARGETS
+from praxis_ros.policy.playback import play
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +25,7 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def expected(checkpoint):
-    return play(Reference(checkpoint, TASK), ticks_of(checkpoint), 2)
+    return play(LeRobotPolicy(checkpoint, TASK), ticks_of(checkpoint), 2)
 
 
 def test_the_outliers_are_there_and_float32_follows_lerobot(checkpoint, expected, monkeypatch):

@@ -14,9 +14,10 @@ from export_tools import export
 from export_tools.checkpoint import Checkpoint
 from export_tools.pipeline import preflight
 from export_tools.synthetic.writer import synthesize
-from export_tools.verify.episodes import open_episode, play
-from export_tools.verify.reference import Reference
+from export_tools.verify.episodes import open_episode
+from export_tools.verify.reference import LeRobotPolicy
 from praxis_ros.errors import PraxisError
+from praxis_ros.policy.playback import play
 
 EXPERTS = "backbone.encoder.core.blocks.1.ffn.routed.down_weight"
 REPOSITORY = "runwayml/praxis-1-droid"
@@ -63,7 +64,7 @@ def test_each_rig_reads_as_in_lerobots_loader(rig, sampler, views, tile, tmp_pat
     assert (settings.views, (settings.tile_height, settings.tile_width)) == (views, tile)
     assert settings == Checkpoint.open(source).settings
     assert (
-        Reference(ours, "Wave").policy.config.image_keys
+        LeRobotPolicy(ours, "Wave").policy.config.image_keys
         == Checkpoint.open(source).config.image_keys
     )
 
@@ -73,7 +74,7 @@ def test_it_acts_as_its_twin_with_the_frozen_models_beside_it(runways, tiny_chec
     shutil.copytree(tiny_checkpoint / "text_encoder", runways / "text_encoder")
     ours, twin = Checkpoint.open(runways), Checkpoint.open(tiny_checkpoint)
     actions = [
-        play(Reference(each, "Wave"), open_episode(twin.settings), 1) for each in (ours, twin)
+        play(LeRobotPolicy(each, "Wave"), open_episode(twin.settings), 1) for each in (ours, twin)
     ]
     np.testing.assert_array_equal(*actions)
 
@@ -82,7 +83,7 @@ def test_the_sampler_can_be_set_without_touching_the_checkpoint(tiny_checkpoint)
     own = Checkpoint.open(tiny_checkpoint)
     changed = own.with_sampler(3, 0)
     assert (changed.settings.sampler.steps, changed.settings.sampler.video_guidance) == (3, 0)
-    assert Reference(changed, "Wave").policy.sampler_settings.num_steps == 3
+    assert LeRobotPolicy(changed, "Wave").policy.sampler_settings.num_steps == 3
     assert own.with_sampler(None, None).settings == own.settings != changed.settings
     assert own.config.num_steps == 2
 

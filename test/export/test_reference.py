@@ -9,8 +9,9 @@ from lerobot.policies.praxis.modeling_praxis import PraxisPolicy
 from lerobot.policies.praxis.praxis_core import vae
 
 from export_tools.checkpoint import Checkpoint
-from export_tools.verify.episodes import open_episode, play
-from export_tools.verify.reference import Reference
+from export_tools.verify.episodes import open_episode
+from export_tools.verify.reference import LeRobotPolicy
+from praxis_ros.policy.playback import play
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +38,7 @@ def stock_policy(tiny_checkpoint, monkeypatch):
 
 
 def test_it_equals_lerobots_loader_and_control_loop(checkpoint, ticks, stock_policy):
-    reference = Reference(checkpoint, "Wave")
+    reference = LeRobotPolicy(checkpoint, "Wave")
     stock_policy._frozen.vae = reference.policy.vae  # the one intended difference
     before, after = make_pre_post_processors(stock_policy.config, str(checkpoint.folder))
     expected = []
@@ -55,23 +56,25 @@ def test_it_equals_lerobots_loader_and_control_loop(checkpoint, ticks, stock_pol
 
 def test_the_float32_vae_is_lerobots_without_its_rounding(checkpoint, stock_policy):
     frames = torch.rand(1, 3, 9, 32, 32, generator=torch.Generator().manual_seed(0)) * 255
-    latents = Reference(checkpoint, "Wave").policy.vae.encode(frames)
+    latents = LeRobotPolicy(checkpoint, "Wave").policy.vae.encode(frames)
     stock = stock_policy.vae.encode(frames)
     assert latents.dtype == torch.float32
     assert (latents - stock).norm() < 0.01 * latents.norm()
-    assert torch.equal(Reference(checkpoint, "Wave", "bfloat16").policy.vae.encode(frames), stock)
+    assert torch.equal(
+        LeRobotPolicy(checkpoint, "Wave", "bfloat16").policy.vae.encode(frames), stock
+    )
 
 
 def test_upcasting_block_by_block_is_exact(checkpoint, ticks):
-    streamed = Reference(checkpoint, "Wave")
-    plain = Reference(checkpoint, "Wave", streamed=False)
+    streamed = LeRobotPolicy(checkpoint, "Wave")
+    plain = LeRobotPolicy(checkpoint, "Wave", streamed=False)
     np.testing.assert_array_equal(play(streamed, ticks, 2)[1], play(plain, ticks, 2)[1])
     block = streamed.policy.model.backbone.encoder.core.blocks[1]
     assert {parameter.dtype for parameter in block.parameters()} == {torch.bfloat16}
 
 
 def test_a_chunks_seed_can_be_given(checkpoint, ticks):
-    reference = Reference(checkpoint, "Wave")
+    reference = LeRobotPolicy(checkpoint, "Wave")
     expected = play(reference, ticks, 2, seed=4)[1]
     assert not np.array_equal(play(reference, ticks, 1, seed=0)[0], expected[:21])
     for tick in ticks[1:22]:

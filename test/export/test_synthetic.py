@@ -8,7 +8,7 @@ from support.episode import TASK, droid_episode, play
 from export_tools.checkpoint import Checkpoint
 from export_tools.synthetic import random
 from export_tools.synthetic.writer import synthesize
-from export_tools.verify.reference import Reference
+from export_tools.verify.reference import LeRobotPolicy
 from export_tools.verify.routing import count_routing, spread
 from praxis_ros.cli import main
 
@@ -69,7 +69,7 @@ def test_a_folder_with_files_is_left_alone(tmp_path, capsys):
 def test_twenty_layers_keep_the_experts_busy_and_the_actions_unclipped(tmp_path, data_dir):
     shapes = {"dim": 256, "head_dim": 64, "experts": 32, "encoder_depth": 14, "decoder_depth": 6}
     checkpoint = Checkpoint.open(synthesize(tmp_path, stored=False, top_k=8, **shapes))
-    reference = Reference(checkpoint, TASK, streamed=False)
+    reference = LeRobotPolicy(checkpoint, TASK, streamed=False)
     episode = droid_episode(data_dir, (72, 128))
     with count_routing(reference.policy.model) as counts:
         actions = play(reference, episode, 2)[1]

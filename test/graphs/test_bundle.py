@@ -20,15 +20,16 @@ from export_tools.pipeline.preflight import (
 )
 from export_tools.synthetic.writer import synthesize
 from export_tools.targets import target
-from export_tools.verify.episodes import open_episode, play
+from export_tools.verify.episodes import open_episode
 from praxis_ros import Policy, PraxisError
 from praxis_ros.bundle.inspect import describe
 from praxis_ros.bundle.manifest import Span
 from praxis_ros.bundle.manifest_file import read_manifest, write_manifest
+from praxis_ros.checks.record import CheckRecord
 from praxis_ros.doctor import machine
-from praxis_ros.policy.proof import Proof
+from praxis_ros.policy.playback import play
 from praxis_ros.runtime.network import Network
-from praxis_ros.runtime.opening import open_runtime
+from praxis_ros.runtime.opening import loader_for
 
 pretended = pytest.mark.skipif(ON_GPU, reason="the kernels are not interpreted beside a GPU")
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="no GPU")
@@ -66,14 +67,14 @@ def bundle(checkpoint, tmp_path_factory):
 @pytest.mark.slow
 def test_a_cold_and_a_warm_chunk_are_those_of_the_plain_definitions(bundle, checkpoint):
     """The second chunk reads history from a workspace that the first has written all over."""
-    Proof(bundle).note_kernels(True)  # or the interpreter would run the whole network once more
+    CheckRecord(bundle).store_kernels(passed=True)  # checking them would take minutes
     plain, ticks = eager_player(checkpoint, TASK, text_tokens=16), ticks_of(checkpoint)
     actions = play(Policy(bundle), ticks, 2)
     assert largest_difference(plain.rig, actions, play(plain, ticks, 2)) < 1e-4
 
 
 @pretended
-def test_it_says_what_runs_it(bundle):
+def test_inspect_and_the_doctor_name_the_runtime(bundle):
     assert "run as CUDA graphs" in describe(bundle)
     findings = " ".join(map(str, machine.check_machine(bundle)))
     assert "need no ExecuTorch" in findings and "executorch" not in findings
@@ -81,7 +82,7 @@ def test_it_says_what_runs_it(bundle):
 
 @pretended
 def test_a_schedule_whose_inputs_are_not_there_is_not_run(bundle):
-    network = Network(open_runtime(bundle))
+    network = Network(loader_for(bundle).open())
     assert not network.can_finish(1) and not network.can_continue_with(1)
     with pytest.raises(PraxisError, match=r"'plan\.1' reads .* not been set"):
         network.plan(1, np.zeros(1, np.float32))
@@ -106,11 +107,11 @@ def with_scratch_over_everything(manifest):
     [
         (partial(replace, workspace=UNSET), "programs and its workspace do not match"),
         (partial(moved, name="video", offset=1 << 40), "'video' leaves the workspace"),
-        (partial(moved, name="frames", size=16), "no room for 'frames'"),
+        (partial(moved, name="frames", size=16), "too little space for 'frames'"),
         (with_scratch_over_everything, "overwrites .* too early"),
     ],
 )
-def test_a_workspace_that_would_spoil_data_is_refused(bundle, tmp_path, damage, cause):
+def test_a_workspace_that_would_corrupt_data_is_refused(bundle, tmp_path, damage, cause):
     write_manifest(tmp_path, damage(bundle.manifest))
     with pytest.raises(PraxisError, match=cause):
         read_manifest(tmp_path)

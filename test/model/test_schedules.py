@@ -4,8 +4,8 @@ import pytest
 from support.small import TASK, largest_difference, small_checkpoint, ticks_of
 
 from export_tools.backends.eager import eager_player
-from export_tools.verify.episodes import play
-from export_tools.verify.reference import Reference
+from export_tools.verify.reference import LeRobotPolicy
+from praxis_ros.policy.playback import play
 
 
 @pytest.mark.parametrize(
@@ -21,5 +21,5 @@ def test_other_sampler_settings_match_lerobot(tmp_path, settings):
     checkpoint = small_checkpoint(tmp_path, **settings)
     ticks, chunks = ticks_of(checkpoint), checkpoint.settings.max_context_chunks + 2
     player = eager_player(checkpoint, TASK)
-    expected = play(Reference(checkpoint, TASK, "float32", "cpu"), ticks, chunks)
+    expected = play(LeRobotPolicy(checkpoint, TASK, "float32", "cpu"), ticks, chunks)
     assert largest_difference(player.rig, play(player, ticks, chunks), expected) < 1e-4

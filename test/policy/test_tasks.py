@@ -1,6 +1,7 @@
 """Tasks that are added to a bundle which is in use, or was recorded."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from support.replay import praxis, small_bundle, summary_of
 
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.bundle.lineage import lineage
+from praxis_ros.bundle.manifest_file import read_manifest
 from praxis_ros.bundle.weights import read_tensors
 from praxis_ros.bundle.writer import EncodedTask, add_tasks
 from praxis_ros.errors import PraxisError
@@ -33,6 +35,25 @@ def test_added_tasks_are_found_and_another_bundle_s_are_not(tmp_path):
     add_tasks(small_bundle(tmp_path / "bundle", seed=1).path, [encoded_task("sweep")])
     with pytest.raises(PraxisError, match=f"has no task 'sweep'. Choose one of '{TASKS[0]}'"):
         tasks.read("sweep")
+
+
+def test_a_slow_refresh_does_not_drop_a_task_that_another_thread_found(tmp_path, monkeypatch):
+    tasks, others = Tasks(small_bundle(tmp_path / "bundle")), []
+
+    def read_slowly(path):
+        found = read_manifest(path)
+        if not others:
+            others.append(None)
+            add_tasks(path, [encoded_task("sweep")])
+            others[0] = thread.submit(tasks.refresh)
+            wait(others, timeout=0.5)  # time to overtake this refresh, if nothing prevents it
+        return found
+
+    add_tasks(tmp_path / "bundle", [encoded_task("wipe")])
+    monkeypatch.setattr("praxis_ros.policy.tasks.read_manifest", read_slowly)
+    with ThreadPoolExecutor(1) as thread:
+        tasks.refresh()
+    assert [task.text for task in tasks.bundle.manifest.tasks[-2:]] == ["wipe", "sweep"]
 
 
 def test_an_encoding_gives_the_tensors_of_a_task_s_file(tiny_bundle):

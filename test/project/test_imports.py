@@ -10,17 +10,19 @@ ROOT = Path(__file__).parents[2]
 # A part imports only parts of an earlier layer.
 LAYERS = [
     {"errors"},
-    {"jobs", "machine"},
+    {"jobs", "local_state", "machine"},
     {"rigs", "bundle"},
     {"runtime", "settings"},
     {"policy"},
     {"inputs"},
     {"control"},
+    {"checks"},
+    {"loading"},
     {"outputs", "bags", "inference"},
     {"recording", "server"},
     {"report"},
     {"replay", "ros"},
-    {"doctor", "checks", "sim"},
+    {"doctor", "sim"},
     {"evaluation"},
     {"cli", "__init__"},
     {"__main__"},
@@ -79,7 +81,7 @@ def test_imports_point_one_way():
     def points_up(part, words):
         if words[0] != "praxis_ros" or words[1:2] in ([], [part]):
             return False
-        target = {"Policy": "policy", "__version__": "errors"}.get(words[1], words[1])
+        target = {"Policy": "loading", "__version__": "errors"}.get(words[1], words[1])
         return LAYER_OF[target] >= LAYER_OF[part]
 
     assert breaches(points_up) == []

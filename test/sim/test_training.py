@@ -11,7 +11,7 @@ from lerobot.policies.praxis.praxis_core import vae
 
 from export_tools.checkpoint import Checkpoint
 from export_tools.demo.cache import CHECKPOINT
-from export_tools.verify.reference import Reference
+from export_tools.verify.reference import LeRobotPolicy
 from praxis_ros.policy.decoding import decode_actions, normalize_state
 from praxis_ros.rigs import get_rig
 from praxis_ros.sim.scene import TASKS
@@ -50,7 +50,7 @@ def test_lerobot_runs_the_checkpoint_as_training_ran_its_halves(trained, demonst
     store.encode(vision, 24)
     normalized = torch.from_numpy(normalize_state(RIG, SETTINGS.normalization, STATE))[None]
 
-    reference = Reference(checkpoint, TASKS[1])
+    reference = LeRobotPolicy(checkpoint, TASKS[1])
     for now, canvas in enumerate(demonstration.canvases[:22]):
         reference.observe(dict(zip(SETTINGS.views, np.hsplit(canvas, 2), strict=True)), STATE)
         if now in (0, 21):
@@ -70,7 +70,7 @@ def test_lerobot_agrees_with_itself_on_the_shipped_checkpoint_in_its_16_bit_type
     checkpoint, chunks = Checkpoint.open(CHECKPOINT), []
     frames = dict(zip(SETTINGS.views, np.hsplit(demonstration.canvases[0], 2), strict=True))
     for precision in ("float32", "bfloat16"):
-        reference = Reference(checkpoint, TASKS[1], precision)
+        reference = LeRobotPolicy(checkpoint, TASKS[1], precision)
         reference.observe(frames, STATE)
         chunks.append(reference.predict()[:, :3])
     assert np.abs(chunks[0] - chunks[1]).max() < 0.01

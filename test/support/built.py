@@ -27,7 +27,7 @@ CHECKPOINT_SOURCES = ("export_tools/synthetic", "test/support/built.py")
 BUNDLE_SOURCES = (
     *CHECKPOINT_SOURCES,
     "export_tools",
-    *("praxis_ros/bundle", "praxis_ros/runtime", "praxis_ros/policy"),
+    *("praxis_ros/bundle", "praxis_ros/runtime", "praxis_ros/policy", "praxis_ros/checks"),
 )
 
 

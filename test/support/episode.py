@@ -3,9 +3,10 @@
 import functools
 import json
 
-from export_tools.verify.episodes import Episode, Tick, play, read_recording
+from export_tools.verify.episodes import ResizedTicks, read_recording
+from praxis_ros.policy.playback import Observation, play
 
-__all__ = ["TASK", "Tick", "droid_episode", "droid_record", "droid_ticks", "play"]
+__all__ = ["TASK", "Observation", "droid_episode", "droid_record", "droid_ticks", "play"]
 
 TASK = "Move the banana to the right"
 FOLDER = "droid/ctrl-world/899"
@@ -19,7 +20,7 @@ def droid_ticks(data_dir):
 
 def droid_episode(data_dir, size=(720, 1280)):
     """The same ticks with frames resized on demand; index it as a list."""
-    return Episode(droid_ticks(data_dir), size, TASK)
+    return ResizedTicks(droid_ticks(data_dir), size, TASK)
 
 
 def droid_record(data_dir):

@@ -15,7 +15,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from export_tools.backends.graph import program
 from export_tools.targets import target
 from praxis_ros.bundle.chips import Chip
-from praxis_ros.policy import policy
+from praxis_ros.checks import kernels
+from praxis_ros.jobs import Job
+from praxis_ros.policy import bundle_player
 from praxis_ros.policy.canvas import Canvas
 from praxis_ros.runtime import driver, gpu
 from praxis_ros.runtime.gpu import GpuInfo
@@ -56,8 +58,8 @@ class DeviceArray(np.ndarray):
 
 
 def memory(size):
-    room = np.full(size + 256, 255, np.uint8)
-    return room[-room.ctypes.data % 256 :][:size]
+    buffer = np.full(size + 256, 255, np.uint8)
+    return buffer[-buffer.ctypes.data % 256 :][:size]
 
 
 def on_device(array):
@@ -99,7 +101,8 @@ class Gpu:
         patch.setattr(gpu, "import_cupy", lambda: cupy)
         patch.setattr(gpu, "find_gpu", lambda: GpuInfo("H100", 90, 10**9, 10**9, False))
         patch.setattr(driver, "open_library", lambda: self)
-        patch.setattr(policy, "CudaCanvas", Canvas)
+        patch.setattr(bundle_player, "CudaCanvas", Canvas)
+        patch.setattr(kernels, "Job", partial(Job, fork=True))  # so the child has this GPU too
         patch.setattr(target, "local_chip", lambda: CHIP)
         patch.setattr(target, "GPU_DTYPE", torch.float32)  # the interpreter has no bfloat16
         patch.setattr(program, "COMPILERS", 1)

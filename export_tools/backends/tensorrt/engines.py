@@ -10,7 +10,7 @@ from typing import Any
 from export_tools.common.cache import cache_folder
 from praxis_ros.bundle.manifest import Gpu, TensorRt
 from praxis_ros.errors import PraxisError
-from praxis_ros.runtime.engines import import_package, logger_for
+from praxis_ros.runtime.tensorrt import import_package, logger_for
 
 PACKAGES = ("tensorrt", "tensorrt_rtx")
 

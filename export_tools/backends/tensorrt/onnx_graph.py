@@ -13,7 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from export_tools.backends.tensorrt.record import Step, Value
 from export_tools.common.arrays import to_numpy
-from praxis_ros.runtime.engines import input_name, output_name
+from praxis_ros.runtime.tensorrt import input_name, output_name
 
 OPSET, IR_VERSION = 20, 9  # the oldest with Gelu
 TYPES = {

@@ -6,7 +6,7 @@ Built, never run on hardware. Both packages have every call that is made here.
 import functools
 import importlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,8 @@ import numpy as np
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.bundle.reading import read_file
 from praxis_ros.errors import PraxisError
-from praxis_ros.runtime.executorch import CudaRunner
+from praxis_ros.runtime.executorch import ExecuTorchLoader
+from praxis_ros.runtime.executorch_cuda import CudaRunner
 from praxis_ros.runtime.protocol import Array
 
 ALIGNMENT = 256  # bytes; TensorRT asks it of every address
@@ -75,10 +76,10 @@ def import_tensorrt(bundle: Bundle) -> Any:
 
 
 class TensorRtRunner(CudaRunner):
-    """Calls engines and the experts' ExecuTorch programs by turns, all on the GPU.
+    """Calls engines and the experts' ExecuTorch programs alternately, all on the GPU.
 
-    An engine's call only queues work. Its stream takes turns with CuPy's default one by itself, so
-    that uploads, copies and the reuse of freed memory all keep their order.
+    An engine's call only queues work. Its stream is a blocking one, which synchronises with
+    CuPy's default stream, so uploads, copies and the reuse of freed memory all keep their order.
     """
 
     def __init__(self, bundle: Bundle) -> None:
@@ -89,14 +90,14 @@ class TensorRtRunner(CudaRunner):
             self._load_engines()
         except MemoryError as error:
             raise PraxisError(
-                f"the GPU has no room for the engines beside the weights ({error}). "
+                f"the GPU has too little memory for the engines beside the weights ({error}). "
                 "Stop what else uses it, or export with --quantize."
             ) from error
 
     def call(self, program: str, inputs: Sequence[Array]) -> Sequence[Array]:
         if program in self._contexts:
             return self._call_engine(program, inputs)
-        # ExecuTorch has a stream of its own, which need not wait for the engines' or they for it.
+        # ExecuTorch has a stream of its own, which does not synchronise with the engines'.
         self.cupy.cuda.runtime.deviceSynchronize()
         results = super().call(program, inputs)
         self.cupy.cuda.runtime.deviceSynchronize()
@@ -156,6 +157,18 @@ class TensorRtRunner(CudaRunner):
             f"TensorRT cannot {action} of {self._bundle.path} ({self._logger.take_errors()}). "
             f"Check the driver, or rebuild the bundle here: {self._bundle.export_command()}"
         )
+
+
+class TensorRtLoader(ExecuTorchLoader):
+    runner = TensorRtRunner
+    repeatable = False  # TensorRT may choose other kernels in each load
+
+    def install_checks(self) -> list[Callable[[], str]]:
+        return [*super().install_checks(), self._check_version]
+
+    def _check_version(self) -> str:
+        trt = import_tensorrt(self._bundle)
+        return f"{trt.__name__} {trt.__version__} is what built the engines"
 
 
 def aligned(array: Array) -> Array:

@@ -23,18 +23,18 @@ def first_load(tmp_path, monkeypatch):
     monkeypatch.setenv("PRAXIS_STATE", str(tmp_path / "state"))
 
 
-def spoil(monkeypatch, program, change):
+def corrupt(monkeypatch, program, change):
     """As a bad driver might: one program gives wrong numbers, and no error."""
     call = CpuRunner.call
 
-    def spoiled(runner, name, inputs):
+    def corrupted(runner, name, inputs):
         results = call(runner, name, inputs)
         return [change(result) for result in results] if name == program else results
 
-    monkeypatch.setattr(CpuRunner, "call", spoiled)
+    monkeypatch.setattr(CpuRunner, "call", corrupted)
 
 
-def test_it_calls_every_program_and_leaves_no_trace(bundle, monkeypatch):
+def test_the_self_test_calls_every_program_and_leaves_the_policy_reset(bundle, monkeypatch):
     called, call = set(), CpuRunner.call
     monkeypatch.setattr(CpuRunner, "call", lambda *args: called.add(args[1]) or call(*args))
     second = bundle.manifest.tasks[1].text
@@ -47,24 +47,24 @@ def test_it_calls_every_program_and_leaves_no_trace(bundle, monkeypatch):
 
 @pytest.mark.parametrize("schedule", ["group.3", "plan.1", "finish.0"])
 def test_a_program_that_miscomputes_stops_the_load(bundle, monkeypatch, schedule):
-    spoil(monkeypatch, bundle.manifest.schedules[schedule][0].program, np.negative)
+    corrupt(monkeypatch, bundle.manifest.schedules[schedule][0].program, np.negative)
     with pytest.raises(PraxisError, match=r"failed its self-test.*differ from those it gave"):
         Policy(bundle)
 
 
-def test_so_does_one_that_gives_nan(bundle, monkeypatch):
-    spoil(monkeypatch, bundle.manifest.schedules["finish.1"][0].program, lambda x: x * np.nan)
+def test_a_program_that_gives_nan_stops_the_load(bundle, monkeypatch):
+    corrupt(monkeypatch, bundle.manifest.schedules["finish.1"][0].program, lambda x: x * np.nan)
     with pytest.raises(PraxisError, match=r"failed its self-test.*not finite"):
         Policy(bundle)
 
 
 def test_another_processors_rounding_passes(bundle, monkeypatch):
     program = bundle.manifest.schedules["group.0"][0].program
-    spoil(monkeypatch, program, lambda x: x * np.float32(1 + 1e-5))
+    corrupt(monkeypatch, program, lambda x: x * np.float32(1 + 1e-5))
     assert Policy(bundle).task == bundle.task().text
 
 
-def test_a_damaged_episode_is_named_as_damage(bundle, tmp_path):
+def test_a_damaged_episode_is_reported_as_damaged(bundle, tmp_path):
     copy = shutil.copytree(bundle.path, tmp_path / "copy")
     file = copy / bundle.manifest.self_test.file
     file.write_bytes(file.read_bytes()[:-4] + b"oops")
