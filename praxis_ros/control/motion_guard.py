@@ -208,7 +208,7 @@ def first(stops: list[Stop | None]) -> Stop | None:
 
 def joints_outside_limits(settings: Settings, reading: Reading) -> Iterator[Stop]:
     """Joint rigs: each arm that rests too far past a limit for any first target to pass."""
-    for group, layout in zip(settings.arms, settings.rig.arms, strict=True):
+    for group, _, layout in settings.arm_layouts:
         if layout.joints is not None and reading.state is not None:
             guard = MotionGuard(settings, group, layout)
             guard.measure(reading.state)

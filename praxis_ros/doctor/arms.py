@@ -1,4 +1,4 @@
-"""Checks on each arm: joint names, units, frames and where it stands."""
+"""Checks on each arm: joint names, units, frames and starting position."""
 
 import difflib
 import math
@@ -8,65 +8,64 @@ import numpy as np
 
 from praxis_ros.control.motion_guard import MotionGuard
 from praxis_ros.doctor.findings import Finding, error, ok, warning
-from praxis_ros.doctor.samples import is_stale
-from praxis_ros.doctor.watch import Watch
+from praxis_ros.doctor.monitor import InputMonitor
+from praxis_ros.doctor.survey import is_stale
 from praxis_ros.settings import Settings
 from praxis_ros.settings.declaration import ArmSettings
 
 GRIPPER_SLACK = 0.1  # of its travel
+LIMITS_FIX = "Check base_frame, tool_frame and the offsets; if they are right, widen the limits"
 
 
-def check_arms(settings: Settings, watch: Watch) -> Iterator[Finding]:
-    heard = watch.joints.merged()
-    for (group, arm), layout in zip(settings.arms.items(), settings.rig.arms, strict=True):
+def check_arms(settings: Settings, monitor: InputMonitor) -> Iterator[Finding]:
+    ranges = monitor.joints.merged()
+    for group, arm, layout in settings.arm_layouts:
         reads_joints = layout.pose is None or arm.pose.source not in ("tf", "topic")
-        if heard:
-            yield from _joints(
-                group, arm, arm.joints if reads_joints or arm.pose.urdf else (), heard
-            )
-            yield from _stale_copies(group, arm, watch)
-            yield from _gripper_direction(group, arm, watch, rests_closed=layout.pose is None)
-        if watch.state is None or watch.last is None:
+        if ranges:
+            needed = arm.joints if reads_joints or arm.pose.urdf else ()
+            yield from _joints(group, arm, needed, ranges)
+            yield from _stale_copies(group, arm, monitor)
+            yield from _gripper_direction(group, arm, monitor, rests_closed=layout.pose is None)
+        if monitor.state is None or monitor.last is None:
             continue
         guard = MotionGuard(settings, group, layout)
-        guard.measure(watch.state)
-        if stop := guard.check_position(watch.last):
-            fix = (
-                "Check base_frame, tool_frame and the offsets; if they are right, widen the limits"
-            )
-            yield error("frames", f"{group} starts outside its limits: {stop.message}", fix)
+        guard.measure(monitor.state)
+        if stop := guard.check_position(monitor.last):
+            yield error("frames", f"{group} starts outside its limits: {stop.message}", LIMITS_FIX)
         elif layout.pose is not None:
-            place = ", ".join(f"{value:.3f}" for value in watch.state[layout.pose][:3])
-            turn = ", ".join(f"{value:.0f}" for value in np.degrees(watch.state[layout.pose][3:]))
+            place = ", ".join(f"{value:.3f}" for value in monitor.state[layout.pose][:3])
+            turn = ", ".join(f"{value:.0f}" for value in np.degrees(monitor.state[layout.pose][3:]))
             frames = f"from {arm.base_frame} to {arm.tool_frame} by {arm.pose.source}"
             yield ok("frames", f"{group}: the flange is at {place} m, turned {turn}°; {frames}")
-    for stream in watch.last.streams if watch.last else ():
-        if stream.stamp is None and stream.topics == ("/tf",) and "/tf" in watch.traffic:
+    for stream in monitor.last.streams if monitor.last else ():
+        if stream.stamp is None and stream.topics == ("/tf",) and "/tf" in monitor.traffic:
             fix = "Set the arm's base_frame and tool_frame to frames of one tree"
             yield error("frames", f"there is no {stream.name}", fix)
 
 
-def _stale_copies(group: str, arm: ArmSettings, watch: Watch) -> Iterator[Finding]:
-    """A node that merges topics goes on publishing a joint that it no longer hears."""
-    heard, unused = watch.joints.merged(), watch.unused_joints
+def _stale_copies(group: str, arm: ArmSettings, monitor: InputMonitor) -> Iterator[Finding]:
+    """A node that merges topics goes on publishing a joint that it no longer receives."""
+    ranges, unused = monitor.joints.merged(), monitor.unused_joints
     for topic, spans in unused.by_topic.items():
-        shared = [name for name in (*arm.joints, arm.gripper.joint) if name in heard.keys() & spans]
-        stale = [name for name in shared if is_stale(heard[name], spans[name])]
+        shared = [
+            name for name in (*arm.joints, arm.gripper.joint) if name in ranges.keys() & spans
+        ]
+        stale = [name for name in shared if is_stale(ranges[name], spans[name])]
         if stale and not unused.holds_only_efforts(topic):
             yield warning(
                 "joints",
-                f"{stale[0]} stays at {heard[stale[0]][0]:.3g}, while on {topic} it runs from "
+                f"{stale[0]} stays at {ranges[stale[0]][0]:.3g}, while on {topic} it runs from "
                 f"{spans[stale[0]][0]:.3g} to {spans[stale[0]][1]:.3g}",
                 f"If that is the same robot, set {group}.joint_topics to its drivers' own topics",
             )
 
 
 def _gripper_direction(
-    group: str, arm: ArmSettings, watch: Watch, *, rests_closed: bool
+    group: str, arm: ArmSettings, monitor: InputMonitor, *, rests_closed: bool
 ) -> Iterator[Finding]:
     gripper = arm.gripper
-    starts = [value for (_, name), value in watch.joints.starts.items() if name == gripper.joint]
-    closure = (starts[0] - gripper.open) / (gripper.closed - gripper.open) if starts else 0.0
+    starts = [value for (_, name), value in monitor.joints.starts.items() if name == gripper.joint]
+    closure = gripper.closure(starts[0]) if starts else 0.0
     if rests_closed and gripper.open < gripper.closed:
         text = f"{gripper.joint} opens downwards in the config, and an SO-101's opens upwards"
     elif not rests_closed and abs(closure - 1) < GRIPPER_SLACK:
@@ -78,27 +77,27 @@ def _gripper_direction(
 
 
 def _joints(
-    group: str, arm: ArmSettings, needed: tuple[str, ...], heard: dict[str, tuple[float, float]]
+    group: str, arm: ArmSettings, needed: tuple[str, ...], ranges: dict[str, tuple[float, float]]
 ) -> Iterator[Finding]:
     gripper = arm.gripper
     for setting, names in (("joints", needed), ("gripper.joint", (gripper.joint,))):
-        if missing := [name for name in names if name not in heard]:
-            nearest = [difflib.get_close_matches(name, heard, 1, 0)[0] for name in missing]
+        if missing := [name for name in names if name not in ranges]:
+            nearest = [difflib.get_close_matches(name, ranges, 1, 0)[0] for name in missing]
             yield error(
                 "joints",
-                f"no joint is named {', '.join(missing)}; there are {', '.join(list(heard)[:24])}",
+                f"no joint is named {', '.join(missing)}; there are {', '.join(list(ranges)[:24])}",
                 f"Set {group}.{setting}; the nearest names are {', '.join(dict.fromkeys(nearest))}",
             )
         elif names:
             yield ok("joints", f"{group}.{setting}: {', '.join(names)}")
-    if large := [n for n in needed if n in heard and max(map(abs, heard[n])) > 2 * math.pi]:
+    if large := [n for n in needed if n in ranges and max(map(abs, ranges[n])) > 2 * math.pi]:
         yield warning(
             "joints",
             f"{', '.join(large)} went beyond a full turn, as if in degrees",
             "Make the driver publish radians",
         )
-    if gripper.joint in heard:
-        low, high = heard[gripper.joint]
+    if gripper.joint in ranges:
+        low, high = ranges[gripper.joint]
         ends = sorted((gripper.open, gripper.closed))
         slack = GRIPPER_SLACK * (ends[1] - ends[0])
         if low < ends[0] - slack or high > ends[1] + slack:

@@ -11,11 +11,11 @@ from praxis_ros.bags import Bag
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.doctor.cameras import canvas_picture
 from praxis_ros.doctor.draft import Draft
-from praxis_ros.doctor.examine import examine
-from praxis_ros.doctor.findings import Finding, as_warning, ok, warning
+from praxis_ros.doctor.examine import check_config, examine
+from praxis_ros.doctor.findings import Finding, ok, warning
 from praxis_ros.doctor.machine import check_machine
-from praxis_ros.doctor.scene import BagScene, Scene
 from praxis_ros.doctor.server import check_server
+from praxis_ros.doctor.topic_source import BagTopicSource, TopicSource
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference.endpoint import Description
 from praxis_ros.inference.opening import open_endpoint
@@ -25,7 +25,6 @@ from praxis_ros.replay.output import refuse_inside
 from praxis_ros.replay.sources import resolver
 from praxis_ros.rigs import RIGS
 from praxis_ros.settings import Settings
-from praxis_ros.settings.rules import settings_warnings
 
 EXAMPLE = """praxis doctor --bundle bundle --config config/droid.yaml --live
 praxis doctor --bag my_bag --rig droid --draft robot.yaml"""
@@ -35,10 +34,12 @@ LIVE_SECONDS = 3.0
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_policy_options(parser, "Check that this machine can use", required=False)
     options.add_settings_options(parser)
-    scenes = parser.add_mutually_exclusive_group()
-    scenes.add_argument("--bag", type=Path, help="Check the config against this bag.")
-    scenes.add_argument(
-        "--live", action="store_true", help="Check the config against the running ROS graph."
+    sources = parser.add_mutually_exclusive_group()
+    sources.add_argument("--bag", type=Path, help="Check the config against this bag.")
+    sources.add_argument(
+        "--live",
+        action="store_true",
+        help="Check the config against the running ROS graph, after 3.5 to 10 s of discovery.",
     )
     parser.add_argument(
         "--seconds",
@@ -58,7 +59,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="Write a config that fits the bag or graph to this new file, and check it.",
     )
     parser.add_argument(
-        "--rig", choices=list(RIGS), help="Assume this rig when no bundle or config names one."
+        "--rig",
+        choices=list(RIGS),
+        help="The rig, if no bundle or config names one (default: droid).",
     )
     parser.add_argument("--json", action="store_true", help="Print the findings as JSON.")
 
@@ -69,11 +72,11 @@ def run(arguments: argparse.Namespace) -> int:
     bundle = Bundle.open(arguments.bundle) if arguments.bundle else None
     server = open_endpoint(server=arguments.server) if arguments.server else None
     described = Description.of(bundle) if bundle else server.description if server else None
-    choices = options.read_choices(arguments)
+    given = options.read_choices(arguments)
     rig = described.policy.rig if described else arguments.rig
     settings = None
     if not arguments.draft and (arguments.config or arguments.bag or arguments.live):
-        settings = choices.settings(rig)
+        settings = given.settings(rig)
         rig = settings.rig.name
     if settings is not None and described is not None:
         described.task(settings.task)
@@ -84,10 +87,10 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.config:
         findings.append(ok("config", f"{arguments.config} is valid for the rig {rig}"))
     if arguments.bag or arguments.live:
-        with _open_scene(arguments) as scene:
-            findings += _examine(scene, arguments, described, settings, rig or Settings.rig_name)
+        with _open_source(arguments) as source:
+            findings += _examine(source, arguments, described, settings, rig or Settings.rig_name)
     elif settings is not None:
-        findings += [as_warning("config", text) for text in settings_warnings(settings)]
+        findings += check_config(settings)
     _print(findings, arguments)
     return int(any(finding.level == "error" for finding in findings))
 
@@ -105,7 +108,7 @@ def _check_arguments(arguments: argparse.Namespace) -> None:
 
 
 @contextmanager
-def _open_scene(arguments: argparse.Namespace) -> Iterator[Scene]:
+def _open_source(arguments: argparse.Namespace) -> Iterator[TopicSource]:
     if arguments.bag:
         bag = Bag(arguments.bag)
         if is_recording(bag):
@@ -115,7 +118,7 @@ def _open_scene(arguments: argparse.Namespace) -> Iterator[Scene]:
             )
         for path in filter(None, (arguments.canvas, arguments.draft)):
             refuse_inside(bag, path)
-        yield BagScene(bag, arguments.seconds)
+        yield BagTopicSource(bag, arguments.seconds)
         return
     try:
         from praxis_ros.doctor.live import open_graph
@@ -123,12 +126,12 @@ def _open_scene(arguments: argparse.Namespace) -> Iterator[Scene]:
         raise PraxisError(
             f"--live needs ROS 2 ({error}). Run: source /opt/ros/jazzy/setup.bash"
         ) from None
-    with open_graph(arguments.seconds or LIVE_SECONDS) as scene:
-        yield scene
+    with open_graph(arguments.seconds or LIVE_SECONDS) as source:
+        yield source
 
 
 def _examine(
-    scene: Scene,
+    source: TopicSource,
     arguments: argparse.Namespace,
     described: Description | None,
     settings: Settings | None,
@@ -137,17 +140,17 @@ def _examine(
     policy = described.policy if described else None
     views = policy.views if policy else RIGS[rig].views
     if settings is None:
-        draft = Draft(scene, RIGS[rig], views, options.read_choices(arguments))
+        draft = Draft(source, RIGS[rig], views, options.read_choices(arguments))
         with arguments.draft.open("x", encoding="utf-8") as file:
             file.write(draft.text())
         settings = draft.settings
         yield ok("config", f"drafted {arguments.draft}; its comments say what to edit")
-        yield from draft.doubts
+        yield from draft.warnings
 
-    found = examine(scene, settings, views, resolver(arguments.namespace))
+    found = examine(source, settings, views, resolver(arguments.namespace))
     yield from found.findings
-    if isinstance(scene, BagScene):
-        for text in scene.bag.warnings:
+    if isinstance(source, BagTopicSource):
+        for text in source.bag.warnings:
             yield warning("bag", text, "Nothing, if what was read is enough; else record again")
     if found.frames:
         path = arguments.canvas or Path(tempfile.mkdtemp(prefix="praxis-doctor-"), "canvas.png")

@@ -7,18 +7,18 @@ from collections.abc import Iterator, Sequence
 from praxis_ros.doctor.draft_cameras import match_cameras
 from praxis_ros.doctor.draft_joints import ArmJoints
 from praxis_ros.doctor.findings import warning
-from praxis_ros.doctor.samples import COMMANDED, Samples
-from praxis_ros.doctor.scene import Scene
+from praxis_ros.doctor.survey import COMMANDED, TopicSurvey
+from praxis_ros.doctor.topic_source import TopicSource
 from praxis_ros.errors import PraxisError
 from praxis_ros.inputs import Kind
 from praxis_ros.replay.feed import SettingsOptions
 from praxis_ros.rigs import Arm, Rig
 from praxis_ros.settings import Settings, dump_settings, make_settings
 from praxis_ros.settings.parameters import arm_groups
-from praxis_ros.settings.plausibility import FULL_TURN
+from praxis_ros.settings.rules import FULL_TURN
 
 FRANKA_JOINT = re.compile(r"(.*(?:fr3|panda|fer)\w*?_)joint1")
-# No bag tells these, so a draft spells them out even where they are the defaults.
+# These cannot be inferred from topics, so a draft lists them even at their defaults.
 TO_EDIT = ("command.type", "command.topic", "gripper.type", "gripper.topic")
 TO_EDIT_FOR_POSES = ("workspace_min", "workspace_max", "base_offset", "command.offset")
 FLOOR = "The workspace bounds the flange: raise its floor by the length of the gripper."
@@ -27,11 +27,11 @@ TO_CHECK = ("joints", "joint_topics", "gripper.joint", "gripper.open", "gripper.
 
 class Draft:
     def __init__(
-        self, scene: Scene, rig: Rig, views: Sequence[str], choices: SettingsOptions
+        self, source: TopicSource, rig: Rig, views: Sequence[str], options: SettingsOptions
     ) -> None:
-        self._scene, self._rig = scene, rig
-        self._samples = Samples(scene, choices.namespace)
-        cameras, self.doubts = match_cameras(self._samples, views)
+        self._source, self._rig = source, rig
+        self._survey = TopicSurvey(source, options.namespace)
+        cameras, self.warnings = match_cameras(self._survey, views)
         values: dict[str, object] = {f"cameras.{view}.topic": cameras[view] for view in cameras}
         self._to_edit: list[str] = []
         self._shown = [f"cameras.{view}.topic" for view in views]
@@ -43,13 +43,13 @@ class Draft:
             self._shown += [f"{group}.{name}" for name in shown]
             self._to_edit.append("guard.max_speed" if is_pose else "guard.max_joint_speed")
         self._shown += [*values, *self._to_edit]
-        self.settings: Settings = make_settings({"rig": rig.name, **values, **choices.overrides})
+        self.settings: Settings = make_settings({"rig": rig.name, **values, **options.overrides})
 
     @property
     def guesses(self) -> list[str]:
         """For the user to check."""
         return [
-            *(f"{doubt.text}. {doubt.fix}." for doubt in self.doubts),
+            *(f"{guess.text}. {guess.fix}." for guess in self.warnings),
             "Look at the canvas: a camera's name can mislead.",
             *[FLOOR] * any(arm.joints is None for arm in self._rig.arms),
             f"Edit these, which no topic tells: {', '.join(dict.fromkeys(self._to_edit))}.",
@@ -59,27 +59,27 @@ class Draft:
         # Names come from the bag, and a line break in one must not end its comment.
         notes = "".join(f"#  - {repr(guess)[1:-1]}\n" for guess in self.guesses)
         head = (
-            f"# Drafted by `praxis doctor` from {self._scene.place}. Check before moving an arm:\n"
+            f"# Drafted by `praxis doctor` from {self._source.place}. Check before moving an arm:\n"
         )
         return head + notes + dump_settings(self.settings, self._shown)
 
     def _arm(self, group: str, layout: Arm) -> Iterator[tuple[str, object]]:
         side = layout.name if len(self._rig.arms) > 1 else ""
-        heard = ArmJoints(self._samples, self._rig, group, layout)
-        joints, gripper = heard.joints, heard.gripper
-        count = None if layout.joints is None else layout.joints.stop - layout.joints.start
+        found = ArmJoints(self._survey, self._rig, group, layout)
+        joints, gripper = found.joints, found.gripper
+        count = layout.joint_count
         if count is not None and len(joints) < count:
             raise PraxisError(
-                f"{self._scene.place} has {len(joints)} arm joints, and the rig {self._rig.name} "
+                f"{self._source.place} has {len(joints)} arm joints, and the rig {self._rig.name} "
                 f"has {count}. Start the arm's driver, or give another --rig."
             )
         if gripper is not None:
             yield "gripper.joint", gripper
-            yield from zip(("gripper.open", "gripper.closed"), heard.travel(gripper), strict=True)
-        self.doubts += heard.doubts
+            yield from zip(("gripper.open", "gripper.closed"), found.travel(gripper), strict=True)
+        self.warnings += found.warnings
         if joints:
             yield "joints", joints
-        if used := [heard.topics[name] for name in (*joints, gripper) if name]:
+        if used := [found.topics[name] for name in (*joints, gripper) if name]:
             yield "joint_topics", list(dict.fromkeys(used))
         if side:
             yield "command.topic", f"{side}/target_pose"
@@ -93,17 +93,17 @@ class Draft:
             yield from described.items()
         else:
             yield "pose.source", "none"
-            spans = [heard.spans[name] for name in joints]
+            spans = [found.spans[name] for name in joints]
             if max(abs(end) for span in spans for end in span) > FULL_TURN:
                 spans = [(-math.pi, math.pi)] * count  # degrees, which the checks then report
             yield "joint_min", [round(low - 0.1, 3) for low, _ in spans]
             yield "joint_max", [round(high + 0.1, 3) for _, high in spans]
             text = f"{group}.joint_min and joint_max are a guess: the range seen, plus 0.1 rad"
-            self.doubts.append(warning("draft", text, "Set them to the arm's own limits"))
+            self.warnings.append(warning("draft", text, "Set them to the arm's own limits"))
 
     def _pose(self, group: str, side: str, joints: list[str]) -> Iterator[tuple[str, object]]:
         franka = next(filter(None, map(FRANKA_JOINT.fullmatch, joints)), None)
-        poses = [t for t in self._samples.of(Kind.POSE) if side in t and not COMMANDED.search(t)]
+        poses = [t for t in self._survey.of(Kind.POSE) if side in t and not COMMANDED.search(t)]
         if franka is not None:
             yield "joints", [f"{franka[1]}joint{number}" for number in range(1, 8)]
             yield from (("base_frame", f"{franka[1]}link0"), ("tool_frame", f"{franka[1]}link8"))
@@ -112,16 +112,16 @@ class Draft:
             yield from described.items()
         elif poses:
             yield from (("pose.source", "topic"), ("pose.topic", poses[0]), ("tool_frame", "tool"))
-            yield "base_frame", self._samples.first[poses[0]].header.frame_id or "base_link"
+            yield "base_frame", self._survey.first[poses[0]].header.frame_id or "base_link"
         else:
             yield from (("pose.source", "tf"), ("base_frame", "base_link"), ("tool_frame", "tool0"))
         text = f"{group}.base_frame and tool_frame are a guess, and the policy needs the flange"
         fix = f"Check them; if the tool frame is further out, set {group}.pose.offset"
-        self.doubts.append(warning("draft", text, fix))
+        self.warnings.append(warning("draft", text, fix))
 
     def _description(self, joints: list[str], side: str) -> Iterator[tuple[str, object]]:
         """The settings for a URDF on a topic, if one has these joints in one chain."""
-        models = self._samples.models().items()
+        models = self._survey.models().items()
         for topic, model in sorted(models, key=lambda item: side not in item[0]):
             try:
                 parents = [model.joints[name].parent for name in joints]

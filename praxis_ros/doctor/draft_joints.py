@@ -4,13 +4,13 @@ import re
 from collections.abc import Mapping
 
 from praxis_ros.doctor.findings import Finding, warning
-from praxis_ros.doctor.samples import Samples, Span, is_stale
+from praxis_ros.doctor.survey import Span, TopicSurvey, is_stale
 from praxis_ros.rigs import Arm, Rig
 from praxis_ros.settings.rules import known_travel
 
 GRIPPER = re.compile("finger|gripper|knuckle|jaw", re.IGNORECASE)
-# Without a URDF, only its name tells that a joint follows another.
-FOLLOWER = re.compile(r"mimic|inner|outer|tip|pad|right_(finger|knuckle)|finger_?(joint)?_?2")
+# Without a URDF, only its name tells that a joint mimics another.
+MIMIC = re.compile(r"mimic|inner|outer|tip|pad|right_(finger|knuckle)|finger_?(joint)?_?2")
 OPEN_AT_ZERO = re.compile(r"knuckle|robotiq|finger_joint$")
 YAM_JOINTS = 6  # its fingers are only numbered: joint7 and joint8
 # The points of so101_new_calib.urdf's range that the policy was trained with as open and closed.
@@ -18,29 +18,27 @@ SO101_TRAVEL, SO101_RANGE = (0.634, -0.148), (-0.175, 1.745)
 
 
 class ArmJoints:
-    def __init__(self, samples: Samples, rig: Rig, group: str, layout: Arm) -> None:
-        self._samples, self._rig, self._group = samples, rig, group
-        self.doubts: list[Finding] = []
+    def __init__(self, survey: TopicSurvey, rig: Rig, group: str, layout: Arm) -> None:
+        self._survey, self._rig, self._group = survey, rig, group
+        self.warnings: list[Finding] = []
         self.topics: dict[str, str] = {}  # by joint
         self.spans: dict[str, Span] = {}
         for topic, spans in self._sources(layout.name if len(rig.arms) > 1 else ""):
             for name, span in spans.items():
                 if name not in self.spans or is_stale(self.spans[name], span):
                     self.topics[name], self.spans[name] = topic, span
-        models = samples.models().values()
+        models = survey.models().values()
         mimics = {name for model in models for name, joint in model.joints.items() if joint.mimic}
         names = [name for name in self.spans if name not in mimics and "mimic" not in name]
         fingers = [name for name in names if GRIPPER.search(name)]
-        fingers.sort(key=lambda name: (not known_travel(name), bool(FOLLOWER.search(name))))
+        fingers.sort(key=lambda name: (not known_travel(name), bool(MIMIC.search(name))))
         joints = self._ordered([name for name in names if name not in fingers], layout)
-        count = YAM_JOINTS if rig.name == "yam" else None
-        if layout.joints is not None:
-            count = layout.joints.stop - layout.joints.start
+        count = YAM_JOINTS if rig.name == "yam" else layout.joint_count
         self.joints, further = joints[:count], joints[len(joints[:count]) :]
         self.gripper = next(iter(fingers + further), None)
         if not fingers:
             text = f"the gripper's joint is a guess: {self.gripper}"
-            self._doubt(text if further else "no gripper joint was found", "gripper.joint")
+            self._warn(text if further else "no gripper joint was found", "gripper.joint")
 
     def travel(self, name: str) -> Span:
         """The gripper's positions when open and when closed."""
@@ -48,7 +46,7 @@ class ArmJoints:
         if (ends := known_travel(name)) and _is_within((low, high), ends):
             return ends
         low, high = round(low, 4), round(high, 4)
-        first = self._samples.joints.starts[self.topics[name], name]
+        first = self._survey.joints.starts[self.topics[name], name]
         if self._rig.name == "so101" and _is_within((low, high), SO101_RANGE):
             ends, reason = SO101_TRAVEL, "as in training, for the radians of so101_new_calib.urdf"
         elif low == high:
@@ -60,7 +58,7 @@ class ArmJoints:
         else:
             ends = (low, high) if first - low < high - first else (high, low)
             reason = "the range seen; it was taken to be open at first"
-        self._doubt(
+        self._warn(
             f"{self._group}.gripper.open and closed are a guess, and may be swapped: {name} at "
             f"{ends[0]:g} and {ends[1]:g} ({reason})",
             "gripper.open and closed, after you have opened and closed the gripper",
@@ -68,11 +66,11 @@ class ArmJoints:
         return ends
 
     def _sources(self, side: str) -> list[tuple[str, Mapping[str, Span]]]:
-        """The best topic first: none of its joints is stale, and it makes most others needless."""
+        """The best topic first: one without stale joints, and then the one with most joints."""
         found = {
             topic: {name: span for name, span in spans.items() if side in topic or side in name}
-            for topic, spans in self._samples.joints.by_topic.items()
-            if not self._samples.joints.holds_only_efforts(topic)
+            for topic, spans in self._survey.joints.by_topic.items()
+            if not self._survey.joints.holds_only_efforts(topic)
         }
 
         def rank(topic: str) -> tuple[bool, int, bool, str]:
@@ -86,7 +84,7 @@ class ArmJoints:
         return [(topic, found[topic]) for topic in sorted(found, key=rank)]
 
     def _ordered(self, names: list[str], layout: Arm) -> list[str]:
-        """As published, unless the names give every joint's place: broadcasters may sort them."""
+        """As published, unless the names give the order: broadcasters may sort them."""
         if layout.joints is not None:
             usual = self._rig.value_names[layout.joints]
             known = [name for value in usual for name in names if value in name.lower()]
@@ -95,13 +93,13 @@ class ArmJoints:
         numbers = {name: re.findall(r"\d{1,9}", name) for name in names}
         if all(numbers.values()):
             return sorted(names, key=lambda name: int(numbers[name][-1]))
-        if layout.joints is not None and not self._samples.models():
+        if layout.joints is not None and not self._survey.models():
             text = f"the joints' order is a guess: as published, {', '.join(names)}"
-            self._doubt(text, "joints from base to tool, as the controller lists them")
+            self._warn(text, "joints from base to tool, as the controller lists them")
         return names
 
-    def _doubt(self, text: str, setting: str) -> None:
-        self.doubts.append(warning("draft", text, f"Set {self._group}.{setting}"))
+    def _warn(self, text: str, setting: str) -> None:
+        self.warnings.append(warning("draft", text, f"Set {self._group}.{setting}"))
 
 
 def _is_within(span: Span, ends: Span) -> bool:

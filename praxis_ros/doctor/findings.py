@@ -26,12 +26,5 @@ def error(subject: str, text: str, fix: str) -> Finding:
     return Finding("error", subject, text, fix)
 
 
-def as_warning(subject: str, message: str) -> Finding:
-    cause, _, fix = message.partition(". ")
-    return warning(subject, cause, fix)
-
-
-def from_message(subject: str, message: str | PraxisError, fix: str) -> Finding:
-    """The project's errors are a cause and then a fix. `fix` serves those that have none."""
-    cause, _, own_fix = str(message).partition(". ")
-    return error(subject, cause, own_fix.rstrip(".") or fix)
+def from_error(subject: str, failure: PraxisError, default_fix: str) -> Finding:
+    return error(subject, failure.message, failure.fix.rstrip(".") or default_fix)

@@ -9,28 +9,28 @@ from rclpy.parameter import Parameter
 from rclpy.qos import DurabilityPolicy, ReliabilityPolicy
 
 from praxis_ros.bags import Message, Topic
-from praxis_ros.doctor.scene import Endpoint
+from praxis_ros.doctor.topic_source import TopicEndpoint
 from praxis_ros.inputs import Kind
 from praxis_ros.ros.own_node import own_node
 from praxis_ros.ros.stop_topic import StopSubscription
 from praxis_ros.ros.subscriptions import Subscription, prepare_readers
 
-# Discovery has no end. It counts as done when the graph has not changed for a while. A
-# participant that missed our greeting is heard only at its next announcement, up to 3 s later.
+# DDS discovery never reports completion, so it counts as done once the graph stops changing. A
+# participant that missed our announcement appears only at its own next one, up to 3 s later.
 QUIET_SECONDS, MIN_DISCOVERY_SECONDS, MAX_DISCOVERY_SECONDS = 1.5, 3.5, 10.0
 MAX_MATCHING_SECONDS = 6.0
 POLL_SECONDS = 0.005
 
-Source = Subscription | StopSubscription
+AnySubscription = Subscription | StopSubscription
 
 
 @contextmanager
-def open_graph(seconds: float) -> Iterator["LiveScene"]:
+def open_graph(seconds: float) -> Iterator["LiveTopicSource"]:
     with own_node("doctor") as (node, executor):
-        yield LiveScene(node, executor, seconds)
+        yield LiveTopicSource(node, executor, seconds)
 
 
-class LiveScene:
+class LiveTopicSource:
     place, is_live = "the graph", True
 
     def __init__(self, node: Any, executor: Any, seconds: float) -> None:
@@ -51,10 +51,10 @@ class LiveScene:
                 end = max(end, now + QUIET_SECONDS)
             self.topics = topics
 
-    def publishers(self, topic: str) -> list[Endpoint]:
+    def publishers(self, topic: str) -> list[TopicEndpoint]:
         return [_endpoint(info) for info in self._node.get_publishers_info_by_topic(topic)]
 
-    def subscribers(self, topic: str) -> list[Endpoint]:
+    def subscribers(self, topic: str) -> list[TopicEndpoint]:
         return [_endpoint(info) for info in self._node.get_subscriptions_info_by_topic(topic)]
 
     def listen(self, topics: Mapping[str, Kind], use_sim_time: bool) -> Iterator[Message]:
@@ -67,22 +67,22 @@ class LiveScene:
                 for name, kind in topics.items()
                 if kind is not Kind.STOP
             }
-            sources: dict[str, Source] = {
+            subscriptions: dict[str, AnySubscription] = {
                 name: streams.get(name) or StopSubscription(self._node, name) for name in topics
             }
-            for source in sources.values():
-                resources.callback(source.close)
-                source.match_publishers()
+            for subscription in subscriptions.values():
+                resources.callback(subscription.close)
+                subscription.match_publishers()
             # The first messages come late and in a burst, which says nothing about the driver.
-            unheard = {name for name, kind in topics.items() if not kind.optional}
-            for batch in self._poll(sources, MAX_MATCHING_SECONDS):
-                unheard -= {message.topic for message in batch}
-                yield from (item for item in batch if _is_rare(topics[item.topic]))
-                if not unheard and self._node.get_clock().now().nanoseconds:
+            waiting = {name for name, kind in topics.items() if not kind.optional}
+            for batch in self._poll(subscriptions, MAX_MATCHING_SECONDS):
+                waiting -= {message.topic for message in batch}
+                yield from (item for item in batch if _is_sent_once(topics[item.topic]))
+                if not waiting and self._node.get_clock().now().nanoseconds:
                     break
             for stream in streams.values():
                 stream.measure_rate()
-            for batch in self._poll(sources, self._seconds):
+            for batch in self._poll(subscriptions, self._seconds):
                 yield from batch
             for name, stream in streams.items():
                 stream.measure_rate()
@@ -91,21 +91,23 @@ class LiveScene:
     def rate_hz(self, topic: str) -> float | None:
         return self._rates.get(topic)
 
-    def _poll(self, sources: Mapping[str, Source], seconds: float) -> Iterator[list[Message]]:
+    def _poll(
+        self, subscriptions: Mapping[str, AnySubscription], seconds: float
+    ) -> Iterator[list[Message]]:
         end = time.monotonic() + seconds
         while time.monotonic() < end:
-            self._executor.spin_once(POLL_SECONDS)  # only `/clock` is served by it
-            taken = [(name, source.take()) for name, source in sources.items()]
+            self._executor.spin_once(POLL_SECONDS)  # only `/clock` has a callback
+            taken = [(name, subscription.take()) for name, subscription in subscriptions.items()]
             now = self._node.get_clock().now().nanoseconds
             yield [Message(now, name, item) for name, items in taken for item in items]
 
 
-def _is_rare(kind: Kind) -> bool:
+def _is_sent_once(kind: Kind) -> bool:
     return kind.latched or kind is Kind.STOP
 
 
-def _endpoint(info: Any) -> Endpoint:
-    return Endpoint(
+def _endpoint(info: Any) -> TopicEndpoint:
+    return TopicEndpoint(
         node=f"{info.node_namespace.rstrip('/')}/{info.node_name}",
         type=info.topic_type,
         reliable=info.qos_profile.reliability != ReliabilityPolicy.BEST_EFFORT,

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.bundle.tuning import tuning_file, tuning_name
-from praxis_ros.doctor.findings import Finding, error, from_message, ok, warning
+from praxis_ros.doctor.findings import Finding, error, from_error, ok, warning
 from praxis_ros.doctor.jetson import check_jetson
 from praxis_ros.errors import PraxisError
 from praxis_ros.runtime import gpu
@@ -50,14 +50,14 @@ def check_machine(bundle: Bundle | None, *, is_client: bool = False) -> Iterator
         else:
             yield _memory(bundle, "this machine", available_memory())
     except PraxisError as failure:
-        yield from_message("gpu", failure, "Export the bundle again on this machine")
+        yield from_error("gpu", failure, "Export the bundle again on this machine")
         return
     loader = loader_for(bundle)
     for check in loader.install_checks():
         try:
             yield ok("packages", check())
         except PraxisError as failure:
-            yield from_message("packages", failure, "Export the bundle again on this machine")
+            yield from_error("packages", failure, "Export the bundle again on this machine")
     with suppress(PraxisError):  # a program that cannot be read has been reported above
         if loader.has_variants():
             yield _tuning(bundle)
@@ -65,7 +65,7 @@ def check_machine(bundle: Bundle | None, *, is_client: bool = False) -> Iterator
         try:
             TextEncoder(bundle).tokenize(bundle.task().text)
         except PraxisError as failure:
-            yield from_message("packages", failure, "Install the free-text extra")
+            yield from_error("packages", failure, "Install the free-text extra")
 
 
 def _tuning(bundle: Bundle) -> Finding:

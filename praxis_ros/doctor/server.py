@@ -1,11 +1,11 @@
-"""Can this machine use that server? It takes the policy's place for a second, if that is free."""
+"""Can this machine use that server? The check connects as its client for a second."""
 
 import time
 from collections.abc import Iterator
 from contextlib import closing
 
 from praxis_ros.control import RATE_HZ
-from praxis_ros.doctor.findings import Finding, from_message, ok, warning
+from praxis_ros.doctor.findings import Finding, from_error, ok, warning
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference.endpoint import Endpoint
 
@@ -25,7 +25,7 @@ def check_server(endpoint: Endpoint) -> Iterator[Finding]:
         try:
             endpoint.load(lambda: time.monotonic() > deadline)
         except PraxisError as failure:
-            yield from_message("server", failure, "Try again")._replace(level="warning")
+            yield from_error("server", failure, "Try again")._replace(level="warning")
             return
         time.sleep(LISTEN_SECONDS)
         trip = endpoint.health().details.get("round_trip_ms")

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 
 from praxis_ros.control import RATE_HZ, Cause
 from praxis_ros.doctor.findings import Finding, error, ok, warning
-from praxis_ros.doctor.scene import Scene
-from praxis_ros.doctor.watch import Watch
+from praxis_ros.doctor.monitor import InputMonitor
+from praxis_ros.doctor.topic_source import TopicSource
 from praxis_ros.inputs import OTHER_CLOCK, SECOND, Kind
 from praxis_ros.outputs import MessageBuilder
 from praxis_ros.recording.writer import make_message
@@ -21,9 +21,11 @@ LATE_STAMP = 0.15 * SECOND  # more than exposure, transfer and encoding take
 LARGE_MESSAGE_BYTES = 256 * 1024  # beyond the default UDP buffers, best effort loses most
 
 
-def check_topic(scene: Scene, watch: Watch, name: str, kind: Kind) -> Iterator[Finding]:
+def check_topic(
+    source: TopicSource, monitor: InputMonitor, name: str, kind: Kind
+) -> Iterator[Finding]:
     """For a topic that exists and has a right type."""
-    traffic, offers = watch.traffic.get(name), scene.publishers(name)
+    traffic, offers = monitor.traffic.get(name), source.publishers(name)
     if kind.latched and offers and not any(offer.latched for offer in offers):
         yield warning(
             "qos",
@@ -33,20 +35,20 @@ def check_topic(scene: Scene, watch: Watch, name: str, kind: Kind) -> Iterator[F
     if traffic is None:
         if not kind.optional:
             fix = "Check that its driver is running, and the firewall between the machines"
-            fix = fix if scene.is_live else "Examine more of the bag, or record it again"
+            fix = fix if source.is_live else "Examine more of the bag, or record it again"
             yield error("topics", f"no readable message came on {name}", fix)
         return
     if kind.latched or kind is Kind.STOP:
-        yield ok("topics", f"{name}: {scene.topics[name].type}")
+        yield ok("topics", f"{name}: {source.topics[name].type}")
         return
 
     if traffic.count == 1:
         yield error("rates", f"only one message came on {name}", "Check that its driver streams")
         return
 
-    rate = scene.rate_hz(name) or traffic.rate_hz
+    rate = source.rate_hz(name) or traffic.rate_hz
     delay = traffic.total_delay / traffic.count
-    text = f"{name}: {scene.topics[name].type}, {rate:.1f} Hz"
+    text = f"{name}: {source.topics[name].type}, {rate:.1f} Hz"
     text += f", longest gap {traffic.longest_gap / 1e6:.0f} ms"
     if kind is not Kind.TF and abs(delay) < OTHER_CLOCK:
         text += f", stamps {1000 * delay / SECOND:.0f} ms old"
@@ -66,7 +68,7 @@ def check_topic(scene: Scene, watch: Watch, name: str, kind: Kind) -> Iterator[F
                 f"the stamps of {name} went backwards {traffic.backward_stamps} times",
                 "Check for a second publisher, and that the driver's clock is not being stepped",
             )
-        if scene.is_live and len(offers) > 1:
+        if source.is_live and len(offers) > 1:
             nodes = ", ".join(offer.node for offer in offers)
             yield error(
                 "topics", f"{name} has {len(offers)} publishers: {nodes}", "Stop all but one"
@@ -81,11 +83,11 @@ def check_topic(scene: Scene, watch: Watch, name: str, kind: Kind) -> Iterator[F
 
 
 def check_camera_stamps(
-    settings: Settings, watch: Watch, topics: Mapping[str, str]
+    settings: Settings, monitor: InputMonitor, topics: Mapping[str, str]
 ) -> Iterator[Finding]:
     """A delay that passes now may not pass at the driver's next launch. `topics` is by view."""
     for view, name in topics.items():
-        traffic = watch.traffic.get(name)
+        traffic = monitor.traffic.get(name)
         if traffic is None or not (settings.guard.use_stamps and settings.cameras[view].use_stamps):
             continue
         if LATE_STAMP < (delay := traffic.total_delay / traffic.count) < OTHER_CLOCK:
@@ -97,34 +99,34 @@ def check_camera_stamps(
             )
 
 
-def check_faults(scene: Scene, watch: Watch) -> Iterator[Finding]:
+def check_faults(source: TopicSource, monitor: InputMonitor) -> Iterator[Finding]:
     """What would have stopped the arm."""
-    for fault in watch.faults.values():
+    for fault in monitor.faults.values():
         stop = fault.stop
         fix = stop.fix or FIXES.get(stop.cause, "Check the driver that publishes it")
-        if stop.cause is Cause.OTHER_CLOCK and not scene.is_live:
+        if stop.cause is Cause.OTHER_CLOCK and not source.is_live:
             is_camera = stop.setting != "guard.use_stamps"
             fix = OTHER_CLOCK_FIX + (
                 f" ({stop.setting} for this camera alone)" if is_camera else ""
             )
-        share = f"{fault.ticks} of {watch.ticks} ticks, first at {fault.seconds:.1f} s"
+        share = f"{fault.ticks} of {monitor.ticks} ticks, first at {fault.seconds:.1f} s"
         yield error(
             SUBJECTS.get(stop.cause, "inputs"), f"{stop.message} ({share})", fix.rstrip(".")
         )
 
 
 def check_commands(
-    scene: Scene, settings: Settings, resolve: Callable[[str], str]
+    source: TopicSource, settings: Settings, resolve: Callable[[str], str]
 ) -> Iterator[Finding]:
     """On a live graph: would the commands reach a controller?"""
     for configured, type_name in MessageBuilder(settings, make_message).command_topics().items():
         name = resolve(configured)
-        listeners = [s for s in scene.subscribers(name) if s.node != resolve(NODE_NAME)]
+        listeners = [s for s in source.subscribers(name) if s.node != resolve(NODE_NAME)]
         if not listeners:
             others = [
                 topic
-                for topic, found in scene.topics.items()
-                if found.type == type_name and scene.subscribers(topic)
+                for topic, found in source.topics.items()
+                if found.type == type_name and source.subscribers(topic)
             ]
             hint = f"; {type_name} is listened for on {', '.join(others[:8])}" if others else ""
             fix = f"Start the controller, or change the topic in the config{hint}"
@@ -138,9 +140,9 @@ def check_commands(
                 yield error("qos", text, "Make it volatile: commands are never latched")
             else:
                 yield ok("commands", f"{listener.node} listens on {name}")
-        if rivals := [p.node for p in scene.publishers(name) if p.node != resolve(NODE_NAME)]:
+        if others := [p.node for p in source.publishers(name) if p.node != resolve(NODE_NAME)]:
             yield warning(
                 "commands",
-                f"{', '.join(rivals)} also publishes on {name}",
+                f"{', '.join(others)} also publishes on {name}",
                 "Stop it before the policy starts; CRISP ignores all targets while there are two",
             )

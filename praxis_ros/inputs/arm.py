@@ -123,7 +123,7 @@ class ArmInput:
         if not all(map(math.isfinite, positions.values())):
             return True  # `state` stays NaN
 
-        closure = (positions[gripper.joint] - gripper.open) / (gripper.closed - gripper.open)
+        closure = gripper.closure(positions[gripper.joint])
         state[self.layout.gripper] = min(max(0.0, closure), 1.0)
         joints = [positions[name] for name in arm.joints] if self._reads_joints else []
         found = list(self.joints.faults(now))

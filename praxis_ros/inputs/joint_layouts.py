@@ -2,7 +2,7 @@
 
 Joints come at up to 1 kHz. Of a topic's messages with the same layout, a tick needs only the last.
 The layout counts the positions, so a message with only velocities never hides one with positions.
-Where the positions leap, the messages on both sides are kept too, to show a second publisher.
+The messages before and after a jump in the positions are kept too, to detect a second publisher.
 """
 
 import itertools
@@ -13,16 +13,16 @@ from collections.abc import Hashable, Iterable
 
 STAMP_END = 12  # bytes of a serialised message: CDR's header, then the stamp
 UINT32 = {b"\0\0": struct.Struct(">I"), b"\0\1": struct.Struct("<I")}  # by CDR's first two bytes
-REMEMBERED = 16
+RECENT_LAYOUTS = 16
 MAX_LAYOUTS = 256
-MOST_A_TICK = 6  # of a layout: a wheel in the same message leaps all the time
-LEAP = 0.01  # rad or m, over all joints; at 1 kHz a Franka at full speed stays below it
+MAX_PER_TICK = 6  # for each layout: a wheel's joint in the same message jumps all the time
+JUMP = 0.01  # rad or m, over all joints; at 1 kHz a Franka at full speed stays below it
 
 Fields = tuple[bytes, bytes, int]  # the frame, the names and the number of positions
 
 
 class _Layout:
-    """Messages of one size with the same `Fields`, and their run of positions without a leap."""
+    """Messages of one size with the same `Fields`, and their run of positions without a jump."""
 
     def __init__(self, size: int, end: int, count: int, uint32: struct.Struct) -> None:
         self.size = size
@@ -34,9 +34,9 @@ class _Layout:
 
 class JointLayouts:
     def __init__(self) -> None:
-        # The bytes between the stamp and the positions, and what they say. Comparing them is
+        # The bytes between the stamp and the positions, and their layout. Comparing them is
         # quicker than parsing them, but they cannot be the key: CDR's padding may hold anything.
-        self._recent: deque[tuple[bytes, _Layout]] = deque(maxlen=REMEMBERED)
+        self._recent: deque[tuple[bytes, _Layout]] = deque(maxlen=RECENT_LAYOUTS)
         self._known: dict[tuple[int, Fields], _Layout] = {}
 
     def of(self, data: bytes) -> _Layout | None:
@@ -67,20 +67,20 @@ class JointLayouts:
         if (layout := self.of(data)) is None:
             return None
         positions = layout.reader.unpack_from(data, layout.start)
-        leaps = math.dist(layout.positions or positions, positions) > LEAP
+        jumps = math.dist(layout.positions or positions, positions) > JUMP
         layout.positions = positions
-        layout.run += leaps
-        return layout, layout.run, leaps
+        layout.run += jumps
+        return layout, layout.run, jumps
 
     def needed(self, serialised: Iterable[bytes]) -> list[tuple[int, bool]]:
-        """The places of the messages that a tick needs, in order, and whether each can be read."""
-        places: dict[Hashable, list[int]] = {}  # by layout
-        for key, place in dict(zip(map(self.key, serialised), itertools.count())).items():
-            places.setdefault(key and key[0], []).append(place)
+        """The indices of the messages that a tick needs, in order, and whether each can be read."""
+        indices: dict[Hashable, list[int]] = {}  # by layout
+        for key, index in dict(zip(map(self.key, serialised), itertools.count())).items():
+            indices.setdefault(key and key[0], []).append(index)
         return sorted(
-            (place, layout is not None)
-            for layout, found in places.items()
-            for place in found[-MOST_A_TICK:]
+            (index, layout is not None)
+            for layout, found in indices.items()
+            for index in found[-MAX_PER_TICK:]
         )
 
 

@@ -10,7 +10,9 @@ class Measure(NamedTuple):
     limit: float
     subject: str = ""  # the arm, joint or input that was measured
     is_lower: bool = False
-    full_margin: float = 0.0  # the margin at its widest: from zero, or from the middle of a range
+    full_margin: float = (
+        0.0  # the largest possible margin: from zero, or from the middle of a range
+    )
 
     @property
     def margin(self) -> float:

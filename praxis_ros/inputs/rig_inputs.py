@@ -82,7 +82,7 @@ class Inputs:
         }
         self.arms = [
             ArmInput(group, arm, layout, settings.guard, resolve)
-            for (group, arm), layout in zip(settings.arms.items(), settings.rig.arms, strict=True)
+            for group, arm, layout in settings.arm_layouts
         ]
         self._receivers: dict[str, list[Receiver]] = {}
         self._tree = TransformTree(resolve("/tf"), settings.guard.use_stamps)

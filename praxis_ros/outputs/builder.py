@@ -12,8 +12,7 @@ from praxis_ros.settings import Settings
 class MessageBuilder:
     def __init__(self, settings: Settings, make: Make) -> None:
         self.arms = [
-            ArmMessages(settings, group, layout, make)
-            for group, layout in zip(settings.arms, settings.rig.arms, strict=True)
+            ArmMessages(settings, group, layout, make) for group, _, layout in settings.arm_layouts
         ]
         self._dry_run = settings.dry_run
         self._moving = False
@@ -33,7 +32,7 @@ class MessageBuilder:
         if state is None or self._dry_run:
             return self.halt(now)
         if tick.action is None:
-            # Only this cause vouches for the state: the inputs passed the guard at this very tick.
+            # Only with this cause is the state known to be valid: it passed the guard at this tick.
             blocked = tick.stop is not None and tick.stop.cause is Cause.NOT_FOLLOWING
             arms = self.arms if blocked else []
             return self.halt(now) + [found for arm in arms for found in arm.release(now, state)]
@@ -42,7 +41,7 @@ class MessageBuilder:
         return [found for arm in self.arms for found in arm.commands(now, row, state)]
 
     def halt(self, now: int) -> list[Outgoing]:
-        """What brings the arms to rest; nothing unless they were commanded since the last call."""
+        """Messages that stop the arms; none unless they were commanded since the last call."""
         was_moving, self._moving = self._moving, False
         return [found for arm in self.arms for found in arm.halt(now)] if was_moving else []
 

@@ -1,4 +1,4 @@
-"""Thins a stream of gripper positions to the few that are worth an action goal."""
+"""Limits the rate of gripper action goals, and drops those that change too little."""
 
 from praxis_ros.inputs import SECOND
 from praxis_ros.settings.declaration import Gripper

@@ -85,7 +85,7 @@ class ArmMessages:
         return found
 
     def halt(self, now: int) -> list[Outgoing]:
-        """A position controller holds its last target by itself; a velocity must be taken back."""
+        """A position controller holds its last target by itself; a velocity must be set to zero."""
         command = self.settings.command
         if command.type != "twist":
             return []

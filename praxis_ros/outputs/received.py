@@ -15,18 +15,19 @@ from praxis_ros.rigs import pose
 from praxis_ros.settings import Settings
 from praxis_ros.settings.declaration import POSE_COMMANDS, ArmSettings
 
-TWIST_HOLDS = SECOND // 4  # a velocity controller times out; a position controller holds on
+TWIST_TIMEOUT = (
+    SECOND // 4
+)  # a velocity controller times out; a position controller keeps its target
 
 
 class ReceivedCommands:
-    """For one takeover. A message that makes no sense for its arm is passed over."""
+    """For one takeover. A malformed message, or one in another frame, is ignored."""
 
     def __init__(self, settings: Settings, last_action: Values | None) -> None:
         self._arms = [
-            _ArmCommands(arm, layout, last_action)
-            for arm, layout in zip(settings.arms.values(), settings.rig.arms, strict=True)
+            _ArmCommands(arm, layout, last_action) for _, arm, layout in settings.arm_layouts
         ]
-        self._any = False
+        self._has_command = False
 
     def read(
         self, now: int, messages: Mapping[str, Sequence[Any]], state: Values | None
@@ -43,8 +44,8 @@ class ReceivedCommands:
                 for message in messages.get(topic, ()):
                     with suppress(PraxisError, ValueError, IndexError):
                         take(message, now)
-                        self._any = True
-        if state is None or not self._any or not np.isfinite(state).all():
+                        self._has_command = True
+        if state is None or not self._has_command or not np.isfinite(state).all():
             return None
         row = state.copy()
         for arm in self._arms:
@@ -59,7 +60,8 @@ class _ArmCommands:
         self._offset = pose.pose_to_transform(settings.command.offset)
         self._values: dict[int, float] = {}  # by column
         self._twist: tuple[int, Values] | None = None
-        # Our last grip holds until the person's first. An action's goals cannot be overheard.
+        # Our last gripper command applies until the person sends one. With an action we cannot
+        # see their goals, so the measured position is used.
         if last_action is not None and settings.gripper.type in (*GRIPPER_TYPES, "with_arm"):
             self._values[layout.gripper] = float(last_action[layout.gripper])
 
@@ -88,10 +90,10 @@ class _ArmCommands:
         self._take_joints([self.settings.gripper.joint], np.ravel(message.data))
 
     def fill(self, row: Values, now: int) -> None:
-        """`row` comes with the measured state."""
+        """Overwrite the measured state in `row` with what was commanded."""
         for column, value in self._values.items():
             row[column] = value
-        if self._twist is not None and 0 <= now - self._twist[0] <= TWIST_HOLDS:
+        if self._twist is not None and 0 <= now - self._twist[0] <= TWIST_TIMEOUT:
             # The target for which this node would have sent the same twist.
             move, turn = self._twist[1] / self.settings.command.twist_gain
             flange = pose.pose_to_transform(row[self._layout.pose])
@@ -107,8 +109,7 @@ class _ArmCommands:
         arm, gripper, joints = self.settings, self.settings.gripper, self._layout.joints
         for name, position in list(zip(names, _finite(positions), strict=True)):
             if name == gripper.joint:
-                closure = (position - gripper.open) / (gripper.closed - gripper.open)
-                self._values[self._layout.gripper] = min(max(closure, 0.0), 1.0)
+                self._values[self._layout.gripper] = min(max(gripper.closure(position), 0.0), 1.0)
             elif name in arm.joints and joints is not None:
                 self._values[joints.start + arm.joints.index(name)] = position
 

@@ -29,7 +29,7 @@ from praxis_ros.settings.files import read_values
 from praxis_ros.settings.rules import settings_warnings
 
 # Settings that cannot change what a recording's ticks lead to.
-IMMATERIAL = (
+IRRELEVANT = (
     "bundle",
     "server",
     "link_timeout",
@@ -69,9 +69,9 @@ class SettingsOptions:
 
 
 class Feed:
-    def __init__(self, bag: Bag, description: Description, choices: SettingsOptions) -> None:
+    def __init__(self, bag: Bag, description: Description, options: SettingsOptions) -> None:
         self.bag = bag
-        self.resolve = resolver(choices.namespace)
+        self.resolve = resolver(options.namespace)
         self.recording = Recording(bag) if is_recording(bag) else None
         self._policy = description.policy
         recorded: dict[str, Any] = {}
@@ -83,7 +83,7 @@ class Feed:
                     f"the bundle needs the view {min(missing)}, which {bag.path} lacks. "
                     f"Give a bundle for the rig {run.policy.rig}."
                 )
-        self.settings = choices.settings(self._policy.rig, recorded)
+        self.settings = options.settings(self._policy.rig, recorded)
         description.task(self.settings.task)
 
         self.changed: list[str] = []  # settings that differ from the recording's
@@ -94,34 +94,38 @@ class Feed:
             self.changed = [
                 name
                 for name, value in flatten(self.settings).items()
-                if value != before[name] and name.rpartition(".")[2] not in IMMATERIAL
+                if value != before[name] and name.rpartition(".")[2] not in IRRELEVANT
             ]
         self._chains = configured_chains(self.settings)
         self._joint_limits: Values | None = None
-        self._reading: BagSource | None = None
+        self._bag_source: BagSource | None = None
 
     @property
     def chains(self) -> Chains:
         """A URDF on a topic is known only once its message has been read."""
-        return [arm.chain for arm in self._reading.inputs.arms] if self._reading else self._chains
+        return (
+            [arm.chain for arm in self._bag_source.inputs.arms]
+            if self._bag_source
+            else self._chains
+        )
 
     def tick_inputs(self, policy: PolicySettings) -> Iterator[TickInput]:
         """From the start, with frames at the size of this policy's tiles."""
         reuse_frame_memory()
         if self.recording is None:
-            self._reading = self._source()
-            tick_inputs = self._reading.tick_inputs()
+            self._bag_source = self._source()
+            tick_inputs = self._bag_source.tick_inputs()
         else:
             tick_inputs = recorded_tick_inputs(
                 self.recording, follow_tasks="task" not in self.changed
             )
-        return with_tiles(self._stampable(tick_inputs), policy)
+        return with_tiles(self._within_stamp_range(tick_inputs), policy)
 
     def settings_warnings(self) -> list[str]:
         """After a run: a URDF on a topic has limits only once it has been read."""
         return settings_warnings(self.settings, self._joint_limits)
 
-    def _stampable(self, tick_inputs: Iterable[TickInput]) -> Iterator[TickInput]:
+    def _within_stamp_range(self, tick_inputs: Iterable[TickInput]) -> Iterator[TickInput]:
         for tick_input in tick_inputs:
             self._joint_limits = tick_input.reading.joint_limits
             if 0 <= tick_input.time < LAST_TIME:

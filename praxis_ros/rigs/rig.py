@@ -19,6 +19,10 @@ class Arm:
     joints: slice | None = None  # rad
     gripper: int  # 0 open, 1 closed
 
+    @property
+    def joint_count(self) -> int | None:
+        return None if self.joints is None else self.joints.stop - self.joints.start
+
 
 @dataclass(frozen=True, kw_only=True)
 class Rig:

@@ -10,7 +10,7 @@ CHANGEABLE = (
     *("guard.*", "*arm.workspace_m??", "*arm.joint_m??", "schedule.*"),
     *("seed", "seed_step", "max_episode_time", "dry_run", "record", "record_limit_mb"),
 )
-# These shape the subscriptions, the decoding of messages or the link.
+# Exceptions: the subscriptions, the decoders and the link are built from these.
 FIXED = (
     *("guard.stop_topic", "guard.heartbeat_topics", "guard.link_timeout"),
     *("guard.use_stamps", "guard.check_damage", "guard.check_config"),

@@ -7,7 +7,7 @@ defaults describe a Franka FR3 with a Franka Hand.
 from dataclasses import dataclass, field
 from typing import Any
 
-from praxis_ros.rigs import Rig
+from praxis_ros.rigs import Arm, Rig
 
 NO_OFFSET = (0.0,) * 6
 MAX_SEED, MAX_EPISODE_SECONDS = 2**62, 86400.0
@@ -227,6 +227,10 @@ class Gripper:
     )
     binary: bool = setting(False, "Send only fully open or fully closed.")
 
+    def closure(self, position: float) -> float:
+        """0 at `open` and 1 at `closed`; not clipped."""
+        return (position - self.open) / (self.closed - self.open)
+
 
 @dataclass(frozen=True, kw_only=True)
 class ArmSettings:
@@ -308,3 +312,9 @@ class Settings:
     cameras: dict[str, Camera]  # by view: `cameras.<view>.topic`
     arms: dict[str, ArmSettings]  # in the rig's order: `arm.*`, or `left_arm.*` and `right_arm.*`
     rig: Rig
+
+    @property
+    def arm_layouts(self) -> list[tuple[str, ArmSettings, Arm]]:
+        """Each arm's group name, its settings, and where its values are in a row."""
+        pairs = zip(self.arms.items(), self.rig.arms, strict=True)
+        return [(group, arm, layout) for (group, arm), layout in pairs]

@@ -76,8 +76,8 @@ def read_values(path: str | Path, node: str | None = None) -> dict[str, object]:
     sections = _read_sections(path)
     values: dict[str, object] = {}
     try:
-        for owner in sections_for(sections, node):
-            values |= sections[owner]
+        for section_name in sections_for(sections, node):
+            values |= sections[section_name]
         declared = parameters_for(rig_of(values))
         for name, value in values.items():
             if name in declared and declared[name].rule.is_path:
@@ -88,12 +88,12 @@ def read_values(path: str | Path, node: str | None = None) -> dict[str, object]:
 
 
 def check_params_files(paths: Iterable[str], node: str) -> None:
-    """Refuse a section that is meant for the node, and that ROS's `--params-file` passed over."""
+    """Refuse a section that is meant for the node, and that ROS's `--params-file` ignored."""
     names: dict[str, set[str]] = {}
     for path in paths:
-        with suppress(PraxisError):  # ROS took the file, and reads some that we would not
-            for owner, values in _read_sections(Path(path)).items():
-                names.setdefault(owner, set()).update(values)
+        with suppress(PraxisError):  # ROS accepts some files that this reader refuses
+            for section_name, values in _read_sections(Path(path)).items():
+                names.setdefault(section_name, set()).update(values)
     try:
         check_sections(names, node)
     except PraxisError as error:
@@ -111,8 +111,8 @@ def _read_sections(path: Path) -> dict[str, dict[str, object]]:
             raise PraxisError(f"{path}: {'.'.join(keys)} is outside `{SECTION}`. Check its indent")
         split = keys.index(SECTION) if has_sections else -1
         words = [word for key in keys[: max(split, 0)] for word in key.split("/") if word]
-        owner = "/" + "/".join(words) if words else EVERY_NODE
-        section, name = sections.setdefault(owner, {}), ".".join(keys[split + 1 :])
+        section_name = "/" + "/".join(words) if words else EVERY_NODE
+        section, name = sections.setdefault(section_name, {}), ".".join(keys[split + 1 :])
         if name in section:
             raise PraxisError(f"{path}: {name} is given twice. Remove one")
         section[name] = value

@@ -1,4 +1,4 @@
-"""Settings as ROS sees them: a flat table of dotted names, each checked against its rule."""
+"""Settings as ROS sees them: a flat table of dotted names, each with a type and a range."""
 
 import dataclasses
 import difflib
@@ -14,9 +14,8 @@ import yaml
 
 from praxis_ros.errors import PraxisError
 from praxis_ros.rigs import Rig, get_rig
-from praxis_ros.settings.consistency import check_consistency
 from praxis_ros.settings.declaration import ArmSettings, Camera, Rule, Settings
-from praxis_ros.settings.plausibility import check_plausibility
+from praxis_ros.settings.rules import check_rules
 
 # Parameters that ROS itself declares on a node.
 ROS_PREFIXES = ("qos_overrides.", "start_type_description_service")
@@ -69,7 +68,7 @@ def is_ros_name(text: str) -> bool:
 
 
 def user_path(text: str, folder: Path | None = None) -> str:
-    """A path that `expanduser` cannot fail on. A last slash stays: it says "folder"."""
+    """A path that `expanduser` cannot fail on. A trailing slash is kept, to mark a folder."""
     slash = "/" * text.endswith("/")
     try:
         path = Path(text).expanduser()
@@ -88,7 +87,7 @@ def _text_to_list(text: str) -> object:
 
 
 def _show(value: object) -> str:
-    return reprlib.repr(value)  # shortened: a nested list may be vast
+    return reprlib.repr(value)  # shortened: a nested list may be huge
 
 
 def _convert(value: object, kind: type) -> Any:
@@ -170,12 +169,12 @@ def parse_values(values: Mapping[str, object], rig: Rig) -> dict[str, Any]:
 
 
 def _nearest(name: str, declared: Mapping[str, Parameter]) -> str:
-    def likeness(candidate: str) -> float:
+    def similarity(candidate: str) -> float:
         # The last word counts on its own, so that a setting in the wrong group is found too.
         pairs = ((name, candidate), (name.rpartition(".")[2], candidate.rpartition(".")[2]))
         return sum(difflib.SequenceMatcher(None, a.lower(), b).ratio() for a, b in pairs)
 
-    return max(declared, key=likeness)
+    return max(declared, key=similarity)
 
 
 def _build(group: Any, prefix: str, parsed: Mapping[str, Any], **given: Any) -> Any:
@@ -200,8 +199,7 @@ def make_settings(values: Mapping[str, object] | None = None) -> Settings:
         cameras={view: _build(Camera, f"cameras.{view}.", parsed) for view in rig.views},
         arms={group: _build(ArmSettings, f"{group}.", parsed) for group in arm_groups(rig)},
     )
-    check_consistency(settings)
-    check_plausibility(settings)
+    check_rules(settings)
     return settings
 
 

@@ -1,12 +1,13 @@
-"""Which sections of a parameter file are this node's.
+"""Which sections of a parameter file apply to this node.
 
-ROS passes over a section that does not match, without a word. Here one that seems meant for this
-node is applied or refused, since it may hold `dry_run` or a limit.
+ROS silently ignores a section whose name does not match the node's. That could drop `dry_run` or a
+limit, so an unmatched section with our parameters is an error unless it is clearly another node's.
 """
 
 import difflib
 import re
 from collections.abc import Collection, Mapping
+from posixpath import basename
 
 from praxis_ros.errors import PraxisError
 from praxis_ros.rigs import RIGS
@@ -14,109 +15,89 @@ from praxis_ros.settings.parameters import parameters_for
 
 NODE_NAME = "praxis"
 EVERY_NODE = "/**"
-MISNOMERS = ("policy_node", "policy", "praxis_ros", "praxis_node", "praxis_policy")
+WRONG_NAMES = ("policy_node", "policy", "praxis_ros", "praxis_node", "praxis_policy")
 
 Sections = Mapping[str, Collection[str]]  # the parameters' names, by the section's full name
 
 
 def sections_for(sections: Sections, node: str | None) -> list[str]:
-    """Those that apply to the node of that full name, the most specific last.
+    """The sections for the node of that full name, the most specific last.
 
     Without a name, the node is the one that the file describes.
     """
-    if node is None:
-        if len(sections) == 1:
-            return list(sections)
-        named = [name for name in sections if _base(name) == NODE_NAME and "*" not in name]
-        node = named[0] if len(named) == 1 else f"/{NODE_NAME}"
-    taken = [name for name in sections if matches(name, node)]
-    # Beyond ROS's rules: a section need not give a namespace, nor a file's only one the right name.
-    namesakes = [name for name in sections if _base(name) == _base(node) and "*" not in name]
-    if len(sections) == 1:
-        taken = [name for name in sections if _is_beside(name, node)] or taken
-    elif namesakes == [f"/{_base(node)}"] and namesakes[0] not in taken:
-        taken += namesakes
-    _refuse_strays(sections, taken, node)
-    if sections and not taken:
+    if len(sections) == 1 and (node is None or _in_namespace_of(min(sections), node)):
+        return list(sections)  # a file's only section may have any node name
+    name = basename(node or NODE_NAME)
+    named = [section for section in sections if basename(section) == name and "*" not in section]
+    node = node or (named[0] if len(named) == 1 else f"/{name}")
+    # A plain `praxis` section applies in any namespace, unless another `praxis` section has one.
+    plain = named if named == [f"/{name}"] else []
+    used = [section for section in sections if matches(section, node) or section in plain]
+    check_sections(sections, node, used)
+    if sections and not used:
+        found = f"it has sections for {', '.join(sections)}, and none is plainly for {node}"
+        raise PraxisError(found, f"Name one `{node}`")
+    return sorted(used, key=lambda section: ("*" not in section, _specificity(section)))
+
+
+def check_sections(sections: Sections, node: str, used: Collection[str] = ()) -> None:
+    """Refuse a section that seems meant for the node, and that neither matches nor is `used`."""
+    used = used or [section for section in sections if matches(section, node)]
+    lost = [name for name in sections if name not in used and _is_ours(name, sections[name])]
+    if any(map(_specificity, used)):  # this node has its own section, so others may have theirs
+        lost = [name for name in lost if _in_namespace_of(name, node) and _has_wrong_name(name)]
+    elif used and len(lost) == 1 and _is_other_node(lost[0], node):
+        lost = []
+    if lost:
         raise PraxisError(
-            f"it has sections for {', '.join(sections)}, and none is plainly for {node}. "
-            f"Name one `{node}`"
+            f"the settings under {', '.join(lost)} would not reach this node, which is {node}",
+            f"Give it a section named `{node}`, or change its namespace",
         )
-    return sorted(taken, key=lambda name: ("*" not in name, _literal_words(name)))
-
-
-def check_sections(sections: Sections, node: str) -> None:
-    """For files that ROS has applied by its own rules."""
-    _refuse_strays(sections, [name for name in sections if matches(name, node)], node)
 
 
 def matches(section: str, node: str) -> bool:
     """ROS's rule: `*` stands for one word of the name, and `**` for any number of them."""
     wildcards = {"*": r"/\w+", "**": r"(/\w+)*"}
-    words = section.split("/")[1:]
-    pattern = "".join(wildcards.get(word, re.escape(f"/{word}")) for word in words)
+    pattern = "".join(wildcards.get(word, re.escape(f"/{word}")) for word in section.split("/")[1:])
     return re.fullmatch(pattern, node) is not None
 
 
-def _refuse_strays(sections: Sections, taken: list[str], node: str) -> None:
-    others = [name for name in sections if name not in taken and _is_policys(name, sections[name])]
-    if any(map(_literal_words, taken)):  # the node has a section, so the others may have nodes
-        strays = [name for name in others if _is_beside(name, node) and _is_misnomer(_base(name))]
-    elif taken and len(others) == 1 and _is_another_node(others[0], node):
-        strays = []
-    else:
-        strays = others
-    if strays:
-        raise PraxisError(
-            f"the settings under {', '.join(strays)} would not reach this node, which is {node}. "
-            f"Give it a section named `{node}`, or change its namespace"
-        )
-
-
-def _is_policys(section: str, names: Collection[str]) -> bool:
+def _is_ours(section: str, names: Collection[str]) -> bool:
     """Other nodes have a `seed` or an `autostart` too, but no `guard.max_speed`."""
     ours = {name for rig in RIGS.values() for name in parameters_for(rig) if name in names}
-    if _base(section) == NODE_NAME or any("." in name for name in ours):
+    if basename(section) == NODE_NAME or any("." in name for name in ours):
         return True
-    if _is_misnomer(_base(section)):
+    if _has_wrong_name(section):
         return bool(ours - {"use_sim_time"})
     return bool(ours & {"dry_run", "bundle"}) and len(ours) == len(names)
 
 
-def _is_another_node(section: str, node: str) -> bool:
-    """Not this node's name mistyped, or with a part of its namespace forgotten."""
-    if _is_beside(section, node):
-        one, other = _base(section), _base(node)
-        if NODE_NAME in (one, other) or _is_misnomer(one):
+def _is_other_node(section: str, node: str) -> bool:
+    """False if it could be the node's name with a typo, or with part of its namespace missing."""
+    one, other = section.rpartition("/")[0], node.rpartition("/")[0]
+    if _in_namespace_of(section, node):
+        one, other = basename(section), basename(node)
+        if NODE_NAME in (one, other) or _has_wrong_name(section):
             return False
-    else:
-        one, other = _namespace(section), _namespace(node)
     if "*" in one or one in other or other in one:
         return False
-    return re.sub(r"\d", "", one) == re.sub(r"\d", "", other) or not _is_like(one, other)
+    return re.sub(r"\d", "", one) == re.sub(r"\d", "", other) or not _is_similar(one, other)
 
 
-def _is_beside(section: str, node: str) -> bool:
-    """In the node's namespace, or in none."""
-    return not _namespace(section) or matches(_namespace(section), _namespace(node))
+def _in_namespace_of(section: str, node: str) -> bool:
+    """A section without a namespace counts as being in every one."""
+    namespace = section.rpartition("/")[0]
+    return not namespace or matches(namespace, node.rpartition("/")[0])
 
 
-def _is_misnomer(name: str) -> bool:
-    is_typo = not name.startswith(NODE_NAME) and _is_like(name, NODE_NAME)
-    return is_typo or name in MISNOMERS
+def _has_wrong_name(section: str) -> bool:
+    name = basename(section)
+    return name in WRONG_NAMES or (not name.startswith(NODE_NAME) and _is_similar(name, NODE_NAME))
 
 
-def _is_like(one: str, other: str) -> bool:
+def _is_similar(one: str, other: str) -> bool:
     return difflib.SequenceMatcher(None, one.lower(), other.lower()).ratio() >= 0.8
 
 
-def _literal_words(section: str) -> int:
+def _specificity(section: str) -> int:
     return sum("*" not in word for word in section.split("/")[1:])
-
-
-def _namespace(name: str) -> str:
-    return name.rpartition("/")[0]
-
-
-def _base(name: str) -> str:
-    return name.rpartition("/")[2]

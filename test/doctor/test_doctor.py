@@ -14,7 +14,7 @@ from support.replay import praxis
 from praxis_ros.bags import Bag
 from praxis_ros.bundle.manifest import Gpu
 from praxis_ros.doctor import machine
-from praxis_ros.doctor.scene import BagScene
+from praxis_ros.doctor.topic_source import BagTopicSource
 from praxis_ros.policy.canvas import Canvas
 from praxis_ros.rigs import kinematics
 from praxis_ros.rigs.pose import matrix_to_quaternion
@@ -323,7 +323,7 @@ def test_every_real_bag_gets_findings_and_a_draft(tmp_path, data_dir, doctor):
 
 
 def test_the_qos_in_a_real_bag_is_read(data_dir):
-    scene = BagScene(Bag(data_dir / "bags/rosbag2/file_compression"), None)
+    scene = BagTopicSource(Bag(data_dir / "bags/rosbag2/file_compression"), None)
     assert [(o.reliable, o.latched) for o in scene.publishers("/topic")] == [(True, False)]
     assert [(o.reliable, o.latched) for o in scene.publishers("/rosout")] == [(True, True)]
 

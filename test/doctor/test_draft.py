@@ -8,7 +8,7 @@ from support.bags import FR3_JOINTS, START_NS, write_bag
 
 from praxis_ros.bags import Bag
 from praxis_ros.doctor.draft import Draft
-from praxis_ros.doctor.scene import BagScene
+from praxis_ros.doctor.topic_source import BagTopicSource
 from praxis_ros.replay.feed import SettingsOptions
 from praxis_ros.rigs import get_rig
 
@@ -37,9 +37,13 @@ def draft(tmp_path):
                     state.effort = np.ones(len(state.name))
                     yield time, topic, state
 
-        scene = BagScene(Bag(write_bag(tmp_path / "bag", messages())), None)
+        scene = BagTopicSource(Bag(write_bag(tmp_path / "bag", messages())), None)
         made = Draft(scene, get_rig(rig), get_rig(rig).views, SettingsOptions())
-        return made, next(iter(made.settings.arms.values())), " ".join(d.text for d in made.doubts)
+        return (
+            made,
+            next(iter(made.settings.arms.values())),
+            " ".join(d.text for d in made.warnings),
+        )
 
     return run
 
@@ -51,14 +55,14 @@ def test_a_torque_topic_is_never_taken(draft, torques):
     assert arm.joint_topics == ("/measured",)
 
 
-def test_a_merged_topic_with_a_stale_finger_gives_way_to_the_drivers(draft):
+def test_a_merged_topic_with_a_stale_finger_loses_to_the_drivers_own_topic(draft):
     topics = {
         "/joint_states": lambda k: moving(ARM)(k) | {FINGER: 0.0},
         "/arm/joint_states": moving(ARM),
         "/hand/joint_states": moving([FINGER]),
     }
-    _, arm, doubts = draft(topics)
-    assert (arm.joint_topics, doubts) == (("/arm/joint_states", "/hand/joint_states"), "")
+    _, arm, warnings = draft(topics)
+    assert (arm.joint_topics, warnings) == (("/arm/joint_states", "/hand/joint_states"), "")
 
 
 @pytest.mark.parametrize(
@@ -82,22 +86,22 @@ def test_a_urdf_tells_which_joint_is_the_mimic(draft):
 
 def test_unknown_joints_keep_their_published_order(draft):
     names = ("shoulder_pan", "shoulder_lift", "elbow", "wrist_pitch", "wrist_roll", "wrist_yaw")
-    _, arm, doubts = draft({"/joint_states": moving(names)}, "so101")
+    _, arm, warnings = draft({"/joint_states": moving(names)}, "so101")
     assert (*arm.joints, arm.gripper.joint) == names
-    assert "order is a guess" in doubts and "joint is a guess: wrist_yaw" in doubts
+    assert "order is a guess" in warnings and "joint is a guess: wrist_yaw" in warnings
 
 
 @pytest.mark.parametrize("cameras", [("/cam0", "/cam1"), ("/cam1", "/cam0")])
 def test_of_unnamed_cameras_the_one_that_moves_is_the_wrists_and_a_guess(draft, cameras):
-    made, _, doubts = draft({"/joint_states": moving(ARM)}, cameras=cameras)
+    made, _, warnings = draft({"/joint_states": moving(ARM)}, cameras=cameras)
     assert tuple(camera.topic for camera in made.settings.cameras.values()) == cameras
-    assert "wrist camera is a guess" in doubts and "exterior camera is a guess" in doubts
+    assert "wrist camera is a guess" in warnings and "exterior camera is a guess" in warnings
 
 
 def test_a_gripper_that_closes_upwards_is_drafted_so_whatever_its_name(draft):
-    _, arm, doubts = draft({"/joint_states": lambda k: moving(ARM)(k) | {FINGER: k / 3}})
+    _, arm, warnings = draft({"/joint_states": lambda k: moving(ARM)(k) | {FINGER: k / 3}})
     assert (arm.gripper.open, arm.gripper.closed) == (0, 1)
-    assert "open and closed are a guess" in doubts
+    assert "open and closed are a guess" in warnings
 
 
 def test_the_keys_to_edit_are_written_out(draft):

@@ -40,5 +40,5 @@ def test_each_thing_that_slows_a_board_is_a_warning(tmp_path):
     assert "devfreq-gpu-gpc-0" in heat.text and "fan" not in heat.text
 
 
-def test_another_machine_has_none(tmp_path):
+def test_a_machine_that_is_no_jetson_has_no_findings(tmp_path):
     assert list(check_jetson(tmp_path)) == []

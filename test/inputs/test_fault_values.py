@@ -50,7 +50,16 @@ def parses_a_message(node):
         operands = node.comparators
     else:
         return False
-    wording = (".message", ".fix", "stop.text", "fault.text", "str(stop)", "str(fault)")
+    wording = (
+        "message",
+        "str(error)",
+        "str(failure)",
+        ".fix",
+        "stop.text",
+        "fault.text",
+        "str(stop)",
+        "str(fault)",
+    )
     return any(ast.unparse(operand).endswith(wording) for operand in operands)
 
 

@@ -100,7 +100,7 @@ def test_cv_bridge_gives_the_same_pixels(encoding):
     assert np.array_equal(images.decode_raw(message, bridge), images.decode_raw(message))
 
 
-def test_a_cv_bridge_built_for_another_numpy_is_passed_over(tmp_path, monkeypatch, capsys):
+def test_a_cv_bridge_built_for_another_numpy_is_ignored(tmp_path, monkeypatch, capsys):
     (tmp_path / "cv_bridge.py").write_text(
         "import sys\nprint('compiled using NumPy 1.x', file=sys.stderr)\n"
         "raise AttributeError('_ARRAY_API not found')"
@@ -196,7 +196,7 @@ def test_a_jpeg_with_zeros_for_a_lost_packet_is_refused(data_dir):
 
 
 @pytest.mark.parametrize("optimise", [0, 1])
-def test_a_flat_picture_has_no_hole(optimise):
+def test_a_flat_picture_is_not_taken_for_a_lost_packet(optimise):
     pixels = np.full((480, 640, 3), 128, np.uint8)
     pixels[-8:] = 255
     data = cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_OPTIMIZE, optimise])[1].tobytes()

@@ -20,7 +20,7 @@ def test_a_message_with_only_velocities_hides_no_positions_from_the_node(names):
 
 
 @pytest.mark.parametrize("frame", ["", "base", "b"])
-def test_a_tick_needs_each_publishers_newest_and_both_sides_of_a_leap(frame):
+def test_a_tick_needs_each_publishers_newest_and_both_sides_of_a_jump(frame):
     def serialised(name, position):
         message = JointState(name=["left_1", name], position=[0.0, position])
         message.header.frame_id = frame

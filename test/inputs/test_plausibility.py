@@ -149,7 +149,7 @@ def test_joints_that_catch_up_beside_a_slow_gripper_do_not_jump():
     assert not any(faults(send, TWO_TOPICS, ticks=8)[1:])
 
 
-def test_zeros_that_a_jump_led_to_block_every_start_while_they_last():
+def test_zeros_after_a_jump_block_starts_while_they_last():
     values = {"rig": "so101", "arm.joints": NAMES[:5], "arm.command.type": "joint_positions"}
     values |= {"arm.pose.source": "none", "arm.joint_min": [-3] * 5, "arm.joint_max": [3] * 5}
 
@@ -189,7 +189,7 @@ def turned(now, angle):
     return "/joint_states", messages.joints(now, {"turn": angle, FINGER: 0.04})
 
 
-def test_an_endless_joint_may_wrap_at_half_a_turn(other_arm):
+def test_a_continuous_joint_may_wrap_at_half_a_turn(other_arm):
     values = other_arm | {"arm.pose.source": "urdf"}
     assert not any(faults(lambda tick, now: [turned(now, 3.1415 * (-1) ** tick)], values))
     assert not any(faults(lambda tick, now: [turned(now, 5 + 0.3 * tick)], values))
@@ -212,7 +212,7 @@ def test_a_urdf_checks_any_arms_pose_against_its_joints(other_arm, source):
 
 
 @pytest.mark.parametrize("obeys", [True, False])
-def test_only_a_leap_towards_the_target_is_the_arms_own(obeys):
+def test_only_a_jump_towards_our_target_is_allowed(obeys):
     cell = Cell(cell_settings("droid", {"guard.max_speed": 50}))
     predict = cell.policy.predict
     cell.policy.predict = lambda: predict() + np.eye(7)[1] * 0.3
@@ -241,7 +241,7 @@ RIVALS = {
 
 @pytest.mark.parametrize("rival", RIVALS)
 @pytest.mark.parametrize("order", ["first", "last", "alternate ticks"])
-def test_two_publishers_that_take_turns(rival, order):
+def test_two_alternating_publishers_are_refused(rival, order):
     values, one, other = RIVALS[rival]
 
     def send(tick, now):
@@ -251,7 +251,7 @@ def test_two_publishers_that_take_turns(rival, order):
     assert_refused(send, values, "check_sources", "two publishers take turns")
 
 
-def test_a_slow_rival_blocks_every_start_until_it_has_gone():
+def test_a_slow_second_publisher_blocks_starts_until_it_stops():
     def send(tick, now):
         return [joints(now, REST + 0.2)] * (tick % 15 == 1 and tick < 50) + [joints(now)]
 
@@ -259,7 +259,7 @@ def test_a_slow_rival_blocks_every_start_until_it_has_gone():
     assert not any(found[:16]) and all(found[16:60]) and not any(found[70:])
 
 
-def test_one_glitch_late_copies_and_a_quaternions_sign_are_no_rivals():
+def test_one_glitch_late_copies_and_a_quaternions_sign_are_not_a_second_publisher():
     def swinging(tick, now):
         return joints(now, REST + np.eye(7)[6] * 0.1 * tick)
 
@@ -274,7 +274,7 @@ def test_one_glitch_late_copies_and_a_quaternions_sign_are_no_rivals():
     assert not any(faults(flipping, TOPIC))
 
 
-def test_a_gripper_that_obeys_a_dithering_policy_has_no_rival():
+def test_a_gripper_following_an_oscillating_target_is_not_a_second_publisher():
     cell = Cell()
     predict = cell.policy.predict
 
@@ -419,7 +419,7 @@ def test_a_damaged_joint_message_is_bad_input_even_if_a_good_one_follows(damage,
     assert not any(faults(between_good_ones, {"guard.check_damage": False}))
 
 
-def test_damage_that_cannot_touch_our_joints_is_passed_over():
+def test_damage_that_cannot_touch_our_joints_is_ignored():
     def send(_, now):
         names, positions = [*NAMES, FINGER, "wheel", "wheel"], [*REST, 0.04, 1, 2]
         return [changed(joints(now), name=names, position=positions), changed(hand(now), name=[])]

@@ -75,7 +75,7 @@ def test_joints_may_be_split_over_messages_and_topics_and_each_has_its_age(expec
     assert expected[6] == 0.75
 
 
-def test_an_overtaken_message_is_dropped_and_one_from_the_future_is_not_kept(expected):
+def test_an_out_of_order_message_is_dropped_and_one_from_the_future_is_not_kept(expected):
     bench, wrong = Bench(), dict.fromkeys(ARM | FINGER, 0.0)
     assert bench.joints(wrong, NOW + 5 * SECOND).verdict().cause is Cause.OTHER_CLOCK
     assert np.array_equal(bench.joints(ARM | FINGER).joints(wrong, NOW - 1).state(), expected)

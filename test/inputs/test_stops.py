@@ -14,14 +14,14 @@ def tick(cell, *messages):
     return fault and fault.cause
 
 
-def test_a_true_holds_until_its_publisher_lets_go_or_has_gone():
+def test_a_true_latches_until_its_publisher_sends_false_or_leaves():
     cell = Cell()
     assert tick(cell, StopMessage(True, "door"), StopMessage(True, "tool")) is Cause.STOP_TOPIC
     assert tick(cell, StopMessage(False, "pedal", lambda key: key == "tool")) is Cause.STOP_TOPIC
     assert tick(cell, StopMessage(False, "door")) is None
 
 
-def test_a_heartbeat_is_missing_at_first_and_then_stops_by_its_silence():
+def test_a_heartbeat_is_missing_at_first_and_later_stops_the_arm_on_timeout():
     cell = Cell(cell_settings(values={"guard.heartbeat_topics": ["~/stop_request"]}))
     beat = StopMessage(False, "pedal")
     assert tick(cell) is Cause.MISSING_INPUT

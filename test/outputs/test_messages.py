@@ -54,7 +54,7 @@ def test_a_twist_points_at_the_target_within_the_speed_limit():
 
 
 @pytest.mark.parametrize(("command", "zeros"), [("twist", 2), ("pose", 0)])
-def test_only_a_velocity_gets_a_zero_and_only_one(command, zeros):
+def test_a_stop_sends_one_zero_twist_and_nothing_to_a_position_controller(command, zeros):
     cell = Cell(cell_settings(values={"arm.command.type": command}))
     builder = MessageBuilder(cell.settings, messages.make)
     cell.controller.start()

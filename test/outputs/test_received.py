@@ -47,7 +47,7 @@ def test_every_kind_of_command_is_read_back(rig, values):
 
 
 @pytest.mark.parametrize(("kind", "holds"), [("pose", True), ("twist", False)])
-def test_a_pose_holds_a_twist_ends_and_our_grip_stays(kind, holds):
+def test_a_pose_persists_a_twist_times_out_and_our_gripper_command_stays(kind, holds):
     settings = cell_settings("droid", {"arm.command.type": kind})
     state = settings.rig.example_state().astype(float)
     row, ours = state + 0.02, np.ones(7)
@@ -58,7 +58,7 @@ def test_a_pose_holds_a_twist_ends_and_our_grip_stays(kind, holds):
     )
 
 
-def test_a_command_that_makes_no_sense_is_passed_over():
+def test_a_malformed_command_is_ignored():
     droid, so101 = cell_settings("droid"), cell_settings("so101")
     state = droid.rig.example_state().astype(float)
     poses = [sent(droid, state, state)["target_pose"][0] for _ in range(3)]

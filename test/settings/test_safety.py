@@ -1,4 +1,4 @@
-"""A config cannot lose a limit or `dry_run` without a word."""
+"""A config cannot silently lose a limit or `dry_run`."""
 
 import random
 from pathlib import Path
@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from praxis_ros.errors import PraxisError
-from praxis_ros.settings import dump_settings, flatten, load_settings, make_settings
+from praxis_ros.settings import dump_settings, flatten, load_settings, make_settings, rules
 from praxis_ros.settings.files import check_params_files, read_values
 from praxis_ros.settings.rules import settings_warnings
 
@@ -137,9 +137,18 @@ def test_a_wrong_unit_or_frame_is_refused_unless_the_check_is_off(values, words)
         ({"arm.pose.source": "description", "arm.tool_frame": "fr3_hand_tcp"}, "for the flange"),
     ],
 )
-def test_a_doubtful_value_is_warned_of(values, words):
+def test_a_suspicious_value_gets_a_warning(values, words):
     (warning,) = settings_warnings(make_settings(values))
     assert words in warning
+
+
+def test_a_rule_can_be_stricter_for_a_live_run(monkeypatch):
+    strict = [rule._replace(live_severity=rules.Severity.REFUSED) for rule in rules.RULES]
+    monkeypatch.setattr(rules, "RULES", strict)
+    settings = make_settings({"guard.max_speed": 50})
+    assert settings_warnings(settings) and not settings_warnings(settings, live=True)
+    with pytest.raises(PraxisError, match=r"stops no real arm.*turn guard\.check_config off"):
+        rules.check_rules(settings, live=True)
 
 
 def test_a_joint_with_no_limit_is_warned_of():
@@ -165,7 +174,7 @@ ODD_VALUES = [
 ]
 
 
-def test_any_value_is_taken_or_refused_in_words(tmp_path):
+def test_any_value_is_accepted_or_refused_with_a_message(tmp_path):
     names, path = list(flatten(make_settings())), tmp_path / "cell.yaml"
     chance, taken = random.Random(0), 0
     for value in ODD_VALUES:

@@ -1,4 +1,4 @@
-"""Passes a scene's messages through the node's own inputs and guard, and keeps what they show."""
+"""Passes a source's messages through the node's own inputs and guard, and keeps what they show."""
 
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import numpy as np
 from praxis_ros.bags import Message
 from praxis_ros.control import Cause, Stop
 from praxis_ros.control.input_guard import InputGuard
-from praxis_ros.doctor.scene import Scene
+from praxis_ros.doctor.topic_source import TopicSource
 from praxis_ros.inputs import SECOND, Frame, Inputs, Kind, Reading, Values
 from praxis_ros.inputs.reading import Damaged, OtherPublisher
 from praxis_ros.replay.sources import tick_through
@@ -47,14 +47,14 @@ class Traffic:
 
 
 @dataclass
-class Fault:
+class FaultCount:
     stop: Stop  # the first of its kind
     seconds: float  # when
     ticks: int = 0
 
 
 class JointRanges:
-    """The lowest and highest position of each joint, by topic, in the order first heard."""
+    """The lowest and highest position of each joint, by topic, in the order first received."""
 
     def __init__(self) -> None:
         self.by_topic: dict[str, dict[str, tuple[float, float]]] = {}
@@ -80,12 +80,12 @@ class JointRanges:
         return {name: span for ranges in self.by_topic.values() for name, span in ranges.items()}
 
 
-class Watch:
+class InputMonitor:
     def __init__(self, settings: Settings, inputs: Inputs) -> None:
         self.traffic: dict[str, Traffic] = {}
         self.joints = JointRanges()
         self.unused_joints = JointRanges()  # of topics that the config does not name
-        self.faults: dict[tuple[Hashable, Cause], Fault] = {}
+        self.faults: dict[tuple[Hashable, Cause], FaultCount] = {}
         self.frames: dict[str, Frame] = {}
         self.state: Values | None = None  # the first one
         self.last: Reading | None = None
@@ -94,8 +94,8 @@ class Watch:
         self._guard = InputGuard(settings.guard)
         self._start = self._now = 0
 
-    def run(self, scene: Scene, topics: Mapping[str, Kind]) -> None:
-        messages = self._counted(scene.listen(topics, self._settings.use_sim_time), topics)
+    def run(self, source: TopicSource, topics: Mapping[str, Kind]) -> None:
+        messages = self._counted(source.listen(topics, self._settings.use_sim_time), topics)
         # Ticks begin with the first message, so that one silent topic does not hide the others.
         for now, reading, _ in tick_through(messages, self._inputs, (), lambda item: item.value):
             self._add(now, reading)
@@ -108,12 +108,12 @@ class Watch:
     ) -> Iterator[Message]:
         for message in messages:
             time, topic, value = message
-            is_whole = not isinstance(value, Damaged | OtherPublisher)
+            is_valid = not isinstance(value, Damaged | OtherPublisher)
             if topic not in self._inputs.topics:
-                if is_whole:
+                if is_valid:
                     self.unused_joints.add(topic, value)
                 continue
-            if not is_whole:
+            if not is_valid:
                 yield message
                 continue
             self.traffic.setdefault(topic, Traffic(time, time, value)).add(time, value)
@@ -143,4 +143,4 @@ class Watch:
     def _count(self, now: int, stop: Stop, subject: Hashable) -> None:
         key = (subject, stop.cause)
         if key in self.faults or len(self.faults) < MAX_FAULTS:
-            self.faults.setdefault(key, Fault(stop, (now - self._start) / SECOND)).ticks += 1
+            self.faults.setdefault(key, FaultCount(stop, (now - self._start) / SECOND)).ticks += 1

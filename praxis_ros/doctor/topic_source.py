@@ -10,7 +10,7 @@ from praxis_ros.inputs import SECOND, Kind
 from praxis_ros.replay.sources import decode_input, timed_messages
 
 
-class Endpoint(NamedTuple):
+class TopicEndpoint(NamedTuple):
     """A publisher or a subscriber."""
 
     node: str  # empty in a bag
@@ -19,35 +19,35 @@ class Endpoint(NamedTuple):
     latched: bool
 
 
-class Scene(Protocol):
+class TopicSource(Protocol):
     place: str  # "the bag" or "the graph"
     topics: Mapping[str, Topic]  # in a graph, `count` is the number of publishers
     is_live: bool
 
-    def publishers(self, topic: str) -> list[Endpoint]: ...
+    def publishers(self, topic: str) -> list[TopicEndpoint]: ...
 
-    def subscribers(self, topic: str) -> list[Endpoint]: ...
+    def subscribers(self, topic: str) -> list[TopicEndpoint]: ...
 
     def listen(self, topics: Mapping[str, Kind], use_sim_time: bool) -> Iterator[Message]:
-        """Messages on those topics, for as long as the scene is to be examined."""
+        """Messages on those topics, for the duration that the user asked for."""
 
     def rate_hz(self, topic: str) -> float | None:
-        """After `listen`: the topic's rate, if not every message was handed over."""
+        """After `listen`: the topic's rate, if `listen` skipped messages."""
 
 
-class BagScene:
+class BagTopicSource:
     place, is_live = "the bag", False
 
     def __init__(self, bag: Bag, seconds: float | None) -> None:
         self.bag, self._seconds = bag, seconds
         self.topics: Mapping[str, Topic] = bag.topics
 
-    def publishers(self, topic: str) -> list[Endpoint]:
-        """rosbag2 wrote policies as numbers until Jazzy, and since then as words."""
+    def publishers(self, topic: str) -> list[TopicEndpoint]:
+        """rosbag2 wrote QoS policies as numbers until Jazzy, and since then as words."""
         found = self.topics[topic]
         try:
             return [
-                Endpoint(
+                TopicEndpoint(
                     "",
                     found.type,
                     reliable=offer["reliability"] not in ("2", "best_effort"),
@@ -58,7 +58,7 @@ class BagScene:
         except (yaml.YAMLError, LookupError, TypeError, ValueError, RecursionError):
             return []
 
-    def subscribers(self, topic: str) -> list[Endpoint]:
+    def subscribers(self, topic: str) -> list[TopicEndpoint]:
         return []
 
     def listen(self, topics: Mapping[str, Kind], use_sim_time: bool) -> Iterator[Message]:

@@ -1,4 +1,4 @@
-"""What a bag or a graph offers to a draft: every topic that could be an input."""
+"""Samples every topic of a bag or a graph that could be an input, for a draft config."""
 
 import re
 from collections.abc import Mapping
@@ -8,8 +8,8 @@ from typing import Any
 import cv2
 import numpy as np
 
-from praxis_ros.doctor.scene import Scene
-from praxis_ros.doctor.watch import JointRanges
+from praxis_ros.doctor.monitor import JointRanges
+from praxis_ros.doctor.topic_source import TopicSource
 from praxis_ros.errors import PraxisError
 from praxis_ros.inputs import SECOND, Kind, decode_image
 from praxis_ros.inputs.reading import Damaged, OtherPublisher
@@ -23,12 +23,12 @@ MAX_THUMBNAILS = 20  # of each camera, half a second apart
 Span = tuple[float, float]  # a joint's lowest and highest position
 
 
-class Samples:
+class TopicSurvey:
     """The first message of every topic, all joints' ranges, and how much each image moves."""
 
-    def __init__(self, scene: Scene, namespace: str) -> None:
+    def __init__(self, source: TopicSource, namespace: str) -> None:
         kinds = {
-            name: _kind(name, topic.type) for name, topic in scene.topics.items() if topic.count
+            name: _kind(name, topic.type) for name, topic in source.topics.items() if topic.count
         }
         # Where the node's namespace has topics of a kind, the others are another robot's.
         inside = {name for name in kinds if name.startswith(f"/{namespace.strip('/')}/")}
@@ -43,11 +43,11 @@ class Samples:
         self._thumbnails: dict[str, list[Any]] = {}
         self._due: dict[str, int] = {}
         sampled = dict(list(self.kinds.items())[:MAX_SAMPLED_TOPICS])
-        for time, topic, message in scene.listen(sampled, use_sim_time=False) if sampled else ():
+        for time, topic, message in source.listen(sampled, use_sim_time=False) if sampled else ():
             if isinstance(message, Damaged | OtherPublisher):
                 continue
             self.first.setdefault(topic, message)
-            if self.kinds[topic] is Kind.JOINTS and sounds_measured(topic):
+            if self.kinds[topic] is Kind.JOINTS and is_state_topic(topic):
                 self.joints.add(topic, message)
             elif self.kinds[topic] is Kind.IMAGE and time >= self._due.get(topic, time):
                 self._add_thumbnail(time, topic, message)
@@ -61,7 +61,7 @@ class Samples:
         return {topic: bool(np.ptp(small[-1], axis=2).any()) for topic, small in found}
 
     def motion(self, topic: str) -> float:
-        """The median pixel's change. An arm moves part of a fixed view, and all of its wrist's."""
+        """The median pixel's change: small for a fixed camera, and large for a wrist camera."""
         steps = np.abs(np.diff(np.array(self._thumbnails[topic], float), axis=0))
         return float(np.median(steps, axis=(1, 2, 3)).mean()) if len(steps) else 0.0
 
@@ -81,7 +81,7 @@ class Samples:
                 kept.append(cv2.resize(frame, (32, 18), interpolation=cv2.INTER_AREA))
 
 
-def sounds_measured(topic: str) -> bool:
+def is_state_topic(topic: str) -> bool:
     return not (COMMANDED.search(topic) or TORQUES.search(topic))
 
 
