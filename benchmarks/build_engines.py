@@ -10,8 +10,8 @@ import resource
 import time
 from collections import defaultdict
 
-from export_tools.backends.tensorrt.engines import Builder
-from export_tools.backends.tensorrt.pieces import lower
+from export_tools.backends.tensorrt.engines import EngineBuilder
+from export_tools.backends.tensorrt.pieces import split_graph
 from export_tools.checkpoint import Checkpoint
 from export_tools.common.options import DEFAULT_TASK_TOKENS
 from export_tools.model.schedules import trace
@@ -30,13 +30,13 @@ def main() -> None:
     chip, checkpoint = CHIPS[arguments.capability], Checkpoint.open(arguments.checkpoint)
 
     started = time.process_time()
-    lowered = lower(trace(checkpoint, Target.of(chip), DEFAULT_TASK_TOKENS))
+    lowered = split_graph(trace(checkpoint, Target.of(chip), DEFAULT_TASK_TOKENS))
     print(f"Lowered to ONNX in {time.process_time() - started:.1f} s of processor time.")
     print(f"Programs for the experts, not built here: {len(lowered.experts)}")
     print("Calls:", {name: len(calls) for name, calls in lowered.schedules.items()}, flush=True)
 
     gpu = Gpu(name="an absent GPU", compute_capability=chip.capability)
-    builder = Builder(gpu, ("tensorrt_rtx",))
+    builder = EngineBuilder(gpu, ("tensorrt_rtx",))
     stages: dict[str, list[tuple[float, int]]] = defaultdict(list)
     for name, program in lowered.models.items():
         started = time.process_time()

@@ -73,7 +73,7 @@ def compile_programs(folder):
 
 
 def write_bundle(programs, folder):
-    """Just what the encoder reads of a bundle."""
+    """Writes only the files of a bundle that the text encoder reads."""
     layout = json.loads((programs / "layout.json").read_text())
     values = (0.02 * np.random.default_rng(0).standard_normal(1 << 24)).astype(ml_dtypes.bfloat16)
 
@@ -108,11 +108,11 @@ def write_bundle(programs, folder):
     )
 
 
-def time_sentences(programs, like, count):
+def time_sentences(programs, template, count):
     with tempfile.TemporaryDirectory() as folder:
         files, free_text = write_bundle(programs, Path(folder))
         manifest = msgspec.structs.replace(
-            like,
+            template,
             max_task_tokens=TOKENS,
             tasks=(format_.Task(text="", tokens=1, file="task"),),
             files=files,
@@ -138,14 +138,16 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("step", choices=("compile", "time"))
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--bundle", help="With `compile`: any bundle, whose manifest is borrowed.")
+    parser.add_argument(
+        "--bundle", help="With `compile`: any bundle, whose manifest is the template."
+    )
     parser.add_argument("--sentences", type=int, default=3)
     arguments = parser.parse_args()
-    borrowed = arguments.folder / "manifest.json"
+    manifest_file = arguments.folder / "manifest.json"
     if arguments.step == "compile":
-        like = Bundle.open(arguments.bundle or "").manifest
+        template = Bundle.open(arguments.bundle or "").manifest
         compile_programs(arguments.folder)
-        borrowed.write_bytes(msgspec.json.encode(like))
+        manifest_file.write_bytes(msgspec.json.encode(template))
     else:
-        like = msgspec.json.decode(borrowed.read_bytes(), type=format_.Manifest)
-        time_sentences(arguments.folder, like, arguments.sentences)
+        template = msgspec.json.decode(manifest_file.read_bytes(), type=format_.Manifest)
+        time_sentences(arguments.folder, template, arguments.sentences)

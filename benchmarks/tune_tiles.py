@@ -20,6 +20,7 @@ from export_tools.kernels.experts import Experts, mix_experts
 from export_tools.kernels.linear import linear
 from export_tools.kernels.quantized_experts import QuantizedExperts
 from export_tools.quantization.quantize import quantize_experts
+from export_tools.targets.backends import EXECUTORCH_CUDA
 from export_tools.targets.chips import Tile
 from export_tools.targets.target import Target, local_chip
 
@@ -176,7 +177,7 @@ def run(name, tile, operation, launcher):
     target, kind = Target.of(local_chip()), name.split()[0]
     if tile:  # under ExecuTorch every kernel is Triton's
         tiles = tuple((work, tile if work.startswith(kind) else own) for work, own in target.tiles)
-        target = replace(target, tiles=tiles, runtime="executorch")
+        target = replace(target, tiles=tiles, backend=EXECUTORCH_CUDA)
     with launch.kernels_for(target, launcher):
         return operation()
 

@@ -1,15 +1,14 @@
-"""From a checkpoint to a bundle: validate, encode the tasks, compile, check, then name it."""
+"""From a checkpoint to a bundle: validate, encode the tasks, compile, check, and commit."""
 
 import math
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from export_tools.backends.compiler import cache_key
 from export_tools.checkpoint import Checkpoint
-from export_tools.checkpoint.reader import Outline
+from export_tools.checkpoint.reader import CheckpointSummary
 from export_tools.common.cache import ROOT, source_digest
 from export_tools.common.options import (
     DEFAULT_TASK_TOKENS,
@@ -18,9 +17,10 @@ from export_tools.common.options import (
     clean_tasks,
     require_sampler,
 )
+from export_tools.common.progress import log
 from export_tools.pipeline import preflight
 from export_tools.pipeline.network import build_network
-from export_tools.pipeline.resume import KeptWork
+from export_tools.pipeline.resume import ResumeFolder
 from export_tools.targets.target import Target, choose_target
 from export_tools.verify import check
 from export_tools.verify.expectation import LeRobot, choose_device, expectation
@@ -53,74 +53,62 @@ def export_bundle(
     """Write a bundle at `output`, or nothing.
 
     It is for the chip that `target` names, or else for this machine: `cuda` if it has a GPU.
-    If the check fails, the work is kept in `output` + `.failed`, and the next call takes it up.
+    If the check fails, the work is saved in `output` + `.failed`, and the next call resumes it.
     """
     tasks = clean_tasks(tasks)
     require_sampler(steps, video_guidance)
     if tolerance is not None and not checked:
-        raise PraxisError("--tolerance is the check's, and --no-check skips it. Leave one out.")
-    goal = choose_target(backend, runtime, quantize, target).with_dense(dense)
-    preflight.require_tools(goal, free_text)
-    # What the manifest records in no other way. The first of these decide the bundle's files.
-    shaping = _words(target=target, steps=steps, video_guidance=video_guidance)
-    shaping += _words(vae=vae, text_encoder=text_encoder, free_text=free_text)
-    options = shaping + _words(tolerance=tolerance, no_check=not checked)
+        raise PraxisError("--tolerance sets the check, and --no-check skips it. Leave one out.")
+    chosen = choose_target(backend, runtime, quantize, target).with_dense(dense)
+    preflight.require_tools(chosen, free_text)
+    # The flags that no other manifest field records. Only `build_flags` affect the bundle's files.
+    build_flags = _flags(target=target, steps=steps, video_guidance=video_guidance)
+    build_flags += _flags(vae=vae, text_encoder=text_encoder, free_text=free_text)
+    flags = build_flags + _flags(tolerance=tolerance, no_check=not checked)
 
     with BundleWriter(output) as writer:
-        kept, device = KeptWork(writer), None
+        resume, device = ResumeFolder(writer), None
 
-        def admit(outline: Outline) -> None:
+        def before_download(summary: CheckpointSummary) -> None:
             nonlocal device
-            preflight.require_gpu_memory(outline.shapes, goal)
-            preflight.require_disk_space(outline, goal, writer.folder.parent, kept.size)
-            device = choose_device(goal, outline.shapes) if checked else None
-            if goal.experts == Format.NVFP4 and "nvfp4" not in str(source).lower():
-                _say(
+            preflight.require_gpu_memory(summary.shapes, chosen)
+            preflight.require_disk_space(summary, chosen, writer.folder.parent, resume.size)
+            device = choose_device(chosen, summary.shapes) if checked else None
+            if chosen.experts == Format.NVFP4 and "nvfp4" not in str(source).lower():
+                log(
                     "A checkpoint that was not trained for NVFP4 loses accuracy in it. Runway "
-                    f"trained runwayml/praxis-1-{outline.rig}-nvfp4 for it: prefer that one."
+                    f"trained runwayml/praxis-1-{summary.rig}-nvfp4 for it: prefer that one."
                 )
+            if summary.download_bytes:
+                log(f"Downloading {summary.download_bytes / 1e9:.1f} GB.")
 
-        published = Checkpoint.open(source, vae=vae, text_encoder=text_encoder, admit=admit)
+        published = Checkpoint.open(
+            source, vae=vae, text_encoder=text_encoder, before_download=before_download
+        )
         checkpoint = published.with_sampler(steps, video_guidance)
         states = dict(zip(tasks, checkpoint.encode_text(tasks), strict=True))
         max_task_tokens = _task_capacity(max_task_tokens, max(map(len, states.values())))
+        chip = f"the {chosen.chip.name}" if chosen.chip and target else chosen.backend.name
+        log(f"Exporting {source} ({checkpoint.settings.rig}) for {chip}.")
 
         runs_key = repr((published.fingerprint, tasks[0], source_digest([ROOT / "export_tools"])))
-        network_key = repr((runs_key, goal, cache_key(goal), shaping, tasks, max_task_tokens))
-        chip = f"the {goal.chip.name}" if goal.chip and goal.elsewhere else goal.backend
-        _say(f"Exporting {source} ({checkpoint.settings.rig}) for {chip}.")
-        if manifest := kept.take_network(network_key):
-            _say(f"Taking up the work in {kept.folder}.")
-        else:
-            manifest = build_network(checkpoint, writer, goal, states, max_task_tokens)
+        network_key = (runs_key, chosen, cache_key(chosen), build_flags, tasks, max_task_tokens)
+        work = resume.restore(repr(network_key), runs_key)
+        if work.manifest is None:
+            work.manifest = build_network(checkpoint, writer, chosen, states, max_task_tokens)
             if free_text:
-                from export_tools.free_text.writer import add_free_text  # it needs ExecuTorch
+                from export_tools.free_text.writer import add_free_text  # imports ExecuTorch
 
-                manifest = add_free_text(writer, manifest, checkpoint.text_encoder)
+                log("Compiling the text encoder.")
+                work.manifest = add_free_text(writer, work.manifest, checkpoint.text_encoder)
                 checkpoint.release_text_encoder()
-        manifest = replace(manifest, origin=replace(manifest.origin, options=options))
 
-        runs = kept.runs(runs_key)
-        lerobot = LeRobot(tasks[0], device, runs) if device else None
-        try:
-            manifest = _tested(writer, manifest, checkpoint, goal, lerobot, tolerance, published)
-        except (Exception, KeyboardInterrupt) as error:
-            cause = str(error) if isinstance(error, PraxisError) else repr(error)
-            note = (
-                f"No bundle was written. The work so far is in {kept.folder}: the next export "
-                "to this output takes it up, unless you delete it."
-            )
-            try:
-                kept.keep(cause, network_key, manifest, runs_key, runs)
-            except OSError as trouble:  # it must not hide the cause
-                kept.discard()
-                note = f"No bundle was written, and the work could not be kept ({trouble})."
-            if isinstance(error, PraxisError):
-                raise PraxisError(f"{cause} {note}") from error
-            _say(note)
-            raise
+        manifest = replace(work.manifest, origin=replace(work.manifest.origin, options=flags))
+        lerobot = LeRobot(tasks[0], device, work.runs) if device else None
+        with resume.saving_on_failure(work):
+            manifest = _tested(writer, manifest, checkpoint, chosen, lerobot, tolerance, published)
         bundle = writer.commit(manifest)
-        kept.discard()
+        resume.delete()
         return bundle
 
 
@@ -135,22 +123,24 @@ def _tested(
 ) -> Manifest:
     """The manifest with its check and its self-test, which share one run of the bundle."""
     own_actions = expected = None
-    if not target.elsewhere and (lerobot or not target.uses_engines):
+    if not target.cross_compiling and (lerobot or not target.backend.third_party_kernels):
+        log("Running the bundle.")
         with writer.preview(manifest) as folder:
             own_actions = check.play(folder, manifest)
     if lerobot:
+        log("Running LeRobot for the check.")
         expected = expectation(lerobot, checkpoint, target, tolerance, published)
     if expected and own_actions:
         manifest = replace(manifest, check=check.check_bundle(own_actions, manifest, expected))
+    log("Writing the self-test.")
     return write_self_test(writer, manifest, checkpoint, target, own_actions, expected)
 
 
-def _words(**options: object) -> tuple[str, ...]:
-    """As they are typed. None and False are left out."""
-    flags: Mapping[str, object] = {f"--{n.replace('_', '-')}": v for n, v in options.items()}
+def _flags(**options: object) -> tuple[str, ...]:
+    """The options in command-line form. None and False are left out."""
     return tuple(
-        flag if value is True else f"{flag}={value}"
-        for flag, value in flags.items()
+        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+        for name, value in options.items()
         if value is not None and value is not False
     )
 
@@ -161,7 +151,3 @@ def _task_capacity(wanted: int, longest: int) -> int:
             f"a task has {longest} tokens, and the limit is {MOST_TASK_TOKENS}. Shorten it."
         )
     return wanted if longest <= wanted else math.ceil(longest / 16) * 16
-
-
-def _say(message: str) -> None:
-    print(message, file=sys.stderr)

@@ -1,1 +1,1 @@
-"""Ways to run a stage: compiled for ExecuTorch on the CPU or on CUDA, or eagerly in PyTorch."""
+"""Compilers for the stages: a folder for each row of `targets.backends`, behind `protocol`."""

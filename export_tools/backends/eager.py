@@ -1,6 +1,6 @@
 """Runs the schedules in PyTorch, with nothing compiled.
 
-It tells a wrong schedule from a wrong backend, and lets kernels be tried without an export.
+Use it to find out whether a fault is in a schedule or a backend, or to try a kernel.
 """
 
 from collections.abc import Sequence

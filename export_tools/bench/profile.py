@@ -76,6 +76,7 @@ def run_profile(bundle: str, checkpoint: str, task: str, data: str | None) -> It
     from export_tools.checkpoint import Checkpoint
     from export_tools.kernels.by_pointer import SUFFIX
     from export_tools.model.schedules import trace
+    from export_tools.targets.backends import backend_of
     from export_tools.targets.target import Target, local_chip
 
     kernels = []
@@ -92,11 +93,13 @@ def run_profile(bundle: str, checkpoint: str, task: str, data: str | None) -> It
 
     manifest = policy.bundle.manifest
     target = Target.of(local_chip(), manifest.quantize).with_dense(manifest.dense)
-    target = target if manifest.workspace else replace(target, runtime="executorch")
+    target = replace(target, backend=backend_of(manifest))
     source = Checkpoint.as_exported(checkpoint, manifest.origin.options or ())
     graph = trace(source, target, manifest.max_task_tokens)
-    costs = chunk_costs(graph, manifest.policy.max_context_chunks, in_groups=target.uses_graphs)
-    costs = [cost for cost in costs if target.uses_graphs or cost.kernel not in OPERATORS]
+    costs = chunk_costs(
+        graph, manifest.policy.max_context_chunks, in_groups=target.backend.launch_lists
+    )
+    costs = [cost for cost in costs if target.backend.launch_lists or cost.kernel not in OPERATORS]
     rates = card_rates(with_fp8=any(cost.operands == Format.FP8 for cost in costs))
     kernels = [(name.removesuffix(SUFFIX), ms) for name, ms in kernels]
     stages = [(stage_of(program), ms) for program, ms in calls]

@@ -12,6 +12,7 @@ import msgspec
 from export_tools.bench import machine
 from export_tools.bench.report import Json, Report
 from export_tools.isolated import run_isolated
+from export_tools.targets.backends import backend_of
 from export_tools.verify.episodes import open_episode
 from praxis_ros.bundle.folder import Bundle
 
@@ -61,7 +62,7 @@ class Benchmark:
             },
             quantize=manifest.quantize,
             dense=manifest.dense,
-            runtime="graph" if manifest.workspace else "executorch",
+            runtime=backend_of(manifest).runtime,
             disk_gib=sum(file.size for file in manifest.files.values()) / machine.GIB,
             inputs={
                 "policy": msgspec.json.decode(msgspec.json.encode(manifest.policy)),
@@ -83,7 +84,11 @@ class Benchmark:
             for side, run in (("bundle", self._run_bundle), ("lerobot", self._run_lerobot)):
                 if attempt < plan.rounds or len(self.report.valid_passes(side)) < plan.rounds:
                     run()
-        if plan.profiled and self._on_gpu and not self._bundle.manifest.tensorrt:
+        if (
+            plan.profiled
+            and self._on_gpu
+            and not backend_of(self._bundle.manifest).third_party_kernels
+        ):
             self._run_profile()
         if plan.projected:
             self._run_projection()

@@ -1,6 +1,6 @@
-"""Holds a checkpoint's files against its `SHA256SUMS`, each as the export first reaches it.
+"""Verifies a checkpoint's files against its `SHA256SUMS`, each on first use.
 
-A shard is hashed just before its first tensor is read, so it comes from the disk only once.
+A shard is hashed just before its first tensor is read, so it is read from disk only once.
 """
 
 import hashlib
@@ -13,11 +13,11 @@ from praxis_ros.errors import PraxisError
 
 FILE = "SHA256SUMS"
 LINE = re.compile(r"(?P<digest>[0-9a-fA-F]{64})\s+\*?(\./)?(?P<name>.+)")
-IF_MEANT = f"If you changed the weights on purpose, delete {FILE}."
+IF_EDITED = f"If you changed the weights on purpose, delete {FILE}."
 
 
 class Checksums:
-    """Without that file, everything passes. Thread-safe."""
+    """Every file matches if there is no `SHA256SUMS`. Thread-safe."""
 
     def __init__(self, folder: Path, shards: Iterable[Path]) -> None:
         self._file = folder / FILE
@@ -27,7 +27,7 @@ class Checksums:
         unlisted = [shard for shard in shards if shard not in self._listed]
         if unlisted and self._file.is_file():
             raise PraxisError(
-                f"{self._file} does not list {unlisted[0].name}. Download it again. {IF_MEANT}"
+                f"{self._file} does not list {unlisted[0].name}. Download it again. {IF_EDITED}"
             )
 
     def matches(self, path: Path) -> bool:
@@ -42,9 +42,9 @@ class Checksums:
 
     def require(self, shard: Path) -> None:
         if not self.matches(shard):
-            raise PraxisError(  # in the Hub's cache the shard is a link, and its target has to go
+            raise PraxisError(  # in the Hub's cache a shard is a link, so name its target
                 f"{shard.name} is damaged: its digest is not the one in {self._file}. Delete "
-                f"{shard.resolve()}, and copy or download it again. {IF_MEANT}"
+                f"{shard.resolve()}, and copy or download it again. {IF_EDITED}"
             )
 
     def _read(self) -> dict[Path, str]:

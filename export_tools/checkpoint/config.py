@@ -1,4 +1,4 @@
-"""A checkpoint's `config.json`, in LeRobot's format or in Runway's own, and what it fixes."""
+"""A checkpoint's `config.json`, in LeRobot's format or in Runway's own, as policy settings."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -29,8 +29,8 @@ SAMPLERS: dict[str, dict[str, Any]] = {
     "yam": {"num_steps": 2, "t_shift": 1.0, "cfg_scale": 1.0, "cfg_video_scale": 1.0},
     "so101": {"num_steps": 4, "t_shift": 12.5, "cfg_scale": 1.0, "cfg_video_scale": 4.0},
 }
-# Runway's format names no frozen models. These in its folder replace the published ones.
-FROZEN_BESIDE = {"vae_id": "vae.pth", "text_encoder_id": "text_encoder"}
+# Runway's format names no VAE or text encoder. These files, if present, replace the defaults.
+LOCAL_FROZEN_MODELS = {"vae_id": "vae.pth", "text_encoder_id": "text_encoder"}
 # What LeRobot and draccus raise for a config with a wrong, missing or unknown field.
 CONFIG_ERRORS = (
     CheckpointError,
@@ -63,8 +63,8 @@ def read_config(folder: Path, name: str, overrides: Mapping[str, Any]) -> Praxis
             f"{name} is the base checkpoint, which has no action head and cannot drive a "
             "robot. Fine-tune it for your rig in LeRobot first."
         )
-    with explained(name):
-        fields = _as_lerobots(fields, folder) if is_runways else fields
+    with config_errors(name):
+        fields = _to_lerobot_fields(fields, folder) if is_runways else fields
         config: PraxisConfig = draccus.decode(
             PraxisConfig, {**fields, **overrides, "device": "cpu"}
         )
@@ -74,19 +74,19 @@ def read_config(folder: Path, name: str, overrides: Mapping[str, Any]) -> Praxis
     return config
 
 
-def _as_lerobots(model: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Runway's config holds only the network. The rest is as Runway serves that rig."""
+def _to_lerobot_fields(model: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Runway's config holds only the network. The rest is set as in Runway's server."""
     validate_config(model)
     rig = _rig_of(model["embodiment"])
     camera, tile = rig.native_view, model_variant(model).tile_size
     if rig.fit_box and so101.fit_tile_sizes([camera]) != [tile]:
-        camera = tile  # trained on cameras of another aspect, which the tile has kept
+        camera = tile  # it was trained on cameras with the tile's aspect ratio
     keys = [f"observation.images.{view}" for view in RIG_VIEWS[rig.embodiment]]
     values, rows = [len(rig.value_names)], model["chunking"]["action_chunk"]
-    beside = {field: name for field, name in FROZEN_BESIDE.items() if (folder / name).exists()}
+    local = {field: name for field, name in LOCAL_FROZEN_MODELS.items() if (folder / name).exists()}
     return (
         SAMPLERS[rig.name]
-        | {field: str(folder / name) for field, name in beside.items()}
+        | {field: str(folder / name) for field, name in local.items()}
         | {
             "model_config": model,
             "chunk_size": rows,
@@ -101,8 +101,8 @@ def _as_lerobots(model: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def explained(name: str) -> Iterator[None]:
-    """Turns what LeRobot raises for the config of the checkpoint `name` into one line."""
+def config_errors(name: str) -> Iterator[None]:
+    """Turns LeRobot's errors about the config of checkpoint `name` into a `PraxisError`."""
     try:
         yield
     except CONFIG_ERRORS as error:

@@ -1,11 +1,14 @@
 """Finds the files that a checkpoint names, on disk or on the Hugging Face Hub."""
 
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-import huggingface_hub
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 from huggingface_hub.errors import DryRunError, GatedRepoError, RepositoryNotFoundError
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from praxis_ros.errors import PraxisError
 
@@ -13,27 +16,18 @@ REPOSITORY_ID = re.compile(r"(?P<id>\w[\w.-]*/[\w.-]+)(@(?P<revision>[^:]+))?(:(
 
 
 def download_folder() -> Path:
-    return Path(huggingface_hub.constants.HF_HUB_CACHE).expanduser()
+    return Path(constants.HF_HUB_CACHE).expanduser()
 
 
-def fetch_folder(reference: str, what: str, patterns: Sequence[str] | None = None) -> Path:
-    """A local folder, or the download of `owner/name[@revision]`, cut down to `patterns`."""
+def fetch_folder(reference: str, what: str, patterns: list[str] | None = None) -> Path:
+    """A local folder, or the download of `owner/name[@revision]`, limited to `patterns`."""
     path = Path(reference).expanduser()
     if path.is_dir():
         return path.resolve()
     if path.exists():
         raise PraxisError(f"{what} {reference} is a file. Give the folder that holds it.")
-    match = _repository(reference, what)
-    try:
-        return Path(
-            huggingface_hub.snapshot_download(
-                match["id"],
-                revision=match["revision"],
-                allow_patterns=list(patterns) if patterns else None,
-            )
-        )
-    except Exception as error:  # the Hub's client raises its HTTP library's types too
-        raise _download_error(match, what, error) from error
+    with _repository(reference, what) as (repository, revision, _):
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
 
 
 def fetch_file(reference: str, what: str, default_name: str) -> Path:
@@ -41,59 +35,56 @@ def fetch_file(reference: str, what: str, default_name: str) -> Path:
     path = Path(reference).expanduser()
     if path.is_file():
         return path
-    match = _repository(reference, what)
-    try:
-        name = match["file"] or default_name
-        return Path(huggingface_hub.hf_hub_download(match["id"], name, revision=match["revision"]))
-    except Exception as error:
-        raise _download_error(match, what, error) from error
+    with _repository(reference, what) as (repository, revision, name):
+        return Path(hf_hub_download(repository, name or default_name, revision=revision))
 
 
 def missing_bytes(reference: str, what: str, default_name: str | None = None) -> dict[str, int]:
-    """What fetching each file would download. With `default_name`, as in `fetch_file`.
+    """The bytes that a fetch would download, by file. With `default_name`, as in `fetch_file`.
 
-    It refuses what the fetch would refuse. Without a network it lists nothing: the fetch then
-    finds everything in the cache, or fails before it has downloaded anything.
+    It raises the errors that the fetch would. Offline it returns nothing: the fetch then finds
+    everything in the cache, or fails before it has downloaded anything.
     """
     if Path(reference).expanduser().exists():
         return {}
-    match = _repository(reference, what)
-    only = [match["file"] or default_name] if default_name else None
-    try:
-        files = huggingface_hub.snapshot_download(
-            match["id"], revision=match["revision"], allow_patterns=only, dry_run=True
-        )
-    except DryRunError as error:
-        if isinstance(error.__cause__, RepositoryNotFoundError):
-            raise _download_error(match, what, error.__cause__) from error
-        return {}
-    except Exception as error:
-        raise _download_error(match, what, error) from error
+    with _repository(reference, what) as (repository, revision, name):
+        only = [name or default_name] if default_name else None
+        try:
+            files = snapshot_download(
+                repository, revision=revision, allow_patterns=only, dry_run=True
+            )
+        except DryRunError as error:
+            if isinstance(error.__cause__, RepositoryNotFoundError):
+                raise error.__cause__ from None
+            return {}
     if only and not files:
         raise PraxisError(f"{what} {reference}: that repository has no {only[0]}. Check the name.")
     return {file.filename: (file.file_size or 0) if file.will_download else 0 for file in files}
 
 
-def _repository(reference: str, what: str) -> re.Match[str]:
+@contextmanager
+def _repository(reference: str, what: str) -> Iterator[tuple[str, str | None, str | None]]:
+    """Yields the id, revision and file in `reference`, and explains a failed download."""
     match = REPOSITORY_ID.fullmatch(reference)
     if match is None:
         raise PraxisError(
             f"{what} {reference} does not exist. Give its path, or a Hugging Face repository id "
             "(owner/name)."
         )
-    return match
-
-
-def _download_error(reference: re.Match[str], what: str, error: Exception) -> PraxisError:
-    if isinstance(error, GatedRepoError):
-        return PraxisError(
-            f"{what} {reference[0]} is gated. Accept its terms at "
-            f"https://huggingface.co/{reference['id']}, log in to that account with "
-            "`hf auth login`, and run this again."
-        )
-    reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-    return PraxisError(
-        f"{what} {reference[0]} is not on this machine, and downloading it from the Hugging Face "
-        f"Hub failed ({reason}). Check the name and the network; a private repository needs "
-        "`hf auth login`."
-    )
+    if not sys.stderr.isatty():  # the client would write carriage returns into the log
+        disable_progress_bars()
+    try:
+        yield match["id"], match["revision"], match["file"]
+    except GatedRepoError as error:
+        raise PraxisError(
+            f"{what} {reference} is gated. Accept its terms at "
+            f"https://huggingface.co/{match['id']}, log in to that account with `hf auth login`, "
+            "and run this again."
+        ) from error
+    except Exception as error:  # the client raises its HTTP library's types too
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise PraxisError(
+            f"{what} {reference} is not on this machine, and downloading it from the Hugging Face "
+            f"Hub failed ({reason}). Check the name and the network; a private repository needs "
+            "`hf auth login`."
+        ) from error

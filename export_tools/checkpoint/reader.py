@@ -17,7 +17,7 @@ from msgspec import UNSET
 from torch import Tensor
 
 from export_tools.checkpoint import hub, text
-from export_tools.checkpoint.config import CONFIG_FILE, explained, policy_settings, read_config
+from export_tools.checkpoint.config import CONFIG_FILE, config_errors, policy_settings, read_config
 from export_tools.checkpoint.stored import Shape, StoredWeights
 from export_tools.synthetic.weights import SyntheticWeights
 from praxis_ros.bundle.manifest import Origin
@@ -27,7 +27,7 @@ VAE_FILE = "Wan2.2_VAE.pth"
 VAE_WIDTH = 160  # of the published one
 
 
-class Outline(NamedTuple):
+class CheckpointSummary(NamedTuple):
     """What is known of a checkpoint before its weights are fetched."""
 
     rig: str
@@ -45,7 +45,7 @@ class Checkpoint:
         self.folder = folder
         self.config = config  # LeRobot's
         self.model_config: dict[str, Any] = config.model_config
-        with explained(name):
+        with config_errors(name):
             self.blank_caption: str = model_variant(self.model_config).blank_caption
             self.settings = policy_settings(config)
             self._shapes = _model_shapes(self.model_config)
@@ -83,28 +83,28 @@ class Checkpoint:
         *,
         vae: str | None = None,
         text_encoder: str | None = None,
-        admit: Callable[[Outline], None] = lambda _: None,
+        before_download: Callable[[CheckpointSummary], None] = lambda _: None,
     ) -> "Checkpoint":
         """Open a folder, or download and open a Hugging Face repository (`owner/name[@rev]`).
 
-        `vae` and `text_encoder` replace the places that the config names. `admit` can refuse the
-        checkpoint while only its config has been fetched.
+        `vae` and `text_encoder` override the config's paths. `before_download` is called when only
+        the config has been fetched, and may raise to refuse the checkpoint.
         """
         reference = str(reference)
         folder = hub.fetch_folder(reference, "the checkpoint", [CONFIG_FILE])
         frozen = {"vae_id": vae, "text_encoder_id": text_encoder}
         config = read_config(folder, reference, {k: v for k, v in frozen.items() if v is not None})
-        with explained(reference):
+        with config_errors(reference):
             rig, shapes = policy_settings(config).rig, _model_shapes(config.model_config)
         shapes |= _vae_shapes((_recipe(config) or {}).get("vae_width", VAE_WIDTH))
-        admit(Outline(rig, shapes, _download_bytes(reference, folder, config)))
+        before_download(CheckpointSummary(rig, shapes, _download_bytes(reference, folder, config)))
         if Path(reference).expanduser().is_dir():
             return cls(folder, folder.name, config)
         return cls(hub.fetch_folder(reference, "the checkpoint"), reference, config)
 
     @classmethod
     def as_exported(cls, reference: str | Path, options: Sequence[str] = ()) -> "Checkpoint":
-        """With the frozen models and the sampler that a bundle's `origin.options` put in."""
+        """Opens it with the VAE, text encoder and sampler of a bundle's `origin.options`."""
         given = dict(option.partition("=")[::2] for option in options)
         steps, guidance = given.get("--steps"), given.get("--video-guidance")
         opened = cls.open(
@@ -115,7 +115,7 @@ class Checkpoint:
         )
 
     def with_sampler(self, steps: int | None, video_guidance: float | None) -> Self:
-        """The same weights, sampled in another way. None keeps the checkpoint's own setting."""
+        """A copy with other sampler settings. None keeps the checkpoint's own setting."""
         changed, config = copy.copy(self), copy.copy(self.config)
         if steps is not None:
             config.num_steps = steps
@@ -155,7 +155,7 @@ class Checkpoint:
         vars(self).pop("text_encoder", None)
 
     def encode_text(self, texts: Sequence[str]) -> list[Tensor]:
-        """One (tokens, width) tensor a text. Tasks lose their outer white space, as in LeRobot."""
+        """One (tokens, width) tensor a text. Tasks are stripped, as in LeRobot."""
         prompts = [t if t == self.blank_caption else t.strip() for t in texts]
         states = [text.encode(self.text_encoder, prompt) for prompt in prompts]
         width = self.shape("backbone.encoder.input_projections.TextEncodingTensor.proj.0.weight")[1]
@@ -168,7 +168,7 @@ class Checkpoint:
 
 
 def _recipe(config: PraxisConfig) -> dict[str, Any] | None:
-    """How a synthetic checkpoint was made."""
+    """A synthetic checkpoint's parameters, or None for a real one."""
     source = config.model_config.get("source")
     return source.get("synthetic") if isinstance(source, dict) else None
 
@@ -180,7 +180,7 @@ def _notice(config: PraxisConfig) -> str:
 
 
 def _locate(reference: str, folder: Path, config: PraxisConfig) -> str:
-    """Follow a path in the config, which may date from before the folder was moved."""
+    """Resolves a path in the config, even if the checkpoint's folder has moved since."""
     path = Path(reference).expanduser()
     candidates = [path, folder / path]
     if path.is_absolute():
@@ -190,7 +190,7 @@ def _locate(reference: str, folder: Path, config: PraxisConfig) -> str:
 
 
 def _download_bytes(reference: str, folder: Path, config: PraxisConfig) -> int:
-    """Of the checkpoint and its frozen models. Refuses any of them that cannot be had."""
+    """For the checkpoint, VAE and text encoder. Raises if one of them is not available."""
     files = hub.missing_bytes(reference, "the checkpoint")
     inside = {str(part) for file in map(Path, files) for part in (file, *file.parents)}
     frozen: list[tuple[str, str, str | None]] = [(config.text_encoder_id, "the text encoder", None)]

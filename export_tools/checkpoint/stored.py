@@ -42,13 +42,13 @@ class StoredWeights:
         self.checksums = Checksums(folder, self.files)
 
     def add_vae(self, path: Path) -> int:
-        """Take in the VAE's tensors under `vae.`, and return the width of its encoder."""
+        """Add the VAE's tensors under `vae.`, and return the width of its encoder."""
         try:
             tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
             width = int(tensors["encoder.conv1.weight"].shape[0])
             self._vae = {f"vae.{name}": tensor for name, tensor in tensors.items()}
             self._shapes |= {name: tuple(tensor.shape) for name, tensor in self._vae.items()}
-        except Exception as error:  # a cut or foreign pickle fails in many ways
+        except Exception as error:  # a truncated or unrelated pickle fails in many ways
             raise PraxisError(
                 f"{path} is not a whole Wan2.2 VAE, or holds more than tensors. Download it again."
             ) from error
@@ -74,7 +74,7 @@ class StoredWeights:
             return self._vae[name].half().bfloat16().to(device)
         path, key = self._places[name]
         self.checksums.require(path)
-        with safe_open(path, "pt") as shard:  # opened each time, so that its pages are let go
+        with safe_open(path, "pt") as shard:  # opened each time, so that its memory map is released
             tensor: Tensor = shard.get_tensor(key)
         return tensor.view(shape).to(device)
 

@@ -12,7 +12,7 @@ from praxis_ros.errors import PraxisError
 
 def load_text_encoder(folder: Path, padding: int) -> TextEncoder:
     # With flash-linear-attention installed, transformers calls kernels that run only on a GPU.
-    # Otherwise the CPU serves: a few sentences take seconds and leave the GPU to the policy.
+    # Otherwise use the CPU: a few sentences take seconds, and GPU memory stays free.
     needs_gpu = importlib.util.find_spec("fla") is not None and torch.cuda.is_available()
     disable_progress_bar()  # type: ignore[no-untyped-call]
     try:

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import get_args
 
 from export_tools.common import options
+from export_tools.targets.backends import BACKENDS
 from praxis_ros.bundle import lerobot_bundle
 from praxis_ros.bundle.chips import TARGETS
-from praxis_ros.bundle.manifest import TENSORRT_STATUS, Backend, Runtime
+from praxis_ros.bundle.manifest import Backend, Runtime
 from praxis_ros.bundle.writer import BundleWriter
 from praxis_ros.errors import PraxisError
 
@@ -16,113 +17,101 @@ EXAMPLE = (
     "praxis export runwayml/praxis-1-droid-nvfp4 --target thor --quantize nvfp4 "
     '--task "Open the drawer" --output bundle'
 )
-RECIPE_OUTPUT = "outputs/export/praxis"
+DESCRIPTION = """\
+The export checks the bundle against LeRobot. If that fails or is interrupted, it saves its
+work in OUTPUT.failed, and the next export to the same output resumes from there.
+Compiled programs are cached in $PRAXIS_CACHE (default: ~/.cache/praxis_ros), and downloads
+in $HF_HOME. Options with . or _ are lerobot-export's spellings."""
+LEROBOT_OUTPUT = "outputs/export/praxis"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.description = (
-        f"{parser.description}. Options with . or _ are lerobot-export's spellings."
-    )
+    parser.description = f"{parser.description}.\n\n{DESCRIPTION}"
+    add = parser.add_argument
     source = parser.add_mutually_exclusive_group(required=True)
-    policy = "The policy to export: a folder in LeRobot's or Runway's format, or a Hub repository."
-    source.add_argument("checkpoint", nargs="?", metavar="CHECKPOINT", help=policy)
-    source.add_argument("--policy.path", dest="policy_path", metavar="CHECKPOINT", help=policy)
-    parser.add_argument(
-        "--output",
-        "--output_dir",
-        metavar="DIR",
-        help="The folder to write the bundle to, which must not exist yet. With --policy.path and "
-        f"--backend the default is {RECIPE_OUTPUT}_BACKEND.",
+    source.add_argument(
+        "checkpoint",
+        nargs="?",
+        metavar="CHECKPOINT",
+        help="The policy: a folder in LeRobot's or Runway's format, or a Hugging Face repository "
+        "(owner/name or owner/name@revision).",
     )
-    parser.add_argument(
-        "--task",
-        action="append",
-        required=True,
-        metavar="TEXT",
-        help="An instruction for the robot. Repeat the option for more; the first is the default.",
+    alias = "The same as CHECKPOINT. No other --policy.* option is accepted."
+    source.add_argument("--policy.path", dest="policy_path", metavar="CHECKPOINT", help=alias)
+    output = (
+        "The folder to write the bundle to, which must not exist yet. With --policy.path and "
+        f"--backend the default is {LEROBOT_OUTPUT}_BACKEND."
     )
-    parser.add_argument(
-        "--target",
-        type=str.lower,
-        choices=list(TARGETS),
-        help="The robot's GPU, which this machine need not have (default: this machine's own).",
+    add("--output", "--output_dir", metavar="DIR", help=output)
+    task = "An instruction for the robot. Repeat the option for more; the first is the default."
+    add("--task", action="append", required=True, metavar="TEXT", help=task)
+    target = (
+        "The robot's GPU, which this machine need not have (default: this machine's own). The "
+        "export then does not run the bundle: do that on the robot, with `praxis verify`."
     )
-    parser.add_argument(
+    add("--target", type=str.lower, choices=list(TARGETS), help=target)
+    aliases = ", ".join(f"{old} for {new}" for old, new in lerobot_bundle.BACKENDS.items())
+    add(
         "--backend",
         "--backend.type",
         type=_backend,
         metavar="|".join(get_args(Backend)),
-        help="What to compile for (default: cuda if there is a GPU, else cpu). "
-        f"The tensorrt backend is {TENSORRT_STATUS}.",
+        help="What to compile for (default: cuda with --target or a GPU, else cpu). "
+        + "".join(f"With {backend.option}: {backend.summary}. " for backend in BACKENDS)
+        + f"lerobot-export's names are accepted: {aliases}.",
     )
-    parser.add_argument(
-        "--runtime",
-        type=str.lower,
-        choices=get_args(Runtime),
-        help="What runs a cuda bundle: CUDA graphs (the default, and faster) or ExecuTorch.",
+    runtime = "What runs a cuda bundle (default: graph). Only graph works with --target or --dense."
+    add("--runtime", type=str.lower, choices=get_args(Runtime), help=runtime)
+    quantize = (
+        "Store the routed experts' weights in 8 bits, in 4, or in 4 with the sensitive ones in 8 "
+        "(default: not quantized). Use nvfp4 for a checkpoint that was trained for it, and fp8 or "
+        "mixed for others. On a GPU those two need compute capability 8.9 or later."
     )
-    parser.add_argument(
-        "--quantize",
-        type=str.lower,
-        choices=list(map(str, options.Format)),
-        help="Store the routed experts' weights in 8 bits, in 4, or in 4 with the sensitive "
-        "ones in 8 (default: not quantized).",
+    add("--quantize", type=str.lower, choices=list(map(str, options.Format)), help=quantize)
+    dense = (
+        "Compute the other large layers and the VAE's convolutions in 8 bits (default: 16). Needs "
+        "the cpu backend, or the graph runtime and compute capability 8.9 or later."
     )
-    parser.add_argument(
-        "--dense",
-        type=str.lower,
-        choices=["fp8"],
-        help="Compute the other large layers and the VAE's convolutions in 8 bits (default: 16).",
+    add("--dense", type=str.lower, choices=["fp8"], help=dense)
+    steps = (
+        f"The sampler's steps for each chunk, 1 to {options.MOST_STEPS} (default: the "
+        "checkpoint's). Fewer are faster and change the actions; the check reports by how much."
     )
-    parser.add_argument(
-        "--steps",
-        type=options.whole_number(1, options.MOST_STEPS),
-        metavar="N",
-        help="The sampler's steps for each chunk; fewer are faster (default: the checkpoint's).",
+    add("--steps", type=options.whole_number(1, options.MOST_STEPS), metavar="N", help=steps)
+    guidance = (
+        "The scale of the video's text guidance, 0 or more (default: the checkpoint's). 1 turns "
+        "it off, which is faster and changes the actions."
     )
-    parser.add_argument(
-        "--video-guidance",
-        type=float,
-        metavar="G",
-        help="The scale of the video's text guidance; 1 turns it off, which is faster (default: "
-        "the checkpoint's).",
+    add("--video-guidance", type=float, metavar="G", help=guidance)
+    frozen = "The {}, as a path or as {} (default: the one that the checkpoint names)."
+    add("--vae", metavar="FILE", help=frozen.format("Wan2.2 VAE", "owner/name[:file]"))
+    add("--text-encoder", metavar="DIR", help=frozen.format("text encoder", "owner/name"))
+    free_text = (
+        "Put the text encoder (3.5 GB) into the bundle, so that it takes any sentence of up to "
+        "--max-task-tokens as its task. The robot then needs the free-text extra."
     )
-    frozen = "The {}, as a path or a repository id (default: the one that the checkpoint names)."
-    parser.add_argument("--vae", metavar="FILE", help=frozen.format("Wan2.2 VAE"))
-    parser.add_argument("--text-encoder", metavar="DIR", help=frozen.format("text encoder"))
-    parser.add_argument(
-        "--free-text",
-        action="store_true",
-        help="Put the text encoder (3.5 GB) into the bundle, so that it takes any sentence as its "
-        "task, without PyTorch.",
-    )
+    add("--free-text", action="store_true", help=free_text)
     check = parser.add_mutually_exclusive_group()
-    check.add_argument(
-        "--tolerance",
-        type=options.tolerance,
-        metavar="T",
-        help="The error allowed against float32 LeRobot, as a fraction of the action range. It "
-        "limits the largest error on cpu (default: 0.001) and the mean error on a GPU (default: "
-        "twice bfloat16 LeRobot's). With --quantize it always limits the mean, and the default "
-        "adds up to three times the error that quantizing the weights alone is measured to cause.",
+    tolerance = (
+        "The error allowed against float32 LeRobot, as a fraction of the action range. It limits "
+        "the largest error on cpu (default: 0.001) and the mean error on a GPU (default: twice "
+        "bfloat16 LeRobot's). With --quantize or --dense it always limits the mean, and the "
+        "default adds up to three times the measured error of quantizing the weights alone."
     )
-    unchecked = "Skip the comparison with LeRobot. The bundle will say that it is unchecked."
+    check.add_argument("--tolerance", type=options.tolerance, metavar="T", help=tolerance)
+    unchecked = "Skip the comparison with LeRobot. Each load then warns that it is unchecked."
     check.add_argument("--no-check", action="store_true", help=unchecked)
-    parser.add_argument(
+    add(
         "--max-task-tokens",
         "--max_task_tokens",
         type=options.whole_number(1, options.MOST_TASK_TOKENS),
         default=options.DEFAULT_TASK_TOKENS,
         metavar="N",
-        help="Tokens in the longest task to add later (default: %(default)s, grown to fit --task).",
+        help=f"Tokens in the longest task to be added later, up to {options.MOST_TASK_TOKENS} "
+        "(default: %(default)s). It grows to fit each --task.",
     )
-    parser.add_argument(
-        "--weights_as_inputs",
-        nargs="?",
-        type=str.lower,
-        choices=("true", "false"),
-        help="Accepted as in lerobot-export, and ignored: weights are always inputs of programs.",
-    )
+    ignored = "Accepted as in lerobot-export, and ignored: weights are always inputs of programs."
+    add("--weights_as_inputs", nargs="?", type=str.lower, choices=("true", "false"), help=ignored)
 
 
 def _backend(word: str) -> str:
@@ -138,11 +127,11 @@ def _output(arguments: argparse.Namespace) -> str:
         return str(arguments.output)
     if arguments.policy_path is None or arguments.backend is None:
         raise PraxisError("no output was given. Name the bundle's folder with --output DIR.")
-    return f"{RECIPE_OUTPUT}_{arguments.backend}"
+    return f"{LEROBOT_OUTPUT}_{arguments.backend}"
 
 
 def _explain_differences(arguments: argparse.Namespace) -> None:
-    """Where a line written for lerobot-export does not mean here what it meant there."""
+    """Warns about options that mean something else in lerobot-export."""
     if arguments.weights_as_inputs == "false":
         print("--weights_as_inputs=false is ignored: no program holds weights.", file=sys.stderr)
     if arguments.policy_path is not None and arguments.tolerance is not None:
@@ -156,7 +145,7 @@ def _explain_differences(arguments: argparse.Namespace) -> None:
 def run(arguments: argparse.Namespace) -> int:
     tasks = options.clean_tasks(arguments.task)
     source = arguments.policy_path if arguments.checkpoint is None else arguments.checkpoint
-    # Both refusals come before seconds of imports.
+    # These two checks come before the import of torch, which takes seconds.
     lerobot_bundle.refuse_lerobot_bundle(Path(source).expanduser())
     output = BundleWriter(_output(arguments)).output
     _explain_differences(arguments)

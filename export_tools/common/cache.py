@@ -13,7 +13,7 @@ def cache_folder() -> Path:
 
 
 def source_digest(sources: Iterable[Path]) -> str:
-    """Changes with these files, and with a file of any kind in these folders."""
+    """A hash of these files, and of every file in these folders."""
     paths = sorted(path for source in sources for path in (source, *source.rglob("*")))
     files = (path for path in paths if path.is_file() and path.parent.name != "__pycache__")
     return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()

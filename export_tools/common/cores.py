@@ -16,7 +16,7 @@ def core_count() -> int:
 def on_all_cores[T, R](
     function: Callable[[T], R], items: Sequence[T], most: int = sys.maxsize
 ) -> list[R]:
-    """`map`, `most` at a time. Called from inside such a function, it stays on that one's core."""
+    """`map` on up to `most` threads. A nested call runs serially, on its caller's thread."""
     if len(items) < 2 or hasattr(_thread, "is_worker"):
         return list(map(function, items))
     with ThreadPoolExecutor(

@@ -1,4 +1,4 @@
-"""Validation of what users type. It needs no torch, so a mistake is reported at once."""
+"""Validates command-line options. It needs no torch, so a mistake is reported at once."""
 
 import argparse
 import math

@@ -28,14 +28,14 @@ def layer(config: Any, x: Tensor, weights: Weights) -> Tensor:
 
 
 def tables(layer_type: str, rotary: torch.nn.Module, tokens: int) -> dict[str, Tensor]:
-    """What a layer reads besides its weights. They depend on the length alone."""
+    """A layer's masks and rotary tables. They depend only on the number of tokens."""
     index = torch.arange(tokens)
     row, column = index[:, None], index[None]
     found = {"causal": (column <= row).float()}
     if layer_type == "full_attention":
         cos, sin = rotary(torch.zeros(()), index[None, None].expand(3, 1, -1))
         return found | {"cos": cos[0], "sin": sin[0]}
-    # The corner below the diagonal that joins two blocks of 1, 2, 4, ... tokens into one.
+    # Masks of the off-diagonal block between neighbouring blocks of 1, 2, 4, ... tokens.
     sizes = [1 << level for level in range(max(tokens - 1, 1).bit_length())]
     corners = [(row // size == column // size + 1) & (column // size % 2 == 0) for size in sizes]
     return found | {"identity": torch.eye(tokens), "corners": torch.stack(corners).float()}
@@ -56,27 +56,27 @@ def _heads(x: Tensor, size: int, count: int | None = None) -> Tensor:
     return x if count in (None, len(x)) else x.repeat_interleave((count or 0) // len(x), 0)
 
 
-def _joined(x: Tensor) -> Tensor:
+def _merge_heads(x: Tensor) -> Tensor:
     return x.transpose(0, 1).flatten(1)
 
 
 def _attention(config: Any, x: Tensor, weights: Weights) -> Tensor:
-    """Grouped-query attention, with a gate beside each query and a partly rotary position."""
+    """Grouped-query attention, with an output gate and partial rotary embeddings."""
     size, heads, cos = config.head_dim, config.num_attention_heads, weights["cos"]
 
     def project(name: str, size: int) -> Tensor:
         return _heads(_linear(weights, f"self_attn.{name}_proj", x), size, heads)
 
-    def placed(name: str, x: Tensor) -> Tensor:
+    def norm_and_rotate(name: str, x: Tensor) -> Tensor:
         x = _unit_rms(config, x) * (1 + weights[f"self_attn.{name}_norm.weight"])
         half, span = cos.shape[1] // 2, cos.shape[1]
-        turned = torch.cat([-x[..., half:span], x[..., :half]], -1)
-        return torch.cat([x[..., :span] * cos + turned * weights["sin"], x[..., span:]], -1)
+        rotated = torch.cat([-x[..., half:span], x[..., :half]], -1)
+        return torch.cat([x[..., :span] * cos + rotated * weights["sin"], x[..., span:]], -1)
 
     query, gate = project("q", 2 * size).chunk(2, -1)
-    scores = placed("q", query) @ placed("k", project("k", size)).mT * size**-0.5
+    scores = norm_and_rotate("q", query) @ norm_and_rotate("k", project("k", size)).mT * size**-0.5
     mixed = (scores + (weights["causal"] - 1) * 1e30).softmax(-1) @ project("v", size)
-    return _linear(weights, "self_attn.o_proj", _joined(mixed * gate.sigmoid()))
+    return _linear(weights, "self_attn.o_proj", _merge_heads(mixed * gate.sigmoid()))
 
 
 def _delta_net(config: Any, x: Tensor, weights: Weights) -> Tensor:
@@ -96,22 +96,22 @@ def _delta_net(config: Any, x: Tensor, weights: Weights) -> Tensor:
     windows = (padded[at : at + len(x)] * taps[at] for at in range(len(taps)))
     mixed = functional.silu(sum(windows, start=next(windows)))
     query, key = unit(mixed[:, :key_width]), unit(mixed[:, key_width : 2 * key_width])
-    value, strength = (
+    value, beta = (
         _heads(mixed[:, 2 * key_width :], value_size),
         _heads(project("b"), 1).sigmoid(),
     )
 
-    # decay[i, j]: what is left at token i of what token j wrote.
+    # decay[i, j]: the factor by which token j's update has decayed at token i.
     rate = functional.softplus(project("a") + weights["linear_attn.dt_bias"])
     log_decay = _heads(-weights["linear_attn.A_log"].exp() * rate, 1)
     causal, inverse = (weights[name].expand(heads, -1, -1) for name in ("causal", "identity"))
     decay = (causal @ (log_decay * (causal - inverse))).exp() * causal
     # Inverting block by block is as stable as substitution, in log2(tokens) steps.
-    overlap = (key * strength) @ key.mT * decay
+    overlap = (key * beta) @ key.mT * decay
     for corner in weights["corners"]:
         inverse = inverse - inverse @ (overlap * corner) @ inverse
-    read = (query @ key.mT * decay * key_size**-0.5) @ (inverse @ (value * strength))
+    read = (query @ key.mT * decay * key_size**-0.5) @ (inverse @ (value * beta))
 
     gate = functional.silu(_heads(project("z"), value_size))
     gated = _unit_rms(config, read) * weights["linear_attn.norm.weight"] * gate
-    return _linear(weights, "linear_attn.out_proj", _joined(gated))
+    return _linear(weights, "linear_attn.out_proj", _merge_heads(gated))

@@ -6,14 +6,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_transform_and_lower
 from executorch.exir.passes import MemoryPlanningPass
 from lerobot.policies.praxis.praxis_core.text_encoder import TextEncoder
 from msgspec.structs import replace
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from export_tools.backends.cpu.program import compile_function
 from export_tools.checkpoint.text import encode
 from export_tools.common.arrays import to_numpy, to_torch
 from export_tools.free_text import qwen
@@ -26,7 +25,7 @@ from praxis_ros.bundle.writer import BundleWriter
 from praxis_ros.checks.free_text import check_text_encoder, relative_difference
 from praxis_ros.errors import PraxisError
 
-type Step = Callable[[Tensor, Mapping[str, Tensor]], Tensor]
+type LayerFunction = Callable[[Tensor, Mapping[str, Tensor]], Tensor]
 
 TOKENIZER_FILE = "text/tokenizer.json"
 REFERENCE_FILE = "text/reference.safetensors"
@@ -34,7 +33,7 @@ EMBEDDING_ROWS = 4096  # a sentence reads and hashes only the files that its tok
 
 
 def language_model(encoder: TextEncoder) -> Any:
-    """Refuses an encoder that `qwen` does not describe."""
+    """Refuses an architecture that `qwen` does not implement."""
     model = getattr(encoder.model, "language_model", encoder.model)
     if model.config.model_type != "qwen3_5_text" or model.config.hidden_act != "silu":
         raise PraxisError(
@@ -62,7 +61,7 @@ def write_encoder(writer: BundleWriter, manifest: Manifest, encoder: TextEncoder
 
     states, steps = torch.zeros(tokens, model.config.hidden_size), list[TextStep]()
 
-    def add_step(name: str, step: Step, file: str, weights: Mapping[str, Tensor]) -> None:
+    def add_step(name: str, step: LayerFunction, file: str, weights: Mapping[str, Tensor]) -> None:
         program = f"text/{name}.pte"
         if all(earlier.program_file != program for earlier in steps):
             writer.path(program).write_bytes(compile_step(step, states, weights))
@@ -97,7 +96,10 @@ def _write(writer: BundleWriter, file: str, tensors: Mapping[str, Tensor]) -> No
 
 
 def _write_reference(writer: BundleWriter, manifest: Manifest, encoder: TextEncoder) -> float:
-    """Returns how far the stored task is from it. One layer at a time is in float32."""
+    """Writes the first task's float32 encoding, and returns the stored one's relative error.
+
+    Only one layer at a time is upcast, to save memory.
+    """
     model, task, narrow = language_model(encoder), manifest.tasks[0], list[Tensor]()
 
     def widen(layer: torch.nn.Module, *_: object) -> None:
@@ -122,7 +124,7 @@ def _write_reference(writer: BundleWriter, manifest: Manifest, encoder: TextEnco
 
 
 def _write_tokenizer(writer: BundleWriter, encoder: TextEncoder) -> None:
-    """As transformers has set it up, which may differ from the checkpoint's own file."""
+    """Writes it as transformers configured it, which may differ from the checkpoint's file."""
     wrapped = getattr(encoder.processor, "tokenizer", encoder.processor)
     tokenizer = Tokenizer.from_str(wrapped.backend_tokenizer.to_str())
     tokenizer.no_padding()
@@ -134,16 +136,10 @@ def project(states: Tensor, weights: Mapping[str, Tensor]) -> Tensor:
     return task_tensors({**weights, "blank_caption": states[:1]}, states, len(states))["text"][0]
 
 
-def compile_step(step: Step, states: Tensor, weights: Mapping[str, Tensor]) -> bytes:
-    class Program(torch.nn.Module):
-        def forward(self, states: Tensor, *tensors: Tensor) -> Tensor:
-            return step(states, dict(zip(weights, tensors, strict=True))).contiguous()
+def compile_step(step: LayerFunction, states: Tensor, weights: Mapping[str, Tensor]) -> bytes:
+    def run(states: Tensor, *tensors: Tensor) -> Tensor:
+        return step(states, dict(zip(weights, tensors, strict=True))).contiguous()
 
     inputs = (states, *(torch.empty(tensor.shape) for tensor in weights.values()))
-    edge = to_edge_transform_and_lower(
-        torch.export.export(Program(), inputs),
-        partitioner=[XnnpackPartitioner()],
-        compile_config=EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True),
-    )
     in_place = MemoryPlanningPass(alloc_graph_input=False)  # or every weight would be copied
-    return bytes(edge.to_executorch(ExecutorchBackendConfig(memory_planning_pass=in_place)).buffer)
+    return compile_function(run, inputs, memory_planning_pass=in_place)

@@ -1,18 +1,17 @@
-"""Refuses an export that lacks a tool, disk space or the robot's memory, before any download."""
+"""Checks the tools, the disk space and the robot's GPU memory, before any weight is downloaded."""
 
-import importlib.util
 import math
 import shutil
-import subprocess
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from export_tools.backends.tensorrt.engines import Builder
+from export_tools.backends.cpu import require_executorch
+from export_tools.backends.protocol import open_backend
 from export_tools.checkpoint import hub
-from export_tools.checkpoint.reader import Outline
+from export_tools.checkpoint.reader import CheckpointSummary
 from export_tools.checkpoint.stored import Shape
 from export_tools.common.cache import cache_folder
 from export_tools.common.options import Format
@@ -32,52 +31,13 @@ def require_tools(target: Target, free_text: bool = False) -> None:
         raise PraxisError(
             f"cannot write to {programs}: {error.strerror}. Name another folder in $PRAXIS_CACHE."
         ) from error
-    if (free_text or not target.uses_graphs) and importlib.util.find_spec("executorch") is None:
-        raise PraxisError('this bundle\'s programs need ExecuTorch. Run: pip install ".[export]"')
-    if target.gpu is None:
-        return
-    if not target.elsewhere and importlib.util.find_spec("cupy") is None:
-        raise PraxisError(
-            f"the export runs a {target.backend} bundle to test it, which needs CuPy. "
-            "Install it with: pip install 'cupy-cuda13x[ctk]'"
-        )
-    for tool in () if target.uses_graphs else ("nvcc", "g++"):
-        if shutil.which(tool) is None:
-            raise PraxisError(f"ExecuTorch's GPU programs need {tool} on the PATH. Install it.")
-    if f"sm_{target.gpu.compute_capability}" not in _assemblers_help(target.gpu.compute_capability):
-        raise PraxisError(
-            f"the installed Triton has no assembler for {target.gpu.name}. Install the pinned "
-            'one with: pip install ".[export]"'
-        )
-    if target.uses_graphs and target.gpu.compute_capability == 90:  # its kernels are CUDA C++
-        _require_nvrtc()
-    if target.uses_engines:
-        Builder(target.gpu)  # finds a TensorRT that builds for this GPU
-
-
-def _require_nvrtc() -> None:
-    try:
-        from cuda.bindings import nvrtc
-
-        nvrtc.nvrtcVersion()
-    except Exception as error:  # a missing library has a type of the bindings' own
-        raise PraxisError(
-            "Hopper's kernels need NVRTC, which comes with PyTorch's CUDA build. Install it with: "
-            "pip install cuda-bindings nvidia-cuda-nvrtc"
-        ) from error
-
-
-def _assemblers_help(capability: int) -> str:
-    from triton.backends.nvidia.compiler import get_ptxas
-
-    try:
-        return subprocess.check_output([get_ptxas(capability).path, "--help"], text=True)
-    except (RuntimeError, OSError, subprocess.CalledProcessError):
-        return ""
+    if free_text:
+        require_executorch()
+    open_backend(target).require_tools()
 
 
 def weight_bytes(shapes: Mapping[str, Shape], target: Target) -> float:
-    """About what a bundle of these tensors takes, on disk and in the GPU's memory."""
+    """The approximate size of a bundle of these tensors, on disk and in GPU memory."""
 
     def bytes_per_weight(name: str) -> float:
         stored = format_of(name, target)
@@ -105,13 +65,15 @@ def require_gpu_memory(shapes: Mapping[str, Shape], target: Target) -> None:
     )
 
 
-def require_disk_space(outline: Outline, target: Target, output: Path, freed: int) -> None:
+def require_disk_space(
+    summary: CheckpointSummary, target: Target, output: Path, freed: int
+) -> None:
     """The download and the bundle may share a disk. `freed` bytes beside `output` count as free."""
     downloads = hub.download_folder()
     downloads = next(folder for folder in (downloads, *downloads.parents) if folder.exists())
-    uses = [(output, f"the {target.backend} bundle", weight_bytes(outline.shapes, target))]
-    if outline.download_bytes:
-        uses.append((downloads, "the download", outline.download_bytes))
+    uses = [(output, f"the {target.backend.name} bundle", weight_bytes(summary.shapes, target))]
+    if summary.download_bytes:
+        uses.append((downloads, "the download", summary.download_bytes))
     needed: Counter[int] = Counter({output.stat().st_dev: -freed})
     for folder, _, size in uses:
         needed[folder.stat().st_dev] += int(size)
@@ -123,5 +85,5 @@ def require_disk_space(outline: Outline, target: Target, output: Path, freed: in
             places = {output: "choose another output", downloads: "move downloads with $HF_HOME"}
             fixes = ", or ".join(places[place] for place, _, _ in here)
             raise PraxisError(
-                f"{sizes}, and {folder} has {free / 1e9:.1f} GB free. Make room, or {fixes}."
+                f"{sizes}, and {folder} has {free / 1e9:.1f} GB free. Free some space, or {fixes}."
             )

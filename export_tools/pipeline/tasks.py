@@ -27,12 +27,12 @@ def project_task(projection_file: Path, task: str, states: Tensor, max_tokens: i
 
 
 def add_tasks(bundle: Bundle, tasks: Sequence[str], text_encoder: str | None = None) -> Bundle:
-    """Add all of the tasks or none. `text_encoder` replaces the place that the manifest names."""
+    """Add all of the tasks or none. `text_encoder` overrides the manifest's path."""
     manifest = bundle.manifest
     try:
         source = hub.fetch_folder(text_encoder or manifest.origin.text_encoder, "the text encoder")
     except PraxisError as error:
-        raise PraxisError(f"{error} Name its new place with --text-encoder.") from error
+        raise PraxisError(f"{error} Give its new location with --text-encoder.") from error
     encoder = text.load_text_encoder(source, manifest.origin.text_padding)
 
     def project(task: str) -> EncodedTask:
@@ -45,7 +45,7 @@ def add_tasks(bundle: Bundle, tasks: Sequence[str], text_encoder: str | None = N
         projection = bundle.path / manifest.text_projection_file
         return project_task(projection, task, states, manifest.max_task_tokens)
 
-    # The wrong encoder would give the robot a task that means nothing, and no error.
+    # Another encoder would silently give meaningless tasks, so reproduce a stored task first.
     known = bundle.task()
     try:
         fresh = project(known.text).tensors["text"].astype(np.float32)

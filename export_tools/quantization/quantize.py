@@ -21,6 +21,7 @@ SIZE_MULTIPLE = 32  # a row of packed values must start on a 16-byte boundary
 # What `mixed` keeps in FP8. On the published DROID weights, lighttransport/gemm measured a velocity
 # error of 3.2e-2 with these in FP8, against 7.8e-2 with all in four bits.
 SENSITIVE = re.compile(r"down_weight$|\.encoder\.core\.blocks\.(3|10|13)\.")
+# The checkpoint's names for what the model passes to `dense_weights`. A test compares the two.
 DENSE = re.compile(
     r"^backbone\..*(in_proj\.\w+|(gate_proj|out_proj|ffn\.1|modulators\.\d+)\.weight|[ab]_weight)$"
     r"|^vae\.encoder\..*residual\.[26]\.weight$"
@@ -28,7 +29,7 @@ DENSE = re.compile(
 
 
 def is_routed(name: str) -> bool:
-    """Whether this tensor of a checkpoint is one that is quantized."""
+    """Whether this tensor of a checkpoint belongs to the routed experts."""
     return ".ffn.routed." in name
 
 
@@ -47,7 +48,7 @@ def format_of(name: str, target: Target) -> Format | None:
 
 
 def rounded(name: str, tensor: Tensor, target: Target) -> Tensor:
-    """A checkpoint's tensor, with the precision that a bundle keeps of it."""
+    """A checkpoint's tensor, rounded to the format that the bundle stores it in."""
     if (stored := format_of(name, target)) is None:
         return tensor
     if is_routed(name):  # experts are stored as (inputs, outputs)
@@ -72,7 +73,7 @@ def dense_weights(
 
 
 def matrix(weights: Mapping[str, Tensor], name: str) -> Factor:
-    """What `dense_weights` stored."""
+    """Reads a matrix that `dense_weights` stored."""
     scales = weights.get(f"{name}_row_scales")
     return weights[name] if scales is None else Fp8(weights[name], scales)
 

@@ -1,7 +1,7 @@
 """Normal values that are the same on every device.
 
 PyTorch's generators differ between CPU and GPU. Here a value is a table entry picked by an
-integer hash of its position, so nothing is left to round differently.
+integer hash of its position, so there is no rounding that could differ.
 """
 
 import functools
@@ -18,7 +18,7 @@ from export_tools.common.arrays import to_numpy, to_torch
 from export_tools.common.cores import on_all_cores
 
 TABLE_SIZE = 1 << 16
-# Hashes per step: what fits a CPU's cache, and what keeps a GPU busy.
+# Hashes per step: few enough for a CPU's cache, or enough to fill a GPU.
 STEP = {"cpu": 1 << 18, "cuda": 1 << 24}
 
 
@@ -36,7 +36,7 @@ def normal(
     salts = struct.unpack("<2i", hashlib.sha256(key.encode()).digest()[:8])
     count, skipped = math.prod(shape), first % 2
     pairs = table.new_empty((skipped + count + 1) // 2, 2)
-    if pairs.is_cpu:  # NumPy asks for huge pages, which spares a fault for each 4 KiB
+    if pairs.is_cpu:  # NumPy asks for huge pages, which avoids a page fault for each 4 KiB
         pairs = to_torch(np.empty(pairs.shape, to_numpy(table).dtype))
     step = STEP[pairs.device.type]
 

@@ -1,4 +1,4 @@
-"""The shapes of a synthetic checkpoint, and the Praxis-1 config that they stand for."""
+"""The shapes of a synthetic checkpoint, and the Praxis-1 config with those shapes."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -50,7 +50,7 @@ def make_recipe(rig: str, size: str, seed: int) -> Recipe:
         return full
     return replace(
         full,
-        # LeRobot takes the tile of the other rigs from the camera, so theirs cannot shrink alone.
+        # LeRobot takes the tile of the other rigs from the camera, so only DROID's can shrink.
         tile=(64, 128) if rig == "droid" else full.tile,
         stored=True,
         action_spread=0.1,

@@ -18,7 +18,7 @@ from torch import Tensor
 from export_tools.synthetic.random import normal
 
 # (mean, deviation) of vectors and tables, by the end of the name. The first match counts.
-# Whatever is added to every token alike is small: it is the seed of a common direction.
+# Biases are small, because a term added to every token makes all tokens point the same way.
 VECTORS = {
     r"^vae\..*bias": (0.0, 0.003),
     r"^action_expert\..*bias": (0.0, 0.1),
@@ -62,13 +62,13 @@ class SyntheticWeights:
             return torch.tensor(_depth(name) ** -0.5, dtype=dtype, device=device)
         key = f"{self._recipe['seed']}/{name}"
         mean, deviation = _distribution(name, shape)
-        if name.startswith("backbone."):  # 98% of the values; made where they are wanted
+        if name.startswith("backbone."):  # 98% of the values; generated on the device
             return self._with_outliers(name, normal(key, shape, deviation, mean, dtype, device))
         values = normal(key, shape, deviation, mean)
         if name.startswith("vae."):
-            values = _shape_vae(name, values).half()
+            values = _adjust_vae(name, values).half()
         else:
-            values = self._shape_action_expert(name.removeprefix("action_expert."), values)
+            values = self._adjust_action_expert(name.removeprefix("action_expert."), values)
         return values.to(dtype).to(device)
 
     def row(
@@ -84,7 +84,7 @@ class SyntheticWeights:
         """Changes one of the backbone's tensors in place, or one expert's part of it."""
         if not self._recipe.get("outliers"):
             return values
-        if name.endswith(".registers"):  # tokens that dwarf all others
+        if name.endswith(".registers"):  # tokens far larger than all others
             values[..., OUTLIER_CHANNELS] = MASSIVE
         elif name.endswith("input_projections.VideoTensor.proj.weight"):  # in every token
             values[OUTLIER_CHANNELS] *= len(values) ** 0.5 / 2
@@ -94,7 +94,7 @@ class SyntheticWeights:
             values[..., 0, :] *= 6 / HIDDEN_GAIN**2
         return values
 
-    def _shape_action_expert(self, name: str, values: Tensor) -> Tensor:
+    def _adjust_action_expert(self, name: str, values: Tensor) -> Tensor:
         """Makes the expert a denoiser: velocity = (noisy actions - target) / last step.
 
         The first channels carry the noisy actions from the input to the head. What the blocks add
@@ -145,7 +145,7 @@ def _depth(name: str) -> int:
     return int(name.partition(".blocks.")[2].partition(".")[0]) + 1
 
 
-def _shape_vae(name: str, values: Tensor) -> Tensor:
+def _adjust_vae(name: str, values: Tensor) -> Tensor:
     """Makes the latents of real frames centred and varied, as a trained VAE's are."""
     if name == "vae.conv1.bias":
         values[: len(LATENT_MEAN)] += torch.tensor(LATENT_MEAN)
@@ -155,7 +155,7 @@ def _shape_vae(name: str, values: Tensor) -> Tensor:
         values -= values.mean(dim=(3, 4), keepdim=True)  # edges, not the scene's overall colour
         values *= 8
     elif name.endswith("weight"):
-        values -= values.mean(dim=1, keepdim=True)  # blind to the positive mean that SiLU leaves
+        values -= values.mean(dim=1, keepdim=True)  # cancels the positive mean of SiLU's output
         if name == "vae.encoder.head.2.weight":
             values -= values.mean(dim=(3, 4), keepdim=True)
     return values

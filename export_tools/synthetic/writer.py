@@ -48,8 +48,8 @@ def synthesize(
         config.save_pretrained(staging)
         if recipe.stored:
             _write_weights(staging, config, recipe.vae_width)
-        # File by file, since the folder may be a mount or a shell's working directory. Without
-        # its config, which comes last, a folder is no checkpoint.
+        # File by file, since the folder may be a mount or a shell's working directory. The config
+        # is moved last, so an interrupted folder never opens as a checkpoint.
         folder.mkdir(exist_ok=True)
         for path in sorted(staging.iterdir(), key=lambda path: path.name == "config.json"):
             shutil.move(path, folder)
@@ -60,7 +60,7 @@ def _policy_config(recipe: Recipe, folder: Path, overrides: dict[str, Any]) -> P
     config = PraxisConfig(
         model_config=model_config(recipe),
         device="cpu",
-        # LeRobot resolves these against the working directory, so only absolute paths serve it.
+        # LeRobot resolves these against the working directory, so they must be absolute.
         vae_id=str(folder / VAE_FILE),
         text_encoder_id=str(folder / TEXT_ENCODER_FOLDER),
         **(SAMPLERS[recipe.rig] | overrides),

@@ -11,7 +11,7 @@ class Tile(NamedTuple):
     warps: int
     stages: int  # loads in flight
     persistent: int = 0  # persistent blocks on each SM, which loop over tiles; 0: a block a tile
-    handwritten: bool = False  # Hopper's own kernel does this work, at the shapes that it takes
+    handwritten: bool = False  # use Hopper's CUDA C++ kernel, for the shapes that it supports
 
 
 HOPPER_TWINS = {  # Triton's kernels

@@ -1,4 +1,4 @@
-"""What an export is for, as one frozen value. It is also the key of the program cache."""
+"""What an export is for, as one frozen value. It is part of the program cache's key."""
 
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -6,6 +6,7 @@ from typing import Self
 import torch
 
 from export_tools.common.options import Format
+from export_tools.targets.backends import CPU, GRAPH, BackendInfo, choose_backend
 from export_tools.targets.chips import DEFAULT_TILES, VARIANTS, Tile
 from praxis_ros.bundle.chips import TARGETS, Chip
 from praxis_ros.bundle.manifest import DENSE_PREFIX, Backend, Gpu, Runtime
@@ -18,8 +19,7 @@ FIRST_CAPABILITY = {Format.FP8: 89, Format.NVFP4: 80, Format.MIXED: 89}
 
 @dataclass(frozen=True)
 class Target:
-    backend: Backend
-    runtime: Runtime
+    backend: BackendInfo
     chip: Chip | None  # None: the plain definitions, in place of the kernels
     dtype: torch.dtype  # of the activations, and of the weights that are not quantized
     experts: Format | None  # of the routed experts, if they are quantized
@@ -27,41 +27,34 @@ class Target:
     variants: tuple[tuple[tuple[str, Tile], ...], ...] = ()  # other tiles, for `praxis tune`
     dense: Format | None = field(default=None, kw_only=True)  # of the other large products
     # With `--target`: the export never runs the bundle. No program depends on it.
-    elsewhere: bool = field(default=False, compare=False, repr=False, kw_only=True)
+    cross_compiling: bool = field(default=False, compare=False, repr=False, kw_only=True)
 
     @classmethod
     def of(cls, chip: Chip | None, quantize: str | None = None) -> Self:
-        """The defaults for a GPU, which need not be here, or without one for the CPU."""
+        """The defaults for a GPU, which this machine need not have. None means the CPU."""
         experts = Format(quantize) if quantize else None
         if chip is None:
-            return cls("cpu", "executorch", None, torch.float32, experts, ())
+            return cls(CPU, None, torch.float32, experts, ())
         _require_support(chip, experts)
         variants = tuple(tuple(tiles.items()) for tiles in VARIANTS.get(chip.capability, ()))
         tiles = DEFAULT_TILES[chip.capability]
-        return cls("cuda", "graph", chip, GPU_DTYPE, experts, tiles, variants)
+        return cls(GRAPH, chip, GPU_DTYPE, experts, tiles, variants)
 
     def with_dense(self, dense: str | None) -> Self:
         if dense is None:
             return self
         if dense != Format.FP8:
             raise PraxisError(f"--dense takes fp8, not {dense!r}.")
-        if self.chip and not self.uses_graphs:
-            option = "--backend tensorrt" if self.uses_engines else "--runtime executorch"
-            raise PraxisError(f"--dense fp8 does not go with {option}. Leave one of them out.")
+        if not self.backend.dense_fp8:
+            raise PraxisError(
+                f"--dense fp8 does not go with {self.backend.option}. Leave one of them out."
+            )
         if self.chip and self.chip.capability < FIRST_CAPABILITY[Format.FP8]:
             raise PraxisError(
                 f"--dense fp8 needs compute capability {FIRST_CAPABILITY[Format.FP8] / 10} or "
                 f"later, and {self.chip.name} has {self.chip.capability / 10}. Leave it out."
             )
         return replace(self, dense=Format.FP8)
-
-    @property
-    def uses_graphs(self) -> bool:
-        return self.runtime == "graph"
-
-    @property
-    def uses_engines(self) -> bool:
-        return self.backend == "tensorrt"
 
     @property
     def gpu(self) -> Gpu | None:
@@ -78,40 +71,26 @@ def choose_target(
     backend: Backend | None, runtime: Runtime | None, quantize: str | None, name: str | None = None
 ) -> Target:
     """From a user's options: for the chip of this `name`, or else for this machine's GPU."""
-    if name is not None:
-        chip = _named_chip(name, backend, runtime)
-        return replace(Target.of(chip, quantize), elsewhere=True)
-    return _local_target(backend, runtime, quantize)
-
-
-def _named_chip(name: str, backend: Backend | None, runtime: Runtime | None) -> Chip:
-    if name not in TARGETS:
+    if name is None:
+        chip = None if backend == "cpu" else local_chip()
+    elif name not in TARGETS:
         raise PraxisError(f"there is no target {name!r}. Choose from {', '.join(TARGETS)}.")
-    if backend == "cpu":
+    elif backend == "cpu":
         raise PraxisError("--target names a GPU, and the backend is cpu. Leave one of them out.")
-    if backend == "tensorrt" or runtime == "executorch":
-        option = "--backend tensorrt" if backend == "tensorrt" else "--runtime executorch"
+    else:
+        chip = TARGETS[name]
+    chosen = choose_backend(backend or ("cuda" if chip else "cpu"), runtime)
+    if name and not chosen.cross_compiles:
         raise PraxisError(
-            f"{option} compiles only for the GPU of this machine. Leave it out, or export on the "
-            f"{TARGETS[name].name} itself, without --target."
+            f"{chosen.option} compiles only for the GPU of this machine. Leave it out, or export "
+            f"on the {TARGETS[name].name} itself, without --target."
         )
-    return TARGETS[name]
-
-
-def _local_target(backend: Backend | None, runtime: Runtime | None, quantize: str | None) -> Target:
-    chip = None if backend == "cpu" else local_chip()
-    backend = backend or ("cuda" if chip else "cpu")
-    if runtime == "graph" and backend != "cuda":
-        raise PraxisError(
-            f"--runtime graph goes with --backend cuda, and the backend is {backend}. Leave it out."
-        )
-    if chip is None and backend != "cpu":
+    if chip is None and chosen != CPU:
         raise PraxisError(
             f"--backend {backend} compiles for this machine's GPU, and PyTorch finds none. "
             f"Name the robot's GPU with --target ({', '.join(TARGETS)}), or use --backend cpu."
         )
-    runtime = runtime or ("graph" if backend == "cuda" else "executorch")
-    return replace(Target.of(chip, quantize), backend=backend, runtime=runtime)
+    return replace(Target.of(chip, quantize), backend=chosen, cross_compiling=name is not None)
 
 
 def local_chip() -> Chip | None:

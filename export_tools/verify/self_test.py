@@ -47,8 +47,8 @@ def write_self_test(
     """The manifest with the episode, and with all the actions on it that are known.
 
     `own_actions` are the bundle's in the export's check: its episode, seed and first task.
-    An unchecked TensorRT bundle takes its expected actions from our PyTorch kernels, because
-    nothing has tested the kernels that TensorRT chose. Ours need no more memory than the bundle.
+    An unchecked bundle with third-party kernels takes its expected actions from our own kernels
+    in PyTorch, because nothing has tested the others. Ours need no more memory than the bundle.
     """
     settings = manifest.policy
     episode, canvas = open_episode(settings), Canvas(settings)
@@ -56,7 +56,7 @@ def write_self_test(
     count = settings.max_context_chunks + 1 + (clip_schedule(1) in manifest.schedules)
     tensors: dict[str, NDArray[Any]] = {}
     source: Literal["export", "pytorch"] | None = None
-    if target.uses_engines and manifest.check is None:
+    if target.backend.third_party_kernels and manifest.check is None:
         player = eager_player(
             checkpoint,
             manifest.tasks[0].text,

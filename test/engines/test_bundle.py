@@ -14,7 +14,7 @@ from support import pretend_tensorrt as pretend
 from support.episode import TASK
 
 from export_tools.backends import eager
-from export_tools.backends.tensorrt.engines import Builder
+from export_tools.backends.tensorrt.engines import EngineBuilder
 from export_tools.common.arrays import to_numpy, to_torch
 from export_tools.export import export_bundle
 from export_tools.pipeline import network
@@ -55,7 +55,7 @@ def exported(tiny_checkpoint, tmp_path_factory):
         patch.setattr("export_tools.pipeline.preflight.require_tools", lambda *_: None)
         patch.setattr(target, "GPU_DTYPE", torch.float32)
         patch.setattr(network, "compile_stages", compile_stages)
-        patch.setattr(Builder, "build", lambda _, name, model: model)
+        patch.setattr(EngineBuilder, "build", lambda _, name, model: model)
         patch.setattr(self_test, "eager_player", plain_player)
         patch.setattr(target, "local_chip", lambda: SPARK)
         tasks = [TASK, "Don't"]
@@ -175,7 +175,7 @@ def test_the_doctor_compares_tensorrts_version(bundle, monkeypatch):
     assert "this machine has 9.9" in str(list(machine.check_machine(bundle)))
 
 
-def test_the_label_is_in_the_manifest_the_notices_and_the_help(exported, capsys):
+def test_the_untested_status_is_in_the_manifest_the_notices_and_the_help(exported, capsys):
     path = exported[0].path
     assert json.loads((path / "manifest.json").read_text())["tensorrt"]["status"] == LABEL
     assert main(["inspect", str(path)]) == 0

@@ -10,8 +10,8 @@ from support.episode import TASK
 from support.pretend_tensorrt import onnx_session
 
 from export_tools.backends import eager
-from export_tools.backends.tensorrt.engines import Builder
-from export_tools.backends.tensorrt.pieces import lower
+from export_tools.backends.tensorrt.engines import EngineBuilder
+from export_tools.backends.tensorrt.pieces import split_graph
 from export_tools.checkpoint import Checkpoint
 from export_tools.common.arrays import to_numpy, to_torch
 from export_tools.model.schedules import trace
@@ -31,7 +31,7 @@ RTX = ("tensorrt_rtx",)
 
 
 def lowered_for(checkpoint, quantize=None):
-    return lower(trace(checkpoint, Target.of(SPARK, quantize), 64))
+    return split_graph(trace(checkpoint, Target.of(SPARK, quantize), 64))
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +68,7 @@ def onnx_player(monkeypatch):
     def trace_pieces(checkpoint, plain, text_tokens):
         spark = replace(Target.of(SPARK, plain.experts), dtype=plain.dtype)
         graph = trace(checkpoint, spark, text_tokens)
-        models, experts, graph.schedules = lower(graph)
+        models, experts, graph.schedules = split_graph(graph)
         graph.stages = experts | {name: as_stage(piece.model) for name, piece in models.items()}
         graph.target = plain
         return graph
@@ -142,24 +142,24 @@ def test_one_engine_serves_every_block_of_a_kind(deep):
 @pytest.mark.slow
 def test_engines_build(lowered, capability, tmp_path, monkeypatch):
     monkeypatch.setenv("PRAXIS_CACHE", str(tmp_path))
-    builder = Builder(Gpu(name="absent", compute_capability=capability), RTX)
+    builder = EngineBuilder(Gpu(name="absent", compute_capability=capability), RTX)
     models = lowered.models  # only the experts depend on the chip
     engines = {name: builder.engine(name, program.model) for name, program in models.items()}
     for name, engine in engines.items():
         assert f"sm{capability}".encode() in engine.read_bytes(), name
     assert b"_gemm_mha" in engines["step_video.0.0"].read_bytes(), "attention is no longer fused"
 
-    monkeypatch.delattr(Builder, "build")
+    monkeypatch.delattr(EngineBuilder, "build")
     assert all(builder.engine(name, models[name].model) == engines[name] for name in models)
 
 
 def test_what_tensorrt_cannot_build_is_explained(tmp_path, monkeypatch):
     with pytest.raises(PraxisError, match=r"no engines for H100.*tensorrt package.*--backend cuda"):
-        Builder(Gpu(name="H100", compute_capability=90), RTX)
+        EngineBuilder(Gpu(name="H100", compute_capability=90), RTX)
     spark = Gpu(name="GB10", compute_capability=121)
     (tmp_path / "just_a_folder").mkdir()
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(PraxisError, match=r"needs TensorRT.*is not TensorRT.*pip install"):
-        Builder(spark, ("tensorrt_that_is_absent", "just_a_folder"))
+        EngineBuilder(spark, ("tensorrt_that_is_absent", "just_a_folder"))
     with pytest.raises(PraxisError, match=r"cannot build piece \(.*parse.*\)"):
-        Builder(spark, RTX).build("piece", b"not a model")
+        EngineBuilder(spark, RTX).build("piece", b"not a model")

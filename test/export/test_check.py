@@ -1,5 +1,6 @@
 """The export's check: its tolerances, what travels with a bundle, and what a failure keeps."""
 
+import re
 import shlex
 from functools import partial
 
@@ -11,8 +12,10 @@ from support import manifests
 from support.small import TASK, small_checkpoint, ticks_of
 
 from export_tools import export
+from export_tools.backends import graph
 from export_tools.backends.eager import eager_player
 from export_tools.checkpoint import Checkpoint
+from export_tools.common import progress
 from export_tools.pipeline import network
 from export_tools.synthetic.writer import synthesize
 from export_tools.targets.target import Target
@@ -136,7 +139,7 @@ class TestAnExportForAnotherChip:
         (folder / "program.cubins").touch()
         (folder / "program.json").touch()
         monkeypatch.setattr(network, "compile_stages", lambda s, _: ((n, folder) for n in s))
-        monkeypatch.setattr(network, "read_launch_list", lambda _: LaunchList((), (), 0))
+        monkeypatch.setattr(graph, "read_launch_list", lambda _: LaunchList((), (), 0))
         monkeypatch.setattr(network, "kernel_checks", lambda *_: {})
 
     @pytest.fixture
@@ -169,6 +172,16 @@ class TestAnExportForAnotherChip:
         assert options < set(shlex.split(bundle.export_command()))
         with pytest.raises(PraxisError, match=r"any machine: .* --target=rtx4090 --steps=1"):
             bundle.require_gpu(89, "NVIDIA GeForce RTX 4090")
+
+    def test_a_log_gets_a_line_as_each_stage_starts(self, words, monkeypatch, capsys):
+        monkeypatch.setattr(LeRobot, "_run", lambda *_: off_by(0.01))
+        monkeypatch.setattr(progress, "LOG_INTERVAL_S", 0.0)
+        assert main(words) == 0
+        log = capsys.readouterr().err
+        stages = ["Exporting", "Compiling", "Writing weight", "Computing", "Running LeRobot"]
+        assert re.search(".*^".join([*stages, "Writing the self-test"]), log, re.M | re.S)
+        assert re.search(r"^Compiling programs: (\d+) of \1 done", log, re.M)
+        assert "\r" not in log
 
     def test_without_the_check_it_says_so_and_keeps_an_episode(self, words, tmp_path, capsys):
         assert main([*words, "--no-check"]) == 0
@@ -205,13 +218,13 @@ class TestAnExportForAnotherChip:
         assert len(builds) == 1 + damaged and not kept.exists()
         assert Bundle.open(tmp_path / "bundle", verify_all=True).manifest.reference
 
-    def test_kept_work_of_other_options_is_not_taken(self, words, tmp_path, monkeypatch):
+    def test_work_saved_with_other_options_is_not_resumed(self, words, tmp_path, monkeypatch):
         monkeypatch.setattr(LeRobot, "_run", lambda *_: off_by(np.nan))
         assert main(words) == 2
         assert main([*words, "--quantize=fp8", "--no-check"]) == 0
         assert Bundle.open(tmp_path / "bundle").manifest.quantize == "fp8"
 
-    def test_a_users_folder_is_not_taken_for_kept_work(self, words, tmp_path, capsys):
+    def test_a_users_folder_is_not_mistaken_for_saved_work(self, words, tmp_path, capsys):
         (tmp_path / "bundle.failed").mkdir()
         assert main(words) == 2
         assert "holds something else" in capsys.readouterr().err

@@ -109,12 +109,12 @@ class TestMistakesAreRefusedBeforeAnyWork:
         assert "GB free" in refusal(capsys, export_words(tiny_checkpoint, output, "--task", "a"))
 
     @pytest.mark.parametrize("value", ["nan", "inf", "-1", "0,001"])
-    def test_a_tolerance_that_cannot_fail_or_be_read(self, tiny_checkpoint, output, value):
+    def test_an_invalid_tolerance(self, tiny_checkpoint, output, value):
         with pytest.raises(SystemExit, match="2"):
             main(export_words(tiny_checkpoint, output, "--task", "a", f"--tolerance={value}"))
 
 
-def test_room_for_tasks_grows_to_fit_the_longest(tiny_checkpoint, output, monkeypatch):
+def test_the_token_limit_grows_to_fit_the_longest_task(tiny_checkpoint, output, monkeypatch):
     def build_network(checkpoint, writer, target, tasks, max_task_tokens):
         raise InterruptedError(max_task_tokens)
 

@@ -88,7 +88,7 @@ def test_a_sentence_is_encoded_once(bundle):
     ],
     ids=["tokens", "characters", "bytes"],
 )
-def test_what_is_no_task_is_refused_at_once(bundle, sentence, message):
+def test_an_invalid_sentence_is_refused_before_encoding(bundle, sentence, message):
     with pytest.raises(PraxisError, match=message):
         Tasks(bundle).prepare(sentence)
 

@@ -1,4 +1,4 @@
-"""The way in for people who use `lerobot-export`: its spellings and its bundles."""
+"""Compatibility with `lerobot-export`: its option names, and the errors for its bundles."""
 
 import json
 import shlex
@@ -55,7 +55,7 @@ def write_their_bundle(folder, config=None, encoding="utf-8", **changes):
     ],
 )
 @pytest.mark.parametrize("weights", ["=true", "=True", " false", ""])
-def test_the_recipes_line_means_the_same_as_ours(understood, theirs, ours, weights):
+def test_lerobot_exports_command_line_gives_the_same_options(understood, theirs, ours, weights):
     assert understood(
         f"praxis export --policy.path=lab/run --backend.type={theirs} --weights_as_inputs{weights} "
         "--output_dir=out --task='Open it' --tolerance=0.5 --max_task_tokens=80 --quantize=fp8"
@@ -65,7 +65,7 @@ def test_the_recipes_line_means_the_same_as_ours(understood, theirs, ours, weigh
     )
 
 
-def test_what_differs_from_the_recipe_is_said(understood, capsys):
+def test_options_that_differ_from_lerobot_export_are_warned_about(understood, capsys):
     (_, output, *_), _ = understood(
         "praxis export --policy.path=a --backend.type=executorch_cuda --task=b --tolerance=1 "
         "--weights_as_inputs=false"
@@ -97,7 +97,9 @@ def test_our_own_spelling_still_needs_an_output(capsys):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
-def test_their_bundle_is_answered_with_a_line_that_works(understood, tmp_path, encoding):
+def test_a_lerobot_export_bundle_is_refused_with_a_command_that_rebuilds_it(
+    understood, tmp_path, encoding
+):
     config = {"type": "praxis", "pretrained_path": "my runs/last"}
     folder = write_their_bundle(tmp_path / "their bundle", config, encoding)
     with pytest.raises(PraxisError, match="written by lerobot-export") as refusal:
@@ -107,7 +109,7 @@ def test_their_bundle_is_answered_with_a_line_that_works(understood, tmp_path, e
 
 
 @pytest.mark.parametrize("command", ["inspect {}", "export {} --output=o --task=t"])
-def test_commands_recognise_it_even_with_little_to_go_on(tmp_path, capsys, command):
+def test_commands_recognise_such_a_bundle_from_a_minimal_export_json(tmp_path, capsys, command):
     folder = write_their_bundle(tmp_path / "b", task="\x1b[2J", backend=["new"])
     assert main(command.format(folder).split()) == 2
     expected = f"praxis export CHECKPOINT --output {folder}-praxis --task=TASK\n"
@@ -120,7 +122,7 @@ def test_another_policy_is_not_sent_to_praxis_export(tmp_path):
 
 
 @pytest.mark.parametrize("content", ["", "[]", '{"rows": 3}'])
-def test_another_tools_export_json_is_not_taken_for_one(tmp_path, content):
+def test_another_tools_export_json_is_not_mistaken_for_such_a_bundle(tmp_path, content):
     (tmp_path / "export.json").write_text(content)
     with pytest.raises(PraxisError, match="is not a bundle"):
         Policy.load(tmp_path)

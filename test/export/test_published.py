@@ -6,13 +6,14 @@ import sys
 import numpy as np
 import pytest
 import torch
+from huggingface_hub.utils import enable_progress_bars
 from lerobot.policies.praxis.praxis_core.checkpoint import save_checkpoint, verify_checksums
 from lerobot.policies.praxis.praxis_core.model import PraxisModel
 from support.mock_hub import MockHub
 
 from export_tools import export
+from export_tools.backends.protocol import GpuBackend
 from export_tools.checkpoint import Checkpoint
-from export_tools.pipeline import preflight
 from export_tools.synthetic.writer import synthesize
 from export_tools.verify.episodes import open_episode
 from export_tools.verify.reference import LeRobotPolicy
@@ -69,7 +70,7 @@ def test_each_rig_reads_as_in_lerobots_loader(rig, sampler, views, tile, tmp_pat
     )
 
 
-def test_it_acts_as_its_twin_with_the_frozen_models_beside_it(runways, tiny_checkpoint):
+def test_with_local_frozen_models_it_gives_the_lerobot_formats_actions(runways, tiny_checkpoint):
     shutil.copy(tiny_checkpoint / "vae.pth", runways)
     shutil.copytree(tiny_checkpoint / "text_encoder", runways / "text_encoder")
     ours, twin = Checkpoint.open(runways), Checkpoint.open(tiny_checkpoint)
@@ -120,7 +121,7 @@ class TestChecksums:
             (lambda text: text.replace("  ", "  ./"), None),
         ],
     )
-    def test_the_list_as_people_save_it(self, runways, tiny_checkpoint, edit, cause):
+    def test_variants_of_the_checksum_file_are_read(self, runways, tiny_checkpoint, edit, cause):
         (runways / "SHA256SUMS").write_text(edit((runways / "SHA256SUMS").read_text()), "utf-8")
         if cause is None:
             assert Checkpoint.open(runways, **frozen(tiny_checkpoint)).tensor(EXPERTS).any()
@@ -152,17 +153,22 @@ class TestTheHub:
     def test_what_is_missing_is_counted_then_downloaded_once(self, hub, tmp_path, tiny_checkpoint):
         counted = []
         for hub.online in (True, True, False):
-            checkpoint = Checkpoint.open(f"{REPOSITORY}@v2", admit=counted.append)
+            checkpoint = Checkpoint.open(f"{REPOSITORY}@v2", before_download=counted.append)
         assert set(hub.downloads) > FROZEN and len(set(hub.downloads)) == len(hub.downloads)
         assert not [name for name in hub.downloads if "the rest" in name]
         owners = [name.split("/", 2) for name in hub.downloads[1:]]
         fetched = sum((hub.folders[f"{a}/{b}"] / file).stat().st_size for a, b, file in owners)
-        assert [outline.download_bytes for outline in counted] == [fetched, 0, 0]
+        assert [summary.download_bytes for summary in counted] == [fetched, 0, 0]
         origin = checkpoint.origin
         assert (origin.checkpoint, origin.text_encoder) == (f"{REPOSITORY}@v2", "Qwen/Qwen3.5-2B")
         assert torch.equal(
             checkpoint.tensor(EXPERTS), Checkpoint.open(tiny_checkpoint).tensor(EXPERTS)
         )
+
+    def test_a_download_puts_no_progress_bar_in_a_log(self, hub, capsys):
+        enable_progress_bars()  # loading a text encoder turns them off
+        Checkpoint.open(REPOSITORY)
+        assert hub.downloads and "\r" not in capsys.readouterr().err
 
     def test_a_repository_may_hold_its_own_frozen_models(self, hub, tiny_checkpoint, tmp_path):
         source = synthesize(tmp_path / "gone")
@@ -170,7 +176,7 @@ class TestTheHub:
         assert Checkpoint.open("lab/policy").encode_text(["Wave"])[0].shape == (4, 64)
 
     @pytest.mark.parametrize("gated", [REPOSITORY, "Qwen/Qwen3.5-2B"])
-    def test_a_gate_is_named_with_where_to_accept_its_terms(self, hub, gated):
+    def test_a_gated_repository_is_refused_with_the_link_to_its_terms(self, hub, gated):
         hub.gated = {gated}
         with pytest.raises(PraxisError, match=f"terms at https://huggingface.co/{gated}, log in"):
             Checkpoint.open(REPOSITORY)
@@ -197,11 +203,11 @@ class TestTheHub:
         assert hub.downloads == [f"{REPOSITORY}/config.json"]
 
     def test_the_disk_must_hold_both_download_and_bundle(self, hub, tmp_path, monkeypatch, capsys):
-        def outline_only(outline):
-            raise LookupError(outline)
+        def summary_only(summary):
+            raise LookupError(summary)
 
         with pytest.raises(LookupError) as found:
-            Checkpoint.open(REPOSITORY, admit=outline_only)
+            Checkpoint.open(REPOSITORY, before_download=summary_only)
         usage = shutil.disk_usage(tmp_path)._replace(free=found.value.args[0].download_bytes + 1)
         monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
         with pytest.raises(PraxisError, match=r"bundle takes .* and the download takes .*HF_HOME"):
@@ -209,7 +215,7 @@ class TestTheHub:
         assert hub.downloads == [f"{REPOSITORY}/config.json"]
 
     def test_a_missing_assembler_is_found_first(self, hub, tmp_path, monkeypatch):
-        monkeypatch.setattr(preflight, "_assemblers_help", lambda _: "sm_90, sm_100")
+        monkeypatch.setattr(GpuBackend, "_assembler_output", lambda *_: "sm_90, sm_100")
         with pytest.raises(PraxisError, match="no assembler for Jetson Thor"):
             export.export_bundle(REPOSITORY, tmp_path / "bundle", ["Wave"], target="thor")
         monkeypatch.setitem(sys.modules, "cuda.bindings", None)

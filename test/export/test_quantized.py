@@ -71,7 +71,7 @@ def test_executorch_runs_a_quantized_block_as_pytorch_does(checkpoint, quantize,
 
 
 @both_formats
-def test_the_check_reports_the_cost_and_tells_it_from_a_fault(
+def test_the_check_reports_the_quantization_error_and_still_detects_a_fault(
     checkpoint, quantize, tmp_path, monkeypatch
 ):
     manifest = Bundle.open(manifests.write_bundle(tmp_path / "bundle").path).manifest

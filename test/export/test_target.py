@@ -4,11 +4,14 @@ import shutil
 from dataclasses import replace
 
 import pytest
+from cuda.bindings import nvrtc
+from triton.backends.nvidia.compiler import get_ptxas
 
 from export_tools.backends import compiler
 from export_tools.kernels.launch import kernels_for
 from export_tools.kernels.tiles import tile_for
 from export_tools.targets import target
+from export_tools.targets.backends import EXECUTORCH_CUDA, TENSORRT
 from export_tools.targets.chips import Tile
 from export_tools.targets.target import Target, choose_target
 from praxis_ros.bundle.chips import Chip
@@ -19,8 +22,8 @@ GRAPH = Target.of(H100)
 TARGETS = {
     "cpu": Target.of(None),
     "graph": GRAPH,
-    "executorch": replace(GRAPH, runtime="executorch"),
-    "tensorrt": replace(GRAPH, backend="tensorrt", runtime="executorch"),
+    "executorch": replace(GRAPH, backend=EXECUTORCH_CUDA),
+    "tensorrt": replace(GRAPH, backend=TENSORRT),
 }
 
 
@@ -46,7 +49,8 @@ def test_a_named_target_does_not_depend_on_this_machine(own, monkeypatch):
     capabilities |= {"rtx4090": 89, "rtx5090": 120, "rtx-pro-6000": 120}
     for name, capability in capabilities.items():
         chosen = choose_target(None, None, "nvfp4", name)
-        assert chosen.elsewhere and chosen.uses_graphs and chosen.chip.capability == capability
+        assert chosen.cross_compiling and chosen.backend == GRAPH.backend
+        assert chosen.chip.capability == capability
 
 
 @pytest.mark.parametrize(
@@ -59,7 +63,7 @@ def test_a_named_target_does_not_depend_on_this_machine(own, monkeypatch):
         ((None, None, "fp8", "a100"), "A100 has 8.0"),
     ],
 )
-def test_what_a_named_target_cannot_take_is_refused(options, cause):
+def test_options_that_conflict_with_a_named_target_are_refused(options, cause):
     with pytest.raises(PraxisError, match=cause):
         choose_target(*options)
 
@@ -71,7 +75,7 @@ def test_graph_programs_are_the_same_from_any_host(monkeypatch):
     assert [name for name in keys if compiler.cache_key(TARGETS[name]) == keys[name]] == ["graph"]
 
 
-def test_tiles_travel_with_the_target_and_are_in_its_key():
+def test_kernels_use_the_targets_tiles_and_the_cache_key_includes_them():
     tile = Tile(64, 64, 64, 4, 2)
     tuned = replace(GRAPH, tiles=(("linear", tile),))
     with kernels_for(tuned):
@@ -82,17 +86,41 @@ def test_tiles_travel_with_the_target_and_are_in_its_key():
     assert compiler.cache_key(Target.of(Chip(90, 132, "H200"))) == compiler.cache_key(GRAPH)
 
 
+@pytest.mark.parametrize("capability", [80, 90, 110])
+def test_another_assembler_changes_the_cache_key(capability, tmp_path, monkeypatch):
+    gpu = Target.of(Chip(capability, 20))
+    before = compiler.cache_key(gpu)
+    ptxas = tmp_path / "ptxas"  # another build of the same release
+    ptxas.write_text(f"#!/bin/sh\necho 'release {get_ptxas(capability).version}, V99'\n")
+    ptxas.chmod(0o755)
+    changed = []
+    for variable in ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH"):
+        with monkeypatch.context() as patch:
+            patch.setenv(variable, str(ptxas))
+            changed.append(compiler.cache_key(gpu) != before)
+            assert changed[-1] == (get_ptxas(capability).path == str(ptxas))
+    assert any(changed)
+
+
+def test_another_nvrtc_changes_the_cache_key_on_hopper_only(monkeypatch):
+    targets = [GRAPH, Target.of(Chip(110, 20))]
+    hopper, thor = map(compiler.cache_key, targets)
+    monkeypatch.setattr(nvrtc, "nvrtcVersion", lambda: (0, 99, 0))
+    assert [key in (hopper, thor) for key in map(compiler.cache_key, targets)] == [False, True]
+
+
 @pytest.mark.parametrize(
     ("edited", "recompiled"),
     [
         ("export_tools/model/block.py", set(TARGETS)),
+        ("export_tools/quantization/quantize.py", set(TARGETS)),
         ("export_tools/kernels/new.cu", set(TARGETS)),
         ("export_tools/kernels/__pycache__/linear.pyc", set()),
         ("export_tools/targets/chips.py", set()),  # the tiles in use are in the target
-        ("export_tools/backends/cpu.py", {"cpu"}),
-        ("export_tools/backends/cuda.py", {"executorch", "tensorrt"}),
+        ("export_tools/backends/cpu/program.py", {"cpu"}),
+        ("export_tools/backends/executorch_cuda/program.py", {"executorch", "tensorrt"}),
         ("export_tools/backends/graph/record.py", {"graph"}),
-        ("praxis_ros/bundle/launch_list.py", {"graph"}),
+        ("praxis_ros/bundle/launch_list.py", set(TARGETS)),
         ("export_tools/backends/tensorrt/pieces.py", {"tensorrt"}),
     ],
 )

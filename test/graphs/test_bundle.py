@@ -137,7 +137,7 @@ def test_only_executorch_needs_nvcc_and_both_need_cupy(monkeypatch):
 
 @needs_gpu
 @pytest.mark.parametrize("quantize", [None, "fp8", "nvfp4"])
-def test_on_the_gpu_it_passes_the_check_and_no_forecast_changes_it(tmp_path, quantize):
+def test_on_the_gpu_it_passes_the_check_and_working_ahead_changes_no_action(tmp_path, quantize):
     pytest.importorskip("cupy")
     source = synthesize(tmp_path / "tiny")
     bundle = export.export_bundle(source, tmp_path / "bundle", [TASK], quantize=quantize)

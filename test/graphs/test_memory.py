@@ -1,4 +1,4 @@
-"""Where values lie: nothing that is still needed is overwritten, and little is wasted."""
+"""Memory planning: no live value is overwritten, and little memory is wasted."""
 
 import itertools
 import random
@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from export_tools.backends.graph.packing import ALIGNMENT, Need, moments, pack
+from export_tools.backends.graph.packing import ALIGNMENT, Allocation, lifetime, pack
 from export_tools.backends.graph.record import record
 from export_tools.backends.graph.workspace import in_place_stages, plan_workspace
 from export_tools.checkpoint import Checkpoint
@@ -26,17 +26,21 @@ ROWS = TensorSpec(dtype="float32", shape=(4, 64))
 @pytest.mark.parametrize("seed", range(10))
 def test_blocks_that_are_needed_together_never_overlap(seed):
     draw = random.Random(seed).randrange
-    needs = {n: Need(draw(1, 5000), moments(*sorted((draw(30), draw(30))))) for n in range(40)}
+    needs = {
+        n: Allocation(draw(1, 5000), lifetime(*sorted((draw(30), draw(30))))) for n in range(40)
+    }
     offsets, size = pack(needs)
     assert all(at % ALIGNMENT == 0 and at + needs[n].size <= size for n, at in offsets.items())
     for low, high in itertools.combinations(sorted(needs, key=offsets.get), 2):
         apart = offsets[low] + needs[low].size <= offsets[high]
-        assert apart or not needs[low].moments & needs[high].moments
+        assert apart or not needs[low].live & needs[high].live
 
 
-def test_a_chain_needs_room_for_two_neighbours():
+def test_a_chain_of_blocks_needs_memory_for_only_two():
     sizes = [4096, 2048, 1024, 4096]
-    assert pack({n: Need(size, moments(n, n + 1)) for n, size in enumerate(sizes)})[1] == 6144
+    assert (
+        pack({n: Allocation(size, lifetime(n, n + 1)) for n, size in enumerate(sizes)})[1] == 6144
+    )
 
 
 def test_the_parts_of_a_concatenation_are_computed_in_place():
@@ -45,7 +49,7 @@ def test_the_parts_of_a_concatenation_are_computed_in_place():
     assert recording.scratch_bytes == 0
 
 
-def test_a_result_takes_an_inputs_place_only_after_its_last_reader():
+def test_an_output_overwrites_an_input_only_after_its_last_read():
     stage = Stage(
         lambda x: {"new": x * 2, "other": x + 1}, (ROWS,), (ROWS, ROWS), replaces=((0, 0),)
     )

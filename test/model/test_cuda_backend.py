@@ -13,18 +13,19 @@ COMPILE_DECODER = """
 import sys
 from dataclasses import replace
 from pathlib import Path
-from export_tools.backends import cuda
+from export_tools.backends.executorch_cuda import program
 from export_tools.checkpoint import Checkpoint
 from praxis_ros.bundle.chips import Chip
+from export_tools.targets.backends import EXECUTORCH_CUDA
 from export_tools.targets.target import Target
 from export_tools.model.schedules import trace
 from support.absent_gpu import pretend_torch
 
 chip = Chip(90, 132)
-target = replace(Target.of(chip), runtime="executorch")
+target = replace(Target.of(chip), backend=EXECUTORCH_CUDA)
 stage = trace(Checkpoint.open(sys.argv[1]), target, 64).stages["step_video.0"]
 pretend_torch(chip.capability)
-cuda.compile_stage(stage, Path(sys.argv[2]), target)
+program.compile_stage(stage, Path(sys.argv[2]), target)
 """
 
 

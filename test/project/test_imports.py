@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -28,6 +29,21 @@ LAYERS = [
     {"__main__"},
 ]
 LAYER_OF = {part: number for number, parts in enumerate(LAYERS) for part in parts}
+EXPORT_LAYERS = [
+    {"__init__", "common", "isolated"},
+    {"targets"},
+    {"kernels"},
+    {"quantization"},
+    {"checkpoint", "synthetic"},  # a full-size synthetic checkpoint generates weights when read
+    {"model"},
+    {"backends"},
+    {"verify"},
+    {"pipeline"},
+    {"free_text"},
+    {"export"},
+    {"bench", "demo", "dataset"},
+    {"commands"},
+]
 WORKSTATION_ONLY = {"export_tools", "lerobot", "torch", "torchao", "transformers", "triton"}
 NEEDS_ROS = ("ros", "doctor", "sim")
 
@@ -85,6 +101,84 @@ def test_imports_point_one_way():
         return LAYER_OF[target] >= LAYER_OF[part]
 
     assert breaches(points_up) == []
+
+
+def export_files():
+    return {p.relative_to(ROOT).as_posix(): p for p in (ROOT / "export_tools").rglob("*.py")}
+
+
+def test_the_export_tools_imports_point_one_way():
+    layer_of = {part: number for number, parts in enumerate(EXPORT_LAYERS) for part in parts}
+
+    def points_up(part, other):
+        allowed = part == other or {part, other} == {"checkpoint", "synthetic"}
+        return layer_of[other] >= layer_of[part] and not allowed
+
+    found = [
+        f"{file} imports {name}"
+        for file, path in export_files().items()
+        for name in imported_names(path)
+        if name.startswith("export_tools.")
+        and points_up(file.split("/")[1].removesuffix(".py"), name.split(".")[1])
+    ]
+    assert found == []
+
+
+def test_only_the_table_and_their_own_folders_name_the_optional_backends():
+    names = r"tensorrt|executorch.?cuda|executorch\.backends\.cuda|nvcc"
+    own = ("backends/tensorrt/", "backends/executorch_cuda/", "targets/backends.py")
+    files = {file: path for file, path in export_files().items() if not any(x in file for x in own)}
+    assert [file for file, path in files.items() if re.search(names, path.read_text(), re.I)] == []
+
+
+def test_only_the_table_of_backends_branches_on_the_runtime():
+    def selects_a_runtime(node):
+        if isinstance(node, ast.Compare | ast.keyword | ast.IfExp | ast.MatchValue | ast.Dict):
+            constants = (x for x in ast.iter_child_nodes(node) if isinstance(x, ast.Constant))
+            if any(constant.value in ("executorch", "graph") for constant in constants):
+                return True
+        text = ast.unparse(node) if isinstance(node, ast.Attribute | ast.Compare) else ""
+        return re.search(r"manifest\.workspace$|\.runtime (==|!=|in|not)|[=s] GRAPH$", text)
+
+    found = [
+        f"{file}:{node.lineno}"
+        for file, path in export_files().items()
+        for node in ast.walk(ast.parse(path.read_text()))
+        if selects_a_runtime(node)
+    ]
+    assert {place.partition(":")[0] for place in found} == {"export_tools/targets/backends.py"}, (
+        found
+    )
+
+
+def test_the_program_cache_key_covers_what_the_traced_sources_import():
+    from export_tools.backends.compiler import TRACED_SOURCES
+    from export_tools.backends.graph import GraphBackend
+
+    not_traced = (
+        # Only read while weights are converted or kernels run.
+        "export_tools.checkpoint",
+        "export_tools.common.arrays",
+        "export_tools.common.cores",
+        "praxis_ros.runtime.driver",
+        # Their values reach a program only through its stage or its target, which are in the key.
+        "export_tools.common.options",
+        "export_tools.targets",
+        "praxis_ros.bundle.chips",
+        "praxis_ros.bundle.manifest",
+        "praxis_ros.runtime.network",
+        # The backend's interface to the export.
+        "export_tools.backends.protocol",
+        "praxis_ros.bundle.writer",
+        "praxis_ros.errors",
+    )
+    sources = [ROOT / source for source in (*TRACED_SOURCES, *GraphBackend.sources)]
+    assert all(source.exists() for source in sources)
+    known = (*map(module_of, sources), *not_traced)
+    files = (path for source in sources for path in (source, *source.rglob("*.py")))
+    names = {name for path in files if path.is_file() for name in imported_names(path)}
+    ours = [name for name in names if name.startswith(("export_tools", "praxis_ros"))]
+    assert [name for name in ours if not name.startswith(known)] == []
 
 
 def test_no_modules_import_each_other_in_a_circle():

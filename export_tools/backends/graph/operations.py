@@ -1,4 +1,4 @@
-"""A call of an operation, described by shapes alone: all that its plain definition needs."""
+"""Describes a call of an operation by shapes, so that its plain definition can repeat it."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -30,6 +30,8 @@ class Slot:
 
 
 class Use(NamedTuple):
+    """One call of an operation, without its data."""
+
     plain: Callable[..., Any]
     arguments: tuple[tuple[Any, ...], dict[str, Any]]  # with a `Slot` for each tensor
     results: tuple[Slot, ...]
@@ -46,7 +48,7 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 
 def results_in(answer: Any, arguments: Any) -> list[Tensor]:
-    """Not the arguments that an operation hands back as they are, such as a fixed scale."""
+    """The tensors in `answer`, except arguments returned unchanged, such as a fixed scale."""
     given = set(map(id, tensors_in(arguments)))
     return [tensor for tensor in tensors_in(answer) if id(tensor) not in given]
 
@@ -57,7 +59,7 @@ def describe(
     kwargs: dict[str, Any],
     results: Sequence[Tensor],
 ) -> tuple[Use, list[Tensor]]:
-    """Also returns, for each input, the view of it that starts first."""
+    """Also returns each input storage's view with the lowest offset."""
     firsts: dict[torch.UntypedStorage, Tensor] = {}
     for tensor in tensors_in((args, kwargs)):
         known = firsts.setdefault(tensor.untyped_storage(), tensor)

@@ -1,4 +1,4 @@
-"""Shares one span of memory among blocks that are needed at different moments."""
+"""Assigns offsets in one buffer, so that blocks that are never live together share memory."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -7,52 +7,54 @@ from export_tools.kernels.launch import ceil_div
 
 ALIGNMENT = 256  # bytes, as from cudaMalloc
 ROUNDS = 24
-PROMOTION = 1.5
+PRIORITY_FACTOR = 1.5
 
 
-class Need(NamedTuple):
+class Allocation(NamedTuple):
     size: int  # bytes
-    moments: int  # bit m is set if the block is in use at moment m
+    live: int  # bit n is set if the block is in use at step n
 
 
-def moments(first: int, last: int) -> int:
+def lifetime(first: int, last: int) -> int:
     return (2 << last) - (1 << first)
 
 
-def pack[Key](needs: Mapping[Key, Need]) -> tuple[dict[Key, int], int]:
-    """Each block's offset, and the size of the span.
+def pack[Key](blocks: Mapping[Key, Allocation]) -> tuple[dict[Key, int], int]:
+    """Each block's offset, and the size of the buffer.
 
-    The largest choose first. Those that end beyond what the busiest moment needs choose earlier
-    in the next round, and the best round counts.
+    First fit, largest block first. A block that ends beyond the peak of live bytes is placed
+    earlier in the next round. The round with the smallest buffer is returned.
     """
-    sizes = {key: ceil_div(need.size, ALIGNMENT) * ALIGNMENT for key, need in needs.items()}
-    last = max((need.moments.bit_length() for need in needs.values()), default=0)
-    least = max(
-        sum(sizes[key] for key, need in needs.items() if need.moments >> moment & 1)
-        for moment in range(last + 1)
+    sizes = {key: ceil_div(block.size, ALIGNMENT) * ALIGNMENT for key, block in blocks.items()}
+    last = max((block.live.bit_length() for block in blocks.values()), default=0)
+    lower_bound = max(
+        sum(sizes[key] for key, block in blocks.items() if block.live >> step & 1)
+        for step in range(last + 1)
     )
-    ranks: dict[Key, float] = dict(sizes)
+    priorities: dict[Key, float] = dict(sizes)
     rounds = []
     for _ in range(ROUNDS):
-        order = sorted(needs, key=lambda key: -ranks[key])
-        offsets = _lowest_places((key, Need(sizes[key], needs[key].moments)) for key in order)
-        ends = {key: offsets[key] + sizes[key] for key in needs}
+        order = sorted(blocks, key=lambda key: -priorities[key])
+        offsets = _first_fit((key, Allocation(sizes[key], blocks[key].live)) for key in order)
+        ends = {key: offsets[key] + sizes[key] for key in blocks}
         rounds.append((offsets, max(ends.values(), default=0)))
-        if rounds[-1][1] <= least:
+        if rounds[-1][1] <= lower_bound:
             break
-        ranks |= {key: ranks[key] * PROMOTION for key, end in ends.items() if end > least}
+        priorities |= {
+            key: priorities[key] * PRIORITY_FACTOR for key, end in ends.items() if end > lower_bound
+        }
     return min(rounds, key=lambda packing: packing[1])
 
 
-def _lowest_places[Key](blocks: Iterable[tuple[Key, Need]]) -> dict[Key, int]:
+def _first_fit[Key](blocks: Iterable[tuple[Key, Allocation]]) -> dict[Key, int]:
     offsets: dict[Key, int] = {}
-    placed: list[tuple[int, Need]] = []
-    for key, need in blocks:
+    placed: list[tuple[int, Allocation]] = []
+    for key, block in blocks:
         offset = 0
-        for start, rival in sorted(place for place in placed if place[1].moments & need.moments):
-            if offset + need.size <= start:
+        for start, other in sorted(place for place in placed if place[1].live & block.live):
+            if offset + block.size <= start:
                 break
-            offset = max(offset, start + rival.size)
+            offset = max(offset, start + other.size)
         offsets[key] = offset
-        placed.append((offset, need))
+        placed.append((offset, block))
     return offsets

@@ -36,8 +36,8 @@ COMPILERS = 4  # threads; Triton releases the GIL in its passes and while ptxas 
 LIST_FILE, CODE_FILE = "program.json", "program.cubins"
 
 
-class Variant(NamedTuple):
-    """All that decides a kernel's machine code."""
+class KernelVariant(NamedTuple):
+    """Everything that affects a kernel's machine code."""
 
     kernel: Any
     types: tuple[str, ...]  # of every parameter
@@ -47,11 +47,11 @@ class Variant(NamedTuple):
     stages: int
 
 
-def variant_of(call: Launch, unaligned: Collection[str] = ()) -> Variant:
+def variant_of(call: Launch, unaligned: Collection[str] = ()) -> KernelVariant:
     call = call.for_its_chip()
     if isinstance(call.kernel, CudaKernel):
         assert not set(unaligned).intersection(call.kernel.parameters)
-        return Variant(call.kernel, (), call.kernel.macros(call.arguments), (), *call[2:4])
+        return KernelVariant(call.kernel, (), call.kernel.macros(call.arguments), (), *call[2:4])
     types, constants, aligned = [], [], []
     for index, name in enumerate(call.kernel.arg_names):
         if name.isupper():
@@ -61,13 +61,13 @@ def variant_of(call: Launch, unaligned: Collection[str] = ()) -> Variant:
             types.append(mangle_type(triton_argument(name, call.arguments[name])))
             if types[-1].startswith("*") and name not in unaligned:
                 aligned.append(index)
-    return Variant(
+    return KernelVariant(
         call.kernel, tuple(types), tuple(constants), tuple(aligned), call.warps, call.stages
     )
 
 
-def compile_variant(variant: Variant, capability: int) -> Any:
-    """Triton's compiled kernel, or the like of it."""
+def compile_variant(variant: KernelVariant, capability: int) -> Any:
+    """Triton's compiled kernel, or for CUDA C++ an object with the same attributes."""
     if isinstance(variant.kernel, CudaKernel):
         return variant.kernel.compile(variant.constants, variant.warps, variant.stages)
     source = ASTSource(
@@ -81,7 +81,7 @@ def compile_variant(variant: Variant, capability: int) -> Any:
 
 
 def arguments_for(call: Launch, addresses: dict[str, Address], compiled: Any) -> list[Argument]:
-    """The compiled kernel's parameters. They are held against its PTX, in case Triton changes."""
+    """The compiled kernel's parameters. Their sizes are checked against its PTX."""
     metadata = compiled.metadata
     arguments = list(_arguments(call.for_its_chip(), addresses, metadata))
     entry = compiled.asm["ptx"].partition(".entry")[2].partition(")")[0]
@@ -89,7 +89,7 @@ def arguments_for(call: Launch, addresses: dict[str, Address], compiled: Any) ->
     sizes = [int(bits) // 8 * int(count or 1) for bits, count in declared]
     extras = (metadata.global_scratch_size, metadata.profile_scratch_size, metadata.num_ctas - 1)
     assert sizes == [argument.size for argument in arguments] and not any(extras), (
-        f"Triton {triton.__version__} launches {metadata.name} in a way that is not known here"
+        f"Triton {triton.__version__} launches {metadata.name} with an unsupported parameter layout"
     )
     return arguments
 
@@ -120,36 +120,36 @@ def _arguments(call: Launch, addresses: dict[str, Address], metadata: Any) -> It
 
 def compile_stage(stage: Stage, folder: Path, target: Target) -> None:
     assert target.chip is not None
-    recording = record(stage, target)
-    calls = list(zip(recording.launches, recording.addresses, strict=True))
-    calls += [call for _, others in recording.operations for other in others for call in other]
+    trace = record(stage, target)
+    calls = list(zip(trace.launches, trace.addresses, strict=True))
+    calls += [call for _, others in trace.operations for other in others for call in other]
     variants = [
         variant_of(call, [name for name, at in addresses.items() if at.offset % VECTOR_BYTES])
         for call, addresses in calls
     ]
     distinct = list(dict.fromkeys(variants))
     with triton.knobs.compilation.scope():
-        triton.knobs.compilation.disable_line_info = True  # it holds this machine's paths
+        triton.knobs.compilation.disable_line_info = True  # it contains this machine's paths
         with ThreadPoolExecutor(min(COMPILERS, len(os.sched_getaffinity(0)))) as pool:
             compiled = list(pool.map(compile_variant, distinct, repeat(target.chip.capability)))
 
     kernels = []
     with (folder / CODE_FILE).open("wb") as code:
         for binary in compiled:
-            facts, start = binary.metadata, code.tell()
+            metadata, start = binary.metadata, code.tell()
             size = code.write(binary.asm["cubin"])
-            threads = facts.num_warps * THREADS_A_WARP
-            kernels.append(Kernel(facts.name, start, size, threads, facts.shared))
+            threads = metadata.num_warps * THREADS_A_WARP
+            kernels.append(Kernel(metadata.name, start, size, threads, metadata.shared))
     launches = []
     for (call, addresses), variant in zip(calls, variants, strict=True):
         kernel, (x, y, z) = distinct.index(variant), (*call.grid, 1, 1)[:3]
         arguments = arguments_for(call, addresses, compiled[kernel])
         launches.append(launch_list.Launch(kernel, (x, y, z), tuple(arguments)))
     remaining = iter(launches)
-    own = tuple(islice(remaining, len(recording.launches)))
+    own = tuple(islice(remaining, len(trace.launches)))
     operations = tuple(
         replace(operation, variants=tuple(tuple(islice(remaining, len(x))) for x in others))
-        for operation, others in recording.operations
+        for operation, others in trace.operations
     )
-    program = LaunchList(tuple(kernels), own, recording.scratch_bytes, operations)
+    program = LaunchList(tuple(kernels), own, trace.scratch_bytes, operations)
     (folder / LIST_FILE).write_bytes(msgspec.json.encode(program))

@@ -1,4 +1,4 @@
-"""Runs a stage on shapes alone, and notes every launch and where each of its tensors lies."""
+"""Traces a stage on meta tensors: every kernel launch, and the address of each of its tensors."""
 
 import inspect
 from bisect import bisect_left
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from export_tools.backends.graph.operations import Use, describe, elementwise, results_in, row_sums
-from export_tools.backends.graph.packing import ALIGNMENT, Need, moments, pack
+from export_tools.backends.graph.packing import ALIGNMENT, Allocation, lifetime, pack
 from export_tools.kernels.launch import Blocks, Launch, kernels_for, observed
 from export_tools.kernels.strided import Operand, assign, elementwise_kernel, sum_rows
 from export_tools.kernels.strided import Operation as Arithmetic
@@ -23,7 +23,7 @@ from praxis_ros.bundle.launch_list import Address, Operation
 
 aten = torch.ops.aten
 
-MOVE_NOTHING = (aten.new_empty.default, aten._unsafe_view.default)  # besides the views
+NO_KERNEL_NEEDED = (aten.new_empty.default, aten._unsafe_view.default)  # besides the views
 ELEMENTWISE: dict[Any, Arithmetic] = {
     aten.add.Tensor: "add",
     aten.sub.Tensor: "sub",
@@ -41,29 +41,31 @@ class _Block:
     size: int  # bytes
     number: int | None = None  # among the inputs and outputs; None: scratch
     inside: "tuple[_Block, int] | None" = None  # a larger block, and the offset in it
-    set_aside: bool = False  # a plain copy, made so that no larger block has to stay
+    is_copy: bool = False  # made by `clone` so that a larger block can be freed
 
 
 @dataclass
-class _Call:
-    """Of an operation. Its launches are given by their moments."""
+class _OperationCall:
+    """One call of an operation."""
 
     use: Use
     inputs: list[Tensor]
     results: list[Tensor]
-    moments: range
-    parts: "list[_Call]"
+    span: range  # the indices of its launches
+    parts: "list[_OperationCall]"
     variants: list[range] = field(default_factory=list)
 
 
-type Placed = tuple[Launch, dict[str, Address]]  # with the addresses of its tensor arguments
+type PlacedLaunch = tuple[Launch, dict[str, Address]]  # with the addresses of its tensor arguments
 
 
-class Recording(NamedTuple):
+class LaunchTrace(NamedTuple):
     launches: list[Launch]
     addresses: list[dict[str, Address]]  # of each launch's tensor arguments
     scratch_bytes: int
-    operations: list[tuple[Operation, list[list[Placed]]]]  # each with its variants, uncompiled
+    operations: list[
+        tuple[Operation, list[list[PlacedLaunch]]]
+    ]  # each with its variants, uncompiled
 
 
 def tensors_of(launch: Launch) -> Iterator[tuple[str, Tensor]]:
@@ -72,93 +74,93 @@ def tensors_of(launch: Launch) -> Iterator[tuple[str, Tensor]]:
             yield name, value.tensor if isinstance(value, Blocks) else value
 
 
-def record(stage: Stage, target: Target) -> Recording:
-    recorder, scratch_number = _run(stage, target), len(stage.inputs) + len(stage.outputs)
-    scratch = {block: used for block, used in recorder.uses().items() if block.number is None}
-    offsets, size = pack({b: Need(b.size, moments(min(at), max(at))) for b, at in scratch.items()})
+def record(stage: Stage, target: Target) -> LaunchTrace:
+    tracer, scratch_number = _run(stage, target), len(stage.inputs) + len(stage.outputs)
+    scratch = {block: used for block, used in tracer.uses().items() if block.number is None}
+    offsets, size = pack(
+        {b: Allocation(b.size, lifetime(min(at), max(at))) for b, at in scratch.items()}
+    )
 
     def address(tensor: Tensor) -> Address:
-        block, offset = recorder.locate(tensor)
+        block, offset = tracer.locate(tensor)
         if block.number is None:
             return Address(scratch_number, offsets[block] + offset)
         return Address(block.number, offset)
 
-    def placed(at: Iterable[int]) -> list[Placed]:
-        launches = (recorder.launches[moment] for moment in at)
+    def placed(at: Iterable[int]) -> list[PlacedLaunch]:
+        launches = (tracer.launches[index] for index in at)
         return [(call, {name: address(t) for name, t in tensors_of(call)}) for call in launches]
 
-    own = [moment for call in recorder.calls for moment in call.moments]
+    own = [index for call in tracer.calls for index in call.span]
 
-    def operation(call: _Call) -> Operation:
-        tensors = (t for moment in call.moments for _, t in tensors_of(recorder.launches[moment]))
-        read = {recorder.locate(tensor)[0] for tensor in (*tensors, *call.results)}
-        first = bisect_left(own, call.moments.start)
+    def operation(call: _OperationCall) -> Operation:
+        tensors = (t for index in call.span for _, t in tensors_of(tracer.launches[index]))
+        read = {tracer.locate(tensor)[0] for tensor in (*tensors, *call.results)}
+        first = bisect_left(own, call.span.start)
         return Operation(
             name=call.use.plain.__name__,
             key=call.use.key,
             first=first,
-            stop=first + len(call.moments),
-            inputs=tuple(
-                address(x) if recorder.locate(x)[0] in read else None for x in call.inputs
-            ),
+            stop=first + len(call.span),
+            inputs=tuple(address(x) if tracer.locate(x)[0] in read else None for x in call.inputs),
             results=tuple(map(address, call.results)),
             parts=tuple(map(operation, call.parts)),
             variants=(),
         )
 
     launches = placed(own)
-    operations = [(operation(call), [*map(placed, call.variants)]) for call in recorder.calls]
-    return Recording([x for x, _ in launches], [x for _, x in launches], size, operations)
+    operations = [(operation(call), [*map(placed, call.variants)]) for call in tracer.calls]
+    return LaunchTrace([x for x, _ in launches], [x for _, x in launches], size, operations)
 
 
 def uses_in(stage: Stage, target: Target) -> Iterator[tuple[Use, list[int | None]]]:
-    """Each operation of `record`, and which input of the stage each of its own inputs is."""
-    recorder = _run(stage, target)
-    calls = list(recorder.calls)
+    """Each operation of `record`. With it, for each of its inputs, that input's stage index."""
+    tracer = _run(stage, target)
+    calls = list(tracer.calls)
     for call in calls:
         calls += call.parts
-        yield call.use, [recorder.block_of(tensor).number for tensor in call.inputs]
+        yield call.use, [tracer.block_of(tensor).number for tensor in call.inputs]
 
 
-def _run(stage: Stage, target: Target) -> "_Recorder":
-    inputs, recorder = [empty(spec, "meta") for spec in stage.inputs], _Recorder(target)
+def _run(stage: Stage, target: Target) -> "_LaunchTracer":
+    inputs, tracer = [empty(spec, "meta") for spec in stage.inputs], _LaunchTracer(target)
     for number, tensor in enumerate(inputs):
-        recorder.block_of(tensor).number = number
-    with kernels_for(target, recorder.add_launch), observed(recorder.call):
-        with recorder:
+        tracer.block_of(tensor).number = number
+    with kernels_for(target, tracer.add_launch), observed(tracer.call):
+        with tracer:
             results = stage(*inputs)
-        results = [recorder.by_itself(result, results) for result in results]
+        results = [tracer.as_output(result, results) for result in results]
 
-        # A result that takes an input's place may be written only after that input's last reader.
-        uses = recorder.uses()
+        # An output that reuses an input's memory may be written only after its last read.
+        uses = tracer.uses()
         for source, result in stage.replaces:
-            last_read = max(uses[recorder.block_of(inputs[source])])
-            if min(uses[recorder.block_of(results[result])]) <= last_read:
-                results[result] = recorder.copy_of(results[result])
+            last_read = max(uses[tracer.block_of(inputs[source])])
+            if min(uses[tracer.block_of(results[result])]) <= last_read:
+                results[result] = tracer.copy_of(results[result])
     for number, tensor in enumerate(results, len(inputs)):
-        recorder.block_of(tensor).number = number
-    return recorder
+        tracer.block_of(tensor).number = number
+    return tracer
 
 
 def _code_of(launches: Sequence[Launch]) -> list[Any]:
-    """Equal for launches that differ only in where their tensors lie."""
+    """Equal for launches that differ only in their tensors' addresses."""
 
-    def shaping(value: Any) -> Any:
+    def shape_of(value: Any) -> Any:
         return value.shape if isinstance(value, Tensor | Blocks) else value
 
-    return [(*call[:4], [*map(shaping, call.arguments.values())]) for call in launches]
+    return [(*call[:4], [*map(shape_of, call.arguments.values())]) for call in launches]
 
 
-class _Recorder(TorchDispatchMode):
-    """Turns PyTorch's operators into launches too.
+class _LaunchTracer(TorchDispatchMode):
+    """Collects our kernels' launches, and turns PyTorch's operators into launches.
 
-    An operation's variants follow it as if they all ran, so the memory is planned for any choice.
+    An operation's variants are traced right after it, so the memory plan is valid for any of them.
     """
 
     def __init__(self, target: Target) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.launches: list[Launch] = []
-        self.calls: list[_Call] = []
+        self.calls: list[_OperationCall] = []
         self._target, self._depth = target, 0
         self._blocks: dict[torch.UntypedStorage, _Block] = {}
 
@@ -170,8 +172,8 @@ class _Recorder(TorchDispatchMode):
         self, plain: Any, kernels: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         run = partial(kernels, *args, **kwargs)
-        answer, moments, parts = self._within(run)
-        call = self._note(plain, args, kwargs, results_in(answer, (args, kwargs)), moments, parts)
+        answer, span, parts = self._run_nested(run)
+        call = self._add_call(plain, args, kwargs, results_in(answer, (args, kwargs)), span, parts)
         if not self._depth:
             for tiles in self._target.variants:
                 call.variants.append(self._variant(call, run, dict(tiles)))
@@ -182,57 +184,57 @@ class _Recorder(TorchDispatchMode):
         self._assign(copy, "copy", tensor)
         return copy
 
-    def _within(self, run: Callable[[], Any]) -> tuple[Any, range, list[_Call]]:
-        """What it returns, its launches, and the operations that it calls."""
+    def _run_nested(self, run: Callable[[], Any]) -> tuple[Any, range, list[_OperationCall]]:
+        """Returns `run`'s result, its launches' indices, and the operations that it calls."""
         first, outer, self.calls = len(self.launches), self.calls, []
         self._depth += 1
         answer = run()
         self._depth -= 1
-        # Made-up integers may be no valid table for a kernel that its caller's routes feed.
+        # A part with int32 inputs cannot be checked alone: random ones are no valid routing table.
         parts = [c for c in self.calls if all(x.dtype != torch.int32 for x in c.inputs)]
         self.calls = outer
         return answer, range(first, len(self.launches)), parts
 
-    def _note(
+    def _add_call(
         self,
         plain: Any,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         results: list[Tensor],
-        moments: range,
-        parts: list[_Call],
-    ) -> _Call:
+        span: range,
+        parts: list[_OperationCall],
+    ) -> _OperationCall:
         use, inputs = describe(inspect.unwrap(plain), args, kwargs, results)
-        call = _Call(use, inputs, results, moments, parts)
-        if moments:
+        call = _OperationCall(use, inputs, results, span, parts)
+        if span:
             self.calls.append(call)
         return call
 
-    def _variant(self, call: _Call, run: partial[Any], tiles: dict[str, Tile]) -> range:
+    def _variant(self, call: _OperationCall, run: partial[Any], tiles: dict[str, Tile]) -> range:
         """Empty if these tiles change none of its launches."""
         target = replace(self._target, tiles=tuple((dict(self._target.tiles) | tiles).items()))
         with kernels_for(target, self.add_launch):
-            answer, moments, _ = self._within(run)
-        usual = self.launches[call.moments.start : call.moments.stop]
-        if _code_of(self.launches[moments.start :]) == _code_of(usual):
-            del self.launches[moments.start :]
+            answer, span, _ = self._run_nested(run)
+        usual = self.launches[call.span.start : call.span.stop]
+        if _code_of(self.launches[span.start :]) == _code_of(usual):
+            del self.launches[span.start :]
             return range(0)
         for own, other in zip(
             call.results, results_in(answer, (run.args, run.keywords)), strict=True
         ):
             layouts = [(x.shape, x.stride(), x.storage_offset()) for x in (own, other)]
-            block, stand_in = self.block_of(own), self.block_of(other)
-            assert layouts[0] == layouts[1] and block.size == stand_in.size
-            if stand_in is not block:
-                stand_in.inside = (block, 0)
-        return moments
+            block, variant_block = self.block_of(own), self.block_of(other)
+            assert layouts[0] == layouts[1] and block.size == variant_block.size
+            if variant_block is not block:
+                variant_block.inside = (block, 0)
+        return span
 
     def _assign(self, out: Tensor, operation: Arithmetic, *operands: Operand) -> None:
         self._write(elementwise, assign, out, operation, *operands)
 
     def _write(self, plain: Any, kernel: Callable[..., None], out: Tensor, *args: Any) -> None:
-        _, moments, _ = self._within(partial(kernel, out, *args))
-        self._note(plain, (tuple(out.shape), out.dtype, *args), {}, [out], moments, [])
+        _, span, _ = self._run_nested(partial(kernel, out, *args))
+        self._add_call(plain, (tuple(out.shape), out.dtype, *args), {}, [out], span, [])
 
     def block_of(self, tensor: Tensor) -> _Block:
         storage = tensor.untyped_storage()
@@ -248,19 +250,19 @@ class _Recorder(TorchDispatchMode):
     def uses(self) -> dict[_Block, list[int]]:
         """The launches that read or write each block."""
         uses: dict[_Block, list[int]] = {}
-        for moment, launch in enumerate(self.launches):
+        for index, launch in enumerate(self.launches):
             for _, tensor in tensors_of(launch):
                 assert tensor.is_contiguous() or launch.kernel is elementwise_kernel
-                uses.setdefault(self.locate(tensor)[0], []).append(moment)
+                uses.setdefault(self.locate(tensor)[0], []).append(index)
         calls = list(self.calls)
-        for call in calls:  # a check reads results that nothing else may
+        for call in calls:  # a kernel check reads every result, even one that is otherwise unused
             calls += call.parts
             for result in call.results:
-                uses.setdefault(self.locate(result)[0], []).append(call.moments[-1])
+                uses.setdefault(self.locate(result)[0], []).append(call.span[-1])
         return uses
 
-    def by_itself(self, result: Tensor, results: Sequence[Tensor]) -> Tensor:
-        """The result, in a block that can become an output."""
+    def as_output(self, result: Tensor, results: Sequence[Tensor]) -> Tensor:
+        """The result or a copy of it, alone in a block that can be an output of the stage."""
         sharing = sum(self.block_of(other) is self.block_of(result) for other in results)
         return result if sharing == 1 and self._is_movable(result) else self.copy_of(result)
 
@@ -269,34 +271,34 @@ class _Recorder(TorchDispatchMode):
         unplaced = block.number is None and block.inside is None
         return unplaced and tensor.is_contiguous() and tensor.nbytes == block.size
 
-    def _put(self, target: Tensor, source: Tensor) -> None:
-        """Where it can, this has the source's kernel write straight to the target instead."""
+    def _place_in(self, target: Tensor, source: Tensor) -> None:
+        """Copies `source`, or if possible makes its kernel write directly to `target`."""
         block, offset = self.locate(target)
         fits = target.is_contiguous() and target.dtype == source.dtype and offset % ALIGNMENT == 0
-        if fits and self._is_movable(source) and not self.block_of(source).set_aside:
+        if fits and self._is_movable(source) and not self.block_of(source).is_copy:
             self.block_of(source).inside = (block, offset)
         else:
             self._assign(target, "copy", source)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         out = func(*args, **(kwargs or {}))
-        if func.is_view or func in MOVE_NOTHING:
+        if func.is_view or func in NO_KERNEL_NEEDED:
             return out
         x, *options = args
         if func in ELEMENTWISE and not kwargs:
             self._assign(out, ELEMENTWISE[func], x, *options)
         elif func in (aten.clone.default, aten._to_copy.default):
             self._assign(out, "copy", x)
-            self.block_of(out).set_aside = x.is_contiguous() and x.dtype == out.dtype
+            self.block_of(out).is_copy = x.is_contiguous() and x.dtype == out.dtype
         elif func is aten.new_zeros.default:
             self._assign(out, "copy", 0.0)
         elif func is aten.cat.default:
             axis = options[0] if options else 0
             for target, part in zip(out.split([p.shape[axis] for p in x], axis), x, strict=True):
-                self._put(target, part)
+                self._place_in(target, part)
         elif func is aten.stack.default:
             for target, part in zip(out.unbind(*options), x, strict=True):
-                self._put(target, part)
+                self._place_in(target, part)
         elif func is aten.repeat.default and out.shape[out.dim() - x.dim() + 1 :] == x.shape[1:]:
             self._assign(out.view(-1, *x.shape), "copy", x)
         elif func is aten.constant_pad_nd.default:
@@ -309,5 +311,5 @@ class _Recorder(TorchDispatchMode):
             factor = 1 / x.shape[-1] if func is aten.mean.dim else 1.0
             self._write(row_sums, sum_rows, out, x, factor)
         else:
-            raise NotImplementedError(f"no kernel stands in for {func} with {options}")
+            raise NotImplementedError(f"there is no kernel for {func} with {options}")
         return out

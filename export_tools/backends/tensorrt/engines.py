@@ -1,4 +1,4 @@
-"""Builds strongly typed engines with whichever TensorRT is installed, and keeps them."""
+"""Builds strongly typed engines with whichever TensorRT is installed, and caches them."""
 
 import hashlib
 import importlib.util
@@ -15,8 +15,8 @@ from praxis_ros.runtime.tensorrt import import_package, logger_for
 PACKAGES = ("tensorrt", "tensorrt_rtx")
 
 
-class Builder:
-    """Uses the first of `packages` that is installed. Only `tensorrt_rtx` can do without a GPU."""
+class EngineBuilder:
+    """Uses the first of `packages` that is installed. Only `tensorrt_rtx` works without a GPU."""
 
     def __init__(self, gpu: Gpu, packages: tuple[str, ...] = PACKAGES) -> None:
         if importlib.util.find_spec("onnx") is None:

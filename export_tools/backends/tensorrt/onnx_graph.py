@@ -1,6 +1,6 @@
-"""Writes recorded steps as an ONNX model, in forms that TensorRT's parser takes.
+"""Writes traced steps as an ONNX model, in forms that TensorRT's parser takes.
 
-Names follow the order of the steps, so equal work on other weights gives equal bytes.
+Names follow the order of the steps, so blocks that differ only in weights give equal bytes.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import onnx
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
-from export_tools.backends.tensorrt.record import Step, Value
+from export_tools.backends.tensorrt.record import OperatorCall, Value
 from export_tools.common.arrays import to_numpy
 from praxis_ros.runtime.tensorrt import input_name, output_name
 
@@ -28,11 +28,13 @@ TYPES = {
 ARITHMETIC = {"add": "Add", "sub": "Sub", "mul": "Mul", "div": "Div"}
 
 
-def to_onnx(inputs: Sequence[Value], steps: Sequence[Step], outputs: Sequence[Value]) -> bytes:
-    writer = _Writer()
+def to_onnx(
+    inputs: Sequence[Value], steps: Sequence[OperatorCall], outputs: Sequence[Value]
+) -> bytes:
+    writer = _OnnxWriter()
     for index, value in enumerate(inputs):
         writer.names[value] = input_name(index)
-        if value.dtype == torch.uint8:  # TensorRT can do nothing with bytes but convert them
+        if value.dtype == torch.uint8:  # TensorRT supports only casts of uint8
             writer.names[value] = writer.node("Cast", input_name(index), to=TensorProto.FLOAT)
     for step in steps:
         writer.names.update(zip(step.results, writer.write(step), strict=True))
@@ -56,7 +58,7 @@ def to_onnx(inputs: Sequence[Value], steps: Sequence[Step], outputs: Sequence[Va
     return bytes(model.SerializeToString(deterministic=True))
 
 
-class _Writer:
+class _OnnxWriter:
     def __init__(self) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
@@ -94,7 +96,7 @@ class _Writer:
     def pick(self, x: Value, axis: int, index: int) -> str:
         return self.node("Gather", self.names[x], self.constant(index % x.shape[axis]), axis=axis)
 
-    def write(self, step: Step) -> list[str]:
+    def write(self, step: OperatorCall) -> list[str]:
         """The names of the step's results."""
         # The operator's name, then every argument in the order of its schema, defaults included.
         call: list[Any] = [step.operator.overloadpacket.__name__, *step.args]

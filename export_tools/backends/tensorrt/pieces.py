@@ -1,6 +1,6 @@
-"""Cuts each stage at its mixtures of experts, and rewrites the schedules to call the pieces.
+"""Splits each stage at its mixtures of experts, and rewrites the schedules to call the pieces.
 
-What lies between two mixtures is the same in most blocks of a tower, so few pieces are distinct.
+The steps between two mixtures are the same in most transformer blocks, so few pieces are distinct.
 """
 
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from export_tools.backends.tensorrt.onnx_graph import to_onnx
-from export_tools.backends.tensorrt.record import Recording, Step, Value, record
+from export_tools.backends.tensorrt.record import OperatorCall, OperatorTrace, Value, record
 from export_tools.kernels.experts import mix_experts
 from export_tools.model.graph import Graph, Stage
 from export_tools.model.sizes import Weights
@@ -24,7 +24,7 @@ class OnnxProgram(NamedTuple):
     outputs: tuple[TensorSpec, ...]
 
 
-class Lowered(NamedTuple):
+class SplitGraph(NamedTuple):
     models: dict[str, OnnxProgram]  # for TensorRT
     experts: dict[str, Stage]  # for our own kernels
     schedules: dict[str, list[Call]]
@@ -36,55 +36,56 @@ class _Piece(NamedTuple):
     outputs: list[Value]
 
 
-def lower(graph: Graph) -> Lowered:
-    lowered = Lowered({}, {}, {})
+def split_graph(graph: Graph) -> SplitGraph:
+    split = SplitGraph({}, {}, {})
     cut = {}
     for name, stage in graph.stages.items():
-        recording = record(stage)
-        cut[name] = recording, list(_pieces(name, recording, lowered))
+        trace = record(stage)
+        cut[name] = trace, list(_pieces(name, trace, split))
     for name, calls in graph.schedules.items():
-        lowered.schedules[name] = [
-            part for call in calls for part in _calls(call, *cut[call.program], lowered)
+        split.schedules[name] = [
+            part for call in calls for part in _calls(call, *cut[call.program], split)
         ]
-    return lowered
+    return split
 
 
 def experts(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Weights:
-    """The stage that is one mixture and nothing else."""
+    """A stage that computes one mixture of experts."""
     return {"mixed": mix_experts(*args, **kwargs)}
 
 
-def _runs(recording: Recording) -> list[list[Step]]:
-    """Steps for TensorRT, then a mixture alone, and so on by turns."""
-    runs: list[list[Step]] = [[]]
-    inputs = set(recording.inputs)
-    for step in recording.steps:
+def _segments(trace: OperatorTrace) -> list[list[OperatorCall]]:
+    """Even segments hold steps for TensorRT. Each odd one holds a single mixture."""
+    segments: list[list[OperatorCall]] = [[]]
+    inputs = set(trace.inputs)
+    for step in trace.steps:
         if step.operator is mix_experts:
-            runs += [[step], []]
+            segments += [[step], []]
         elif step.operator is torch.ops.aten.select.int and step.args[0] in inputs:
-            runs[0].append(step)  # a block's share of a cache: its index would make blocks differ
+            # Selects a block's part of a cache. Left in place, its index would make blocks differ.
+            segments[0].append(step)
         else:
-            runs[-1].append(step)
-    return runs
+            segments[-1].append(step)
+    return segments
 
 
-def _pieces(stage: str, recording: Recording, lowered: Lowered) -> Iterator[_Piece]:
-    """Adds the programs that `lowered` does not have yet."""
-    runs = _runs(recording)
-    reads = [[value for step in run for value in step.reads] for run in runs]
-    for index, run in enumerate(runs):
-        made = dict.fromkeys(value for step in run for value in step.results)
+def _pieces(stage: str, trace: OperatorTrace, split: SplitGraph) -> Iterator[_Piece]:
+    """Adds the programs that `split` does not have yet."""
+    segments = _segments(trace)
+    reads = [[value for step in segment for value in step.reads] for segment in segments]
+    for index, segment in enumerate(segments):
+        produced = dict.fromkeys(value for step in segment for value in step.results)
         if index % 2:
-            arguments = pytree.tree_map_only(Value, _spec, (run[0].args, run[0].kwargs))
-            mixture = Stage(experts, arguments, tuple(map(_spec, made)))
-            yield _Piece(_name(lowered.experts, mixture, "experts"), reads[index], list(made))
+            arguments = pytree.tree_map_only(Value, _spec, (segment[0].args, segment[0].kwargs))
+            mixture = Stage(experts, arguments, tuple(map(_spec, produced)))
+            yield _Piece(_name(split.experts, mixture, "experts"), reads[index], list(produced))
             continue
-        inputs = list(dict.fromkeys(value for value in reads[index] if value not in made))
-        read_later = set(recording.outputs).union(*reads[index + 1 :])
-        outputs = [value for value in made if value in read_later]
+        inputs = list(dict.fromkeys(value for value in reads[index] if value not in produced))
+        read_later = set(trace.outputs).union(*reads[index + 1 :])
+        outputs = [value for value in produced if value in read_later]
         specs = (tuple(map(_spec, values)) for values in (inputs, outputs))
-        program = OnnxProgram(to_onnx(inputs, run, outputs), *specs)
-        yield _Piece(_name(lowered.models, program, stage), inputs, outputs)
+        program = OnnxProgram(to_onnx(inputs, segment, outputs), *specs)
+        yield _Piece(_name(split.models, program, stage), inputs, outputs)
 
 
 def _name[T](known: dict[str, T], program: T, prefix: str) -> str:
@@ -96,16 +97,16 @@ def _name[T](known: dict[str, T], program: T, prefix: str) -> str:
 
 
 def _calls(
-    call: Call, recording: Recording, pieces: list[_Piece], lowered: Lowered
+    call: Call, trace: OperatorTrace, pieces: list[_Piece], split: SplitGraph
 ) -> Iterator[Call]:
-    """A value between pieces takes the first free buffer, whose old memory that releases."""
-    names = dict(zip(recording.inputs, call.inputs, strict=True))
-    names |= zip(recording.outputs, call.outputs, strict=True)
+    """A value between pieces reuses the first free buffer name, which frees its old memory."""
+    names = dict(zip(trace.inputs, call.inputs, strict=True))
+    names |= zip(trace.outputs, call.outputs, strict=True)
     last_reader = {value: index for index, piece in enumerate(pieces) for value in piece.inputs}
     for index, piece in enumerate(pieces):
         busy = {name for value, name in names.items() if last_reader.get(value, -1) >= index}
         # Mixtures have buffers of their own: the interpreter copies a result that is not replaced.
-        kind = "mixed" if piece.program in lowered.experts else "between"
+        kind = "mixed" if piece.program in split.experts else "between"
         free = (name for number in count() if (name := f"{kind}.{number}") not in busy)
         names |= {value: next(free) for value in piece.outputs if value not in names}
         yield Call(

@@ -1,4 +1,4 @@
-"""Runs a stage's plain definition on shapes alone, and notes each operator that it calls."""
+"""Traces a stage's plain definition on meta tensors, as a list of ATen operator calls."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class Value:
     shape: tuple[int, ...]
 
 
-class Step(NamedTuple):
+class OperatorCall(NamedTuple):
     operator: Any  # of ATen, or `mix_experts`
     args: tuple[Any, ...]  # with a Value for each tensor
     kwargs: dict[str, Any]
@@ -40,55 +40,59 @@ class Step(NamedTuple):
         return [leaf for leaf in leaves if isinstance(leaf, Value)]
 
 
-class Recording(NamedTuple):
+class OperatorTrace(NamedTuple):
     inputs: list[Value]
-    steps: list[Step]
+    steps: list[OperatorCall]
     outputs: list[Value]
 
 
-def record(stage: Stage) -> Recording:
+def record(stage: Stage) -> OperatorTrace:
     """Only the steps that an output depends on. The last ones copy the outputs."""
     tensors = [empty(spec, "meta") for spec in stage.inputs]
-    recorder = _Recorder()
-    inputs = [recorder.declare(tensor) for tensor in tensors]
-    substitutes: Substitutes = {mix_experts: recorder.mix_experts, convolve: _convolve}
-    # In inference mode `matmul` arrives whole: TensorRT fuses attention only if it has four axes.
-    with torch.inference_mode(), substituted(substitutes), recorder:
-        outputs = [recorder.values[result.clone()] for result in stage(*tensors)]
+    tracer = _OperatorTracer()
+    inputs = [tracer.declare(tensor) for tensor in tensors]
+    substitutes: Substitutes = {mix_experts: tracer.mix_experts, convolve: _convolve}
+    # Inference mode keeps `matmul` whole. TensorRT fuses attention only with four-axis products.
+    with torch.inference_mode(), substituted(substitutes), tracer:
+        outputs = [tracer.values[result.clone()] for result in stage(*tensors)]
     needed, steps = set(outputs), []
-    for step in reversed(recorder.steps):
+    for step in reversed(tracer.steps):
         if needed.intersection(step.results):
             needed.update(step.reads)
             steps.append(step)
-    return Recording(inputs, steps[::-1], outputs)
+    return OperatorTrace(inputs, steps[::-1], outputs)
 
 
-class _Recorder(TorchDispatchMode):
-    """Plain definitions multiply in float32 to mimic a tensor core's sum. TensorRT would take that
-    at its word, so a product with a widened 16-bit factor is noted as a 16-bit product.
+class _OperatorTracer(TorchDispatchMode):
+    """Plain definitions multiply in float32 to mimic a tensor core's sum. TensorRT would really
+    use float32, so a product with an upcast 16-bit factor is traced as a 16-bit product.
     """
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.steps: list[Step] = []
+        self.steps: list[OperatorCall] = []
         self.values: dict[Tensor, Value] = {}
-        self._narrow: dict[Tensor, Tensor] = {}  # float32 -> the same numbers in 16 bits
+        self._originals: dict[Tensor, Tensor] = {}  # float32 -> the same numbers in 16 bits
 
     def declare(self, tensor: Tensor) -> Value:
         self.values[tensor] = Value(tensor.dtype, tuple(tensor.shape))
         return self.values[tensor]
 
     def mix_experts(self, residual: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """One step, not looked into: the plain definition runs every expert on every token."""
+        """Traced as one step, because its plain definition runs every expert on every token."""
         result = torch.empty_like(residual)
-        self._note(mix_experts, (residual, *args), kwargs, result)
+        self._add_step(mix_experts, (residual, *args), kwargs, result)
         return result
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in PRODUCTS and (known := [self._narrow[x] for x in args if x in self._narrow]):
+        if func in PRODUCTS and (
+            known := [self._originals[x] for x in args if x in self._originals]
+        ):
             dtype = known[0].dtype
-            factors = [self._narrow[x] if x in self._narrow else self._cast(x, dtype) for x in args]
+            factors = [
+                self._originals[x] if x in self._originals else self._cast(x, dtype) for x in args
+            ]
             return self._cast(self._call(func, tuple(factors), {}), torch.float32)
 
         if func not in PRODUCTS:
@@ -99,12 +103,16 @@ class _Recorder(TorchDispatchMode):
         result = self._call(func, args, kwargs)
         if func is aten._to_copy.default:
             if args[0].dtype in SIXTEEN_BITS and result.dtype == torch.float32:
-                self._narrow[result] = args[0]
-        elif (func.is_view or func in REARRANGES) and args[0] in self._narrow:
-            narrow = self._narrow[args[0]]
-            twins = pytree.tree_map(lambda x: torch.empty_like(x, dtype=narrow.dtype), result)
-            self._note(func, (narrow, *args[1:]), kwargs, twins)
-            self._narrow.update(zip(*map(pytree.tree_leaves, (result, twins)), strict=True))
+                self._originals[result] = args[0]
+        elif (func.is_view or func in REARRANGES) and args[0] in self._originals:
+            narrow = self._originals[args[0]]
+            narrow_results = pytree.tree_map(
+                lambda x: torch.empty_like(x, dtype=narrow.dtype), result
+            )
+            self._add_step(func, (narrow, *args[1:]), kwargs, narrow_results)
+            self._originals.update(
+                zip(*map(pytree.tree_leaves, (result, narrow_results)), strict=True)
+            )
         return result
 
     def _cast(self, x: Tensor, dtype: torch.dtype) -> Any:
@@ -112,13 +120,13 @@ class _Recorder(TorchDispatchMode):
 
     def _call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
-        self._note(func, args, kwargs, result)
+        self._add_step(func, args, kwargs, result)
         return result
 
-    def _note(self, operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    def _add_step(self, operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         args, kwargs = pytree.tree_map_only(Tensor, self.values.__getitem__, (args, kwargs))
         results = tuple(map(self.declare, pytree.tree_leaves(result)))
-        self.steps.append(Step(operator, args, kwargs, results))
+        self.steps.append(OperatorCall(operator, args, kwargs, results))
 
 
 def _convolve(

@@ -16,7 +16,7 @@ LINE_BYTES = 128  # of a row in shared memory: one step of a product's loop
 
 
 def is_target(work: str) -> bool:
-    return current_target().uses_graphs and tile_for(work).handwritten
+    return current_target().backend.launch_lists and tile_for(work).handwritten
 
 
 def _multiply(columns: int, from_registers: bool = False) -> str:

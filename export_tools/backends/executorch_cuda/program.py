@@ -1,6 +1,5 @@
 """Compiles a stage's kernels for ExecuTorch's CUDA backend. Needs the GPU and nvcc."""
 
-import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,6 @@ from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.passes import MemoryPlanningPass
 from executorch.exir.passes.propagate_device_config import PropagateDeviceConfig
 from torch import Tensor
-from torch._higher_order_ops import triton_kernel_wrap
 from torch._inductor.codegen.cuda.device_op_overrides import CUDADeviceOpOverrides
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
@@ -31,7 +29,7 @@ SWITCHED_OFF = (
 
 
 def _compile_without_trial_runs(wrapper: Any) -> None:
-    """Replaces the step in which Inductor launches each kernel on made-up tensors.
+    """Replaces the step in which Inductor launches each kernel on random tensors.
 
     Every kernel has one configuration, so there is nothing to time. The trial would allocate
     gigabytes in each compiler, and fails on a descriptor of a view.
@@ -55,28 +53,10 @@ def _split_wide_blocks() -> None:
     CUDADeviceOpOverrides.tma_descriptor_helpers = lambda self: source  # type: ignore[method-assign]
 
 
-def _adapt_to_older_torch() -> None:
-    """Two of ExecuTorch's helpers reach into PyTorch 2.15. One is a cache, replaced here."""
-    cuda_backend._pass_float_scalars_to_triton_as_floats = contextlib.nullcontext
-    cuda_backend.triton_mutation_cache.enabled = contextlib.nullcontext
-    module: Any = triton_kernel_wrap
-    analyse: Any = getattr(module, "identify_mutated_tensors", None)
-    written: dict[object, list[str]] = {}
-
-    def remembered(kernel: Any, arguments: dict[str, Any], descriptors: Any) -> list[str]:
-        constants = sorted((name, value) for name, value in arguments.items() if name.isupper())
-        key = (id(kernel), *constants)
-        if key not in written:
-            written[key] = analyse(kernel, arguments, descriptors)
-        return list(written[key])
-
-    module.identify_mutated_tensors = remembered
-
-
 def compile_stage(stage: Stage, folder: Path, target: Target) -> None:
     """Call once in a process: it registers an operator and patches Inductor."""
 
-    # To ExecuTorch's passes the stage is one operator; Inductor opens it up.
+    # To ExecuTorch's passes the stage is one operator; Inductor traces into it.
     @torch.library.triton_op("praxis::stage", mutates_args=())
     def run_stage(tensors: list[Tensor]) -> list[Tensor]:
         with kernels_for(target, add_to_graph):
@@ -87,16 +67,14 @@ def compile_stage(stage: Stage, folder: Path, target: Target) -> None:
 
     run_stage.register_fake(shapes_only)
 
-    class Module(torch.nn.Module):
+    class StageModule(torch.nn.Module):
         def forward(self, *tensors: Tensor) -> list[Tensor]:
             return list(run_stage(list(tensors)))
 
-    with FakeTensorMode():  # a tower's weights would not fit beside the other compilers'
+    with FakeTensorMode():  # real weights would not fit once for each parallel compiler
         inputs = tuple(empty(spec, "cuda") for spec in stage.inputs)
     specs = [cuda_backend.CudaBackend.generate_method_name_compile_spec("forward")]
     specs += [CompileSpec(switch, b"OFF") for switch in SWITCHED_OFF]
-    if torch.__version__ < "2.15":
-        _adapt_to_older_torch()
     _split_wide_blocks()
     PythonWrapperCodegen.generate_and_run_autotune_block = _compile_without_trial_runs  # type: ignore[method-assign]
     with torch._inductor.config.patch(
@@ -110,7 +88,7 @@ def compile_stage(stage: Stage, folder: Path, target: Target) -> None:
         }
     ):
         edge = to_edge_transform_and_lower(
-            torch.export.export(Module(), inputs),
+            torch.export.export(StageModule(), inputs),
             partitioner=[CudaPartitioner(specs)],
             compile_config=EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True),
         )
