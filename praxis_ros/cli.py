@@ -19,7 +19,7 @@ COMMANDS = {
     "export": ("export_tools.commands.export", "turn a checkpoint into a bundle"),
     "add-task": ("export_tools.commands.add_task", "add tasks to a bundle without recompiling"),
     "inspect": ("praxis_ros.bundle.inspect", "verify a bundle and describe it"),
-    "verify": ("praxis_ros.checks.verify", "prove a bundle's kernels and actions on this machine"),
+    "verify": ("praxis_ros.checks.verify", "check a bundle's kernels and actions on this machine"),
     "tune": ("praxis_ros.checks.tune", "choose a bundle's fastest kernels on this machine"),
     "serve": ("praxis_ros.server.command", "serve a bundle to other machines"),
     "replay": ("praxis_ros.replay.commands.replay", "run a bundle on a recorded bag"),

@@ -111,7 +111,7 @@ class _Child:
         if kind == "finished":
             return None
         if kind == "refused":
-            raise PraxisError(value)
+            raise PraxisError(*value)
         cause = f"failed with {value}" if kind == "raised" else _cause_of_death(status)
         raise JobCrashed(f"{job.name} {cause}.{self._last_output()}")
 
@@ -189,8 +189,10 @@ def _serve(
             function = pkgutil.resolve_name(function)
         for value in function(**arguments):
             parent.send(("value", value))
-    except (PraxisError, OSError) as error:
-        parent.send(("refused", str(error)))
+    except PraxisError as error:
+        parent.send(("refused", (error.message, error.fix)))
+    except OSError as error:
+        parent.send(("refused", (str(error),)))
     except Exception as error:
         traceback.print_exc()
         parent.send(("raised", repr(error)))

@@ -104,7 +104,8 @@ class Bundle:
             raise PraxisError(
                 f"the bundle {self.path} was compiled for another GPU: {built_for.name} (compute "
                 f"capability {built_for.compute_capability / 10}), and this one is {name} "
-                f"({compute_capability / 10}). Rebuild it {where}: " + self.export_command(target)
+                f"({compute_capability / 10})",
+                f"Rebuild it {where}: {self.export_command(target)}",
             )
 
     def _verify_sizes(self) -> None:

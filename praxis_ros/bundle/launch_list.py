@@ -85,4 +85,4 @@ def decode_file[Content](data: bytes, kind: type[Content], path: Path) -> Conten
     try:
         return msgspec.json.decode(data, type=kind)
     except msgspec.DecodeError as error:
-        raise PraxisError(f"{path} is not valid: {error}. Export the bundle again.") from error
+        raise PraxisError(f"{path} is not valid: {error}", "Export the bundle again.") from error

@@ -40,9 +40,9 @@ def stream_file(
                 yield start, count
                 start += count
     except OSError as error:
-        raise PraxisError(f"cannot read {path}: {error.strerror}. {RESTORE}") from error
+        raise PraxisError(f"cannot read {path}: {error.strerror}", RESTORE) from error
     if digest.hexdigest() != expected.sha256:
-        raise PraxisError(f"{path} was edited or damaged: its digest does not match. {RESTORE}")
+        raise PraxisError(f"{path} was edited or damaged: its digest does not match", RESTORE)
 
 
 def read_file(bundle: Bundle, name: str) -> bytes:

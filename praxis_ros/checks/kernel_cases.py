@@ -112,7 +112,8 @@ class CaseRunner:
         try:
             graph = self._capture(case, [self._memory.ptr + offset for offset in offsets])
         except (PraxisError, self._errors) as error:
-            return CaseResult(f"cannot be launched: {str(error).partition('. ')[0]}")
+            cause = error.message if isinstance(error, PraxisError) else error
+            return CaseResult(f"cannot be launched: {cause}")
         try:
             self._memory.memset(UNWRITTEN, offsets[-1])
             for address, seed in zip(case.operation.inputs, check.inputs, strict=True):

@@ -129,6 +129,6 @@ class Driver:
             text = c_char_p()
             self._library.cuGetErrorString(status, byref(text))
             raise PraxisError(
-                f"NVIDIA's driver refused {name}: {(text.value or b'').decode() or status}. "
-                "The bundle needs a driver for CUDA 13; check `nvidia-smi`."
+                f"NVIDIA's driver refused {name}: {(text.value or b'').decode() or status}",
+                "The bundle needs a driver for CUDA 13; check `nvidia-smi`.",
             )

@@ -23,8 +23,8 @@ def executorch_runtime() -> Any:
             return runtime.Runtime.get()
     except ImportError as error:
         raise PraxisError(
-            f"ExecuTorch cannot be imported ({error}). "
-            "Install it without PyTorch: pip install --no-deps executorch==1.6.0"
+            f"ExecuTorch cannot be imported ({error})",
+            "Install it without PyTorch: pip install --no-deps executorch==1.6.0",
         ) from error
 
 
@@ -44,8 +44,8 @@ def load_methods(bundle: Bundle) -> dict[str, Any]:
                 read_file(bundle, program.data_file)
         except RuntimeError as error:
             raise PraxisError(
-                f"ExecuTorch cannot load {bundle.path / program.file} ({error}). Use ExecuTorch "
-                "1.6, and export a cuda bundle on a machine with this kind of processor."
+                f"ExecuTorch cannot load {bundle.path / program.file} ({error})",
+                "Use ExecuTorch 1.6, and export a cuda bundle on this kind of processor.",
             ) from error
     return methods
 

@@ -33,8 +33,8 @@ def import_cupy() -> Any:
         import cupy
     except ImportError as error:
         raise PraxisError(
-            "this bundle needs an NVIDIA GPU and CuPy, and CuPy cannot be imported. "
-            "Install it with: pip install 'cupy-cuda13x[ctk]'"
+            "this bundle needs an NVIDIA GPU and CuPy, and CuPy cannot be imported",
+            "Install it with: pip install 'cupy-cuda13x[ctk]'",
         ) from error
     return cupy
 
@@ -47,8 +47,8 @@ def find_gpu() -> GpuInfo:
         free, total = runtime.memGetInfo()
     except runtime.CUDARuntimeError as error:
         raise PraxisError(
-            f"this bundle needs an NVIDIA GPU, and none can be used ({error}). "
-            "Check `nvidia-smi`, or export with --backend cpu."
+            f"this bundle needs an NVIDIA GPU, and none can be used ({error})",
+            "Check `nvidia-smi`, or export with --backend cpu.",
         ) from error
     return GpuInfo(
         name=properties["name"].decode(),

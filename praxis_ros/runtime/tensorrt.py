@@ -70,7 +70,8 @@ def import_tensorrt(bundle: Bundle) -> Any:
     if trt is None or trt.__version__ != built.version:
         raise PraxisError(
             f"the engines of {bundle.path} were built by {built.package} {built.version}, and "
-            f"{found}. Install that version, or rebuild them here: {bundle.export_command()}"
+            f"{found}",
+            f"Install that version, or rebuild them here: {bundle.export_command()}",
         )
     return trt
 

@@ -44,21 +44,21 @@ class TextEncoder:
         try:
             return Tokenizer.from_buffer(content)
         except ValueError as error:
-            raise PraxisError(f"{file} cannot be read ({error}). Update `tokenizers`.") from error
+            raise PraxisError(f"{file} cannot be read ({error})", "Update `tokenizers`.") from error
 
     def tokenize(self, text: str) -> list[int]:
         """Refuses a sentence that is too long for the bundle."""
         limit = self._bundle.manifest.max_task_tokens
-        fix = f"this bundle takes {limit} tokens. Shorten it, or raise --max-task-tokens."
+        takes, fix = f"this bundle takes {limit} tokens", "Shorten it, or raise --max-task-tokens."
         if len(text) > MAX_CHARACTERS:
-            raise PraxisError(f"the task has over {MAX_CHARACTERS} characters, and {fix}")
+            raise PraxisError(f"the task has over {MAX_CHARACTERS} characters, and {takes}", fix)
         try:
             text.encode()
         except UnicodeEncodeError:
-            raise PraxisError(f"the task {text!r} is not UTF-8 text. Type it again.") from None
+            raise PraxisError(f"the task {text!r} is not UTF-8 text", "Type it again.") from None
         tokens: list[int] = self._tokenizer.encode(text).ids
         if len(tokens) > limit:
-            raise PraxisError(f"the task has {len(tokens)} tokens, and {fix}")
+            raise PraxisError(f"the task has {len(tokens)} tokens, and {takes}", fix)
         return tokens
 
     def encode(self, tokens: list[int]) -> bytes:

@@ -45,7 +45,7 @@ def test_a_file_that_grew_is_not_read_past_its_size(bundle):
     assert sum(pieces[-1]) == size
 
 
-def test_a_file_that_shrank_or_went_is_refused(bundle):
+def test_a_truncated_or_missing_file_is_refused(bundle):
     (bundle.path / WEIGHTS).write_bytes(b"")
     with pytest.raises(PraxisError, match="was edited or damaged"):
         load_tensors(bundle, WEIGHTS)

@@ -34,7 +34,7 @@ def stored(plain, *shapes):
         (lambda x, weight: x.cumsum(0) @ weight, PERIOD),
     ],
 )
-def test_rows_are_cut_only_where_that_changes_nothing(plain, period):
+def test_a_subset_of_rows_is_used_only_if_the_results_are_the_same(plain, period):
     check, whole = stored(plain, (500, 8), (8, 8))
     assert check.inputs[0].period == period
     assert deviation(sketch(whole), check.results[0])[0] < 1e-5
@@ -53,7 +53,7 @@ def test_inputs_with_a_near_tie_are_drawn_again():
 
 
 @pytest.mark.parametrize("quantize", ["fp8", "nvfp4"])
-def test_routed_experts_weigh_enough_for_wrong_gates_to_show(quantize):
+def test_the_check_is_sensitive_to_wrong_expert_gates(quantize):
     def empty(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype, device="meta")
 
@@ -74,7 +74,7 @@ def test_routed_experts_weigh_enough_for_wrong_gates_to_show(quantize):
     assert abs(scale_error(2.5)) < 1e-4 and scale_error(1.05 * 2.5) > expected.gain_tolerance
 
 
-def test_sketches_are_as_far_apart_as_their_tensors():
+def test_the_distance_of_sketches_estimates_that_of_their_tensors():
     check, whole = stored(lambda x: x.cumsum(1) + 100, (3000, 100))
     random, size = np.random.default_rng(0), np.linalg.norm(whole)
     for rows in (1, 30, 3000):
@@ -85,7 +85,7 @@ def test_sketches_are_as_far_apart_as_their_tensors():
     assert deviation(sketch(whole * 1.01), check.results[0])[1] == pytest.approx(0.01, rel=0.01)
 
 
-def test_patterns_never_change_for_bundles_depend_on_them():
+def test_input_patterns_never_change_since_stored_bundles_use_them():
     values = pattern(Seed(dtype="bfloat16", count=9, period=4, low=-3.0, high=3.0, salt=1))
     assert values.dtype == ml_dtypes.bfloat16
     assert values.view(np.uint16).tolist() == [16271, 48758, 15902, 48863]

@@ -159,7 +159,7 @@ def test_on_a_gpu_regular_chunks_are_encoded_as_their_frames_arrive():
 
 
 @pytest.mark.parametrize("context", [1, 2])
-def test_overlapping_changes_no_action(context):
+def test_asynchronous_encoding_changes_no_action(context):
     players = [player_of(True, overlaps, max_context_chunks=context)[0] for overlaps in (0, 1)]
     draw, tick = random.Random(0), 0
     for rows in [1, 21, *(draw.choice([24, 24, 24, 5, 23, 40]) for _ in range(30))]:

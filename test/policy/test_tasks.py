@@ -25,7 +25,7 @@ def test_the_lineage_holds_every_digest_that_a_bundle_has_had(tmp_path):
     assert small_bundle(tmp_path / "other", seed=1).identity != stages[0].identity
 
 
-def test_added_tasks_are_found_and_another_bundle_s_are_not(tmp_path):
+def test_added_tasks_are_found_and_those_of_another_bundle_are_not(tmp_path):
     tasks = Tasks(small_bundle(tmp_path / "bundle"))
     add_tasks(tmp_path / "bundle", [encoded_task("wipe")])
     text, tensors = tasks.read(" wipe\n")

@@ -48,7 +48,7 @@ def cupy_in_host_memory(staged):
 
 
 @pytest.mark.parametrize("shared", [True, False])
-def test_weights_are_streamed_and_their_pages_dropped_behind(shared, tmp_path, monkeypatch):
+def test_weights_are_streamed_and_evicted_from_the_page_cache(shared, tmp_path, monkeypatch):
     bundle, staged, dropped = manifests.write_bundle(tmp_path / "bundle"), [], []
     thor = GpuInfo("Thor", 110, 1 << 30, 1 << 30, shares_host_memory=shared)
     monkeypatch.setattr(gpu, "PIECE_BYTES", PIECE_BYTES)
@@ -70,7 +70,7 @@ def test_weights_are_streamed_and_their_pages_dropped_behind(shared, tmp_path, m
 
 
 @pytest.mark.parametrize(("shared", "available"), [(True, 8 << 30), (True, 0), (False, 8 << 30)])
-def test_a_full_page_cache_is_made_to_give_way(shared, available, tmp_path, monkeypatch):
+def test_a_full_page_cache_is_evicted(shared, available, tmp_path, monkeypatch):
     bundle, cupy = manifests.write_bundle(tmp_path / "bundle"), cupy_in_host_memory([])
     evicted, mapping = [], host_memory.mmap.mmap
 
