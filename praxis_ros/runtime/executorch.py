@@ -18,9 +18,9 @@ FULL_SIZE_WORKING_BYTES = 5 << 29  # 2.5 GiB of activations and caches
 def executorch_runtime() -> Any:
     try:
         with torch_hidden():
-            from executorch import runtime
+            import executorch.runtime
 
-            return runtime.Runtime.get()
+            return executorch.runtime.Runtime.get()
     except ImportError as error:
         raise PraxisError(
             f"ExecuTorch cannot be imported ({error})",

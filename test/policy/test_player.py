@@ -53,10 +53,10 @@ class Network:
         return np.random.default_rng(digest).normal(size=action_noise.shape)
 
 
-def player_of(clips=False, overlaps=False, **changes):
+def player_of(clips=False, asynchronous=False, **changes):
     settings = replace(policy_settings("droid"), tile_height=32, tile_width=32, **changes)
     network = Network(clips)
-    return Player(settings, network, lambda frames: frames[0], overlaps), network
+    return Player(settings, network, lambda frames: frames[0], asynchronous), network
 
 
 def observe(player, ticks):
@@ -145,7 +145,7 @@ def test_frames_are_taken_by_name():
 
 
 def test_on_a_gpu_regular_chunks_are_encoded_as_their_frames_arrive():
-    player, network = player_of(clips=True, overlaps=True)
+    player, network = player_of(clips=True, asynchronous=True)
     tick = 0
     for rows, ahead in [(1, 0), (21, 21), (24, 21), (30, 21), (24, 0), (24, 21)]:
         before = network.encoded
@@ -160,7 +160,9 @@ def test_on_a_gpu_regular_chunks_are_encoded_as_their_frames_arrive():
 
 @pytest.mark.parametrize("context", [1, 2])
 def test_asynchronous_encoding_changes_no_action(context):
-    players = [player_of(True, overlaps, max_context_chunks=context)[0] for overlaps in (0, 1)]
+    players = [
+        player_of(True, asynchronous, max_context_chunks=context)[0] for asynchronous in (0, 1)
+    ]
     draw, tick = random.Random(0), 0
     for rows in [1, 21, *(draw.choice([24, 24, 24, 5, 23, 40]) for _ in range(30))]:
         for player in players:
