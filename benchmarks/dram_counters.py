@@ -1,4 +1,4 @@
-"""Holds the bytes that the projection counts against a GPU's memory counters, kernel by kernel.
+"""Compares the bytes that the projection counts with a GPU's DRAM counters, kernel by kernel.
 
     ncu --profile-from-start off --cache-control none --clock-control none --print-units base \\
         --metrics dram__bytes_read.sum,dram__bytes_write.sum --csv --log-file counters.csv \\

@@ -3,8 +3,8 @@
     python benchmarks/poor_tiles.py export CHECKPOINT BUNDLE    # needs no GPU
     python benchmarks/poor_tiles.py tune BUNDLE
 
-The bundle's default tiles are small and load nothing ahead. Its first variant is Triton's kernels
-in their tuned tiles, and its second is what an ordinary export for an H100 holds.
+The bundle's default tiles are small and have one pipeline stage. Its first variant is Triton's
+kernels with their tuned tiles, and its second is what an ordinary export for an H100 holds.
 """
 
 import sys

@@ -188,7 +188,7 @@ def precompile(job):
 
 
 def microseconds(call):
-    """Replays a graph for about 60 ms, long enough for the card's power limit to tell."""
+    """Replays a graph for about 60 ms, long enough for the card's power limit to take effect."""
     graph, launches = torch.cuda.CUDAGraph(), 5
     graph.capture_begin()
     for _ in range(launches):
@@ -220,12 +220,13 @@ def measure(name):
             print(f"  {label}: {str(error)[-80:]!r}")
             continue
         first = result.float() if first is None else first
-        apart = ((result - first).norm() / first.norm()).item()
-        # Backwards, because routing adds to counts that the later kernels read.
+        difference = ((result - first).norm() / first.norm()).item()
+        # In reverse order, because replaying the router changes counts that later kernels read.
         times = [microseconds(call) for call in reversed(calls)][::-1]
         figures = " ".join(f"{time:.0f}" for time in times)
         print(
-            f"  {label}: {figures}" + (f"  DIFFERS {apart:.1e}" if not apart < 1e-2 else ""),
+            f"  {label}: {figures}"
+            + (f"  DIFFERS {difference:.1e}" if not difference < 1e-2 else ""),
             flush=True,
         )
 

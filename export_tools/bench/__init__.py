@@ -1,1 +1,1 @@
-"""Speed and accuracy of a bundle beside LeRobot. `docs/performance.md` gives the method."""
+"""A bundle's speed and accuracy beside LeRobot's. `benchmarks/README.md` gives the method."""

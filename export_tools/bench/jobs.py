@@ -1,6 +1,6 @@
-"""What the benchmark's fresh processes do. Each yields `(kind, value)` as soon as it has one.
+"""Jobs for the benchmark's child processes. Each yields `(kind, value)` results as it goes.
 
-A process does everything that needs its side's model, since loading it is the slow part.
+Loading a model is slow, so one process takes all the measurements that need that model.
 """
 
 import logging
@@ -26,7 +26,7 @@ WARM_UP_CHUNKS = 3
 
 
 def export_synthetic(
-    folder: str,
+    folder: Path,
     size: str,
     rig: str,
     backend: Backend | None,
@@ -42,11 +42,11 @@ def export_synthetic(
 
     imported = time.monotonic()
     yield "cold", not any(cache_folder().glob("programs/*"))
-    checkpoint = synthesize(Path(folder, "checkpoint"), rig, size, outliers=outliers)
+    checkpoint = synthesize(folder / "checkpoint", rig, size, outliers=outliers)
     synthesis = time.monotonic() - imported
     export_bundle(
         checkpoint,
-        Path(folder, "bundle"),
+        folder / "bundle",
         [task],
         backend,
         quantize=quantize,
@@ -58,17 +58,17 @@ def export_synthetic(
 
 
 def run_bundle(
-    bundle: str, task: str, data: str | None, timed: int, reactions: int, compared: int
+    bundle: Path, task: str, data: Path | None, timed: int, reactions: int, compared: int
 ) -> Results:
     from praxis_ros import Policy
 
-    logging.getLogger("praxis_ros").setLevel(logging.ERROR)  # the report names the weights
+    logging.getLogger("praxis_ros").setLevel(logging.ERROR)  # the report says if they are synthetic
     started = time.monotonic()
     policy = Policy.load(bundle, task)
     load_seconds = time.monotonic() - started
     loading = {"load_host_gib": own_peak_bytes() / GIB}
     settings = policy.bundle.manifest.policy
-    episode = open_episode(settings, Path(data) if data else None)
+    episode = open_episode(settings, data)
     if timed:
         yield "pass", _timed_pass(policy, episode, settings, timed, load_seconds) | loading
     for actions in iterate_chunks(policy, episode, compared):
@@ -94,7 +94,7 @@ def run_lerobot(
     device: str,
     precision: "Precision",
     task: str,
-    data: str | None,
+    data: Path | None,
     timed: int,
     compared: int,
     options: Sequence[str] = (),
@@ -115,7 +115,7 @@ def run_lerobot(
     if device == "cuda":
         torch.cuda.synchronize()
     load_seconds = time.monotonic() - started
-    episode = open_episode(source.settings, Path(data) if data else None)
+    episode = open_episode(source.settings, data)
     if timed:
         result = _timed_pass(policy, episode, source.settings, timed, load_seconds)
         attention = policy.policy.attention_backend if device == "cuda" else "dense"

@@ -19,7 +19,7 @@ GIB = 2**30
 
 
 def describe(with_gpu: bool) -> dict[str, Any]:
-    facts: dict[str, Any] = {
+    description: dict[str, Any] = {
         "processor": platform.machine(),
         "cores": len(os.sched_getaffinity(0)),
         "gpu": None,
@@ -27,16 +27,16 @@ def describe(with_gpu: bool) -> dict[str, Any]:
     }
     if with_gpu:
         with suppress(pynvml.NVMLError):
-            facts["gpu"] = pynvml.nvmlDeviceGetName(_gpu())
-            facts["driver"] = pynvml.nvmlSystemGetDriverVersion()
+            description["gpu"] = pynvml.nvmlDeviceGetName(_gpu())
+            description["driver"] = pynvml.nvmlSystemGetDriverVersion()
     for package in ("executorch", "lerobot", "torch", "triton"):
         with suppress(metadata.PackageNotFoundError):
-            facts[package] = metadata.version(package)
-    return facts
+            description[package] = metadata.version(package)
+    return description
 
 
 def gpu_bytes() -> int | None:
-    """In use on the whole card. None where the driver does not tell, as on a Jetson."""
+    """GPU memory in use by all processes. None if the driver does not report it, as on a Jetson."""
     try:
         return int(pynvml.nvmlDeviceGetMemoryInfo(_gpu()).used)
     except pynvml.NVMLError:
@@ -44,7 +44,7 @@ def gpu_bytes() -> int | None:
 
 
 def children_bytes() -> int:
-    """Of every process below this one. A page that several share counts once."""
+    """Host memory of all descendant processes. A shared page counts once."""
     total = 0
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error, OSError):
@@ -56,13 +56,13 @@ def children_bytes() -> int:
 def own_peak_bytes() -> int:
     """The most host memory that this process has held so far."""
     found = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    # The fallback also counts what the parent held when it started this process.
+    # `ru_maxrss` also counts the parent's memory at the time it started this process.
     return 1024 * (int(found[1]) if found else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 
 
 @dataclass
 class Peak:
-    gib: float | None = None  # above the first reading
+    gib: float | None = None  # the largest increase over the first reading
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Where a chunk's time goes on the GPU, beside the least that each step could take."""
+"""Each step's GPU time in a chunk, and its lower limit from arithmetic and memory traffic."""
 
 import logging
 import time
@@ -21,31 +21,31 @@ if TYPE_CHECKING:
 
 WARM_UP_CHUNKS = 5
 CHUNKS = 5
-ROWS = 24
+TICKS_PER_CHUNK = 24
 HOST = "Host"
 COPIES = "layout copies"
 GAPS = "launch gaps"
 UPLOADS = ("Memcpy HtoD", "resize")  # of frames, on streams of their own
-LONGEST_GAP_MS = 0.05  # for longer than this, the GPU is waiting for the host
+LONGEST_GAP_MS = 0.05  # a longer gap is the GPU waiting for the host
 
 
 class Row(NamedTuple):
     stage: str
     step: str
     ms: float
-    limit_ms: float  # each launch at the card's measured arithmetic or memory rate, if slower
+    limit_ms: float  # per launch, the longer of its arithmetic's and its memory traffic's time
     tflop: float
     gigabytes: float
 
 
-def run_profile(bundle: str, checkpoint: str, task: str, data: str | None) -> Iterator[Any]:
-    """A job for a fresh process. ExecuTorch loads first, and so runs as it does without PyTorch."""
+def run_profile(bundle: Path, checkpoint: str, task: str, data: Path | None) -> Iterator[Any]:
+    """Runs in a child process. ExecuTorch loads before PyTorch, so it runs as on a robot."""
     from praxis_ros import Policy
     from praxis_ros.runtime.executorch_cuda import CudaRunner
 
     logging.getLogger("praxis_ros").setLevel(logging.ERROR)
     policy = Policy.load(bundle, task)
-    episode = open_episode(policy.settings, Path(data) if data else None)
+    episode = open_episode(policy.settings, data)
 
     # PyTorch and its tracer slow the host, so chunks and ExecuTorch's calls are timed before that.
     calls: list[tuple[str, float]] = []
@@ -58,7 +58,7 @@ def run_profile(bundle: str, checkpoint: str, task: str, data: str | None) -> It
         return results
 
     def play(chunk: int) -> float:
-        ticks = [episode[chunk * ROWS + tick] for tick in range(ROWS)]
+        ticks = [episode[chunk * TICKS_PER_CHUNK + tick] for tick in range(TICKS_PER_CHUNK)]
         started = time.perf_counter()
         for tick in ticks:
             policy.observe(*tick)
@@ -131,8 +131,8 @@ def attribute(
 ) -> list[Row]:
     """One chunk's rows, from several chunks' kernels (name, ms) and calls (stage, ms).
 
-    Kernels without a cost are copies and casts. The gaps are what the calls take beyond their
-    kernels. A CUDA graph has no calls, and its gaps are among the kernels.
+    Kernels without a cost are copies and casts. With ExecuTorch, a gap is a call's time minus its
+    kernels' time. A CUDA graph has no calls, so its gaps are entries of `kernels`.
     """
     ours = {cost.kernel for cost in costs}
     launched = [name for name, _ in kernels if name in ours]
@@ -162,7 +162,7 @@ def attribute(
 
 
 def _in_launched_order(costs: Sequence["Cost"], launched: Sequence[str]) -> list["Cost"]:
-    """Inductor postpones a few launches. Those that moved are paired up by kernel, in order."""
+    """Reorders `costs`, as Inductor postpones a few launches. Those are matched by kernel name."""
     expected = [cost.kernel for cost in costs]
     if sorted(expected) != sorted(launched):
         raise PraxisError(

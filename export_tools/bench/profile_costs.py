@@ -59,7 +59,7 @@ class Cost(NamedTuple):
     step: str
     kernel: str
     operations: int  # a multiply-add is two
-    bytes: int  # each tensor once, but for weights that pass through the L2 cache repeatedly
+    bytes: int  # each tensor once, except weights that are read again for each band of rows
     operands: str = "bfloat16"  # or "fp8" or "nvfp4"; float16 counts as bfloat16
 
 
@@ -68,7 +68,7 @@ def stage_of(program: str) -> str:
 
 
 def chunk_schedules(depth: int, in_groups: bool = False) -> list[str]:
-    """With `depth` chunks of history, which are encoded as one clip or as they arrive."""
+    """A chunk's schedules with `depth` chunks of history, encoded as one clip or in groups."""
     groups = range(max(1, depth * network.LATENTS_PER_CHUNK))
     encode = [*map(network.group_schedule, groups)]
     encode = [network.clip_schedule(depth)] if depth and not in_groups else encode
@@ -81,7 +81,7 @@ class Costs:
         self._programs: dict[str, list[Cost]] = {}
 
     def of(self, schedules: Sequence[str]) -> list[Cost]:
-        """In the order of launch."""
+        """The cost of each launch of these schedules, in launch order."""
         calls = [call for schedule in schedules for call in self._graph.schedules[schedule]]
         for call in calls:
             if call.program not in self._programs:
@@ -116,8 +116,13 @@ def chunk_costs(graph: Graph, depth: int, in_groups: bool = False) -> list[Cost]
     return Costs(graph).of(chunk_schedules(depth, in_groups))
 
 
+def _is_grouped(kind: str, given: Mapping[str, Any]) -> bool:
+    """Whether the launch multiplies rows by their routed experts' matrices."""
+    return kind in NVFP4_PRODUCTS or bool(given.get("GROUPED"))
+
+
 def _step(kind: str, given: Mapping[str, Any], weight: str, mixture: bool) -> str:
-    if given.get("GROUPED"):
+    if _is_grouped(kind, given):
         gated = given.get("GATED") or given.get("GATE")
         return "expert up-projection and SwiGLU" if gated else "expert down-projection"
     if mixture and weight in ("up", "down"):
@@ -128,7 +133,7 @@ def _step(kind: str, given: Mapping[str, Any], weight: str, mixture: bool) -> st
 def _bytes(
     kind: str, given: Mapping[str, Any], at: Mapping[str, Address], capacity: int, filled: int
 ) -> int:
-    """A parameter that a kernel does not use names one of its other tensors."""
+    """Counts each address once, since an unused parameter points at another argument's tensor."""
     if kind == "rotary":  # reads only the columns that it writes
         return int(2 * given["out"].nbytes)
     parts = given.get("PARTS", 1)
@@ -155,7 +160,7 @@ def _bytes(
 def _multiply_adds(kind: str, given: Mapping[str, Any], expert_rows: int) -> int:
     match kind:
         case "matmul" | "heads" | "experts" | "nvfp4_matmul" | "block_scaled":
-            rows = expert_rows if given.get("GROUPED") else given["ROWS"]
+            rows = expert_rows if _is_grouped(kind, given) else given["ROWS"]
             return int(rows * given["OUTPUTS"] * given["INPUTS"])
         case "route":
             return int(given["TOKENS"] * given["EXPERTS"] * given["WIDTH"])

@@ -1,4 +1,4 @@
-"""Small measurements on the GPU that a profile is read against."""
+"""Microbenchmarks for a profile: the GPU's peak rates, and the time that fusions save."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +22,7 @@ def _random(*shape: int) -> torch.Tensor:
 
 
 def card_rates(with_fp8: bool) -> dict[str, float]:
-    """The vendor's bfloat16 product on random values, and a copy, counting reads and writes."""
+    """Rates of cuBLAS on random values, and of a device copy (bytes read plus bytes written)."""
     a, b, source = _random(8192, 8192), _random(8192, 8192), _random(1 << 28)
     rates = {
         "tflop_per_s": 2 * 8192**3 / _ms(lambda: a @ b) / 1e9,

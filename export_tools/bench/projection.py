@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
 
 class Board(NamedTuple):
-    """Rates that others have measured on it."""
+    """A board's published, measured rates."""
 
     tflop_per_s: Mapping[str, float]  # by the format of a product's factors
     gigabytes_per_s: float
@@ -36,11 +36,11 @@ FORMATS = {  # `--quantize` and `--dense`
     "mixed+dense-fp8": ("mixed", "fp8"),
     "nvfp4+dense-fp8": ("nvfp4", "fp8"),
 }
-EFFICIENCY = 0.7  # of its floor's speed, an H100 reached this with Triton kernels like the boards'
+EFFICIENCY = 0.7  # floor time over measured time, for an H100 with Triton kernels
 
 
 def floor_ms(costs: Iterable["Cost"], board: Board) -> float:
-    """Each launch takes the longer of its arithmetic's time and its bytes'."""
+    """A lower bound: each launch takes the longer of its arithmetic's and its memory's time."""
     return 1000 * sum(
         max(
             cost.operations / 1e12 / board.tflop_per_s[cost.operands],
@@ -75,7 +75,7 @@ def _figures(costs: "Costs", depth: int, rate_hz: float) -> dict[str, Any]:
 
 
 def run_projection(checkpoint: str, text_tokens: int, options: Sequence[str] = ()) -> Iterator[Any]:
-    """A job for a fresh process. It runs on shapes alone and needs no GPU."""
+    """Runs in a child process. It uses only shapes, and needs no GPU."""
     from export_tools.bench.profile_costs import Costs
     from export_tools.checkpoint import Checkpoint
     from export_tools.model.schedules import trace
@@ -85,7 +85,7 @@ def run_projection(checkpoint: str, text_tokens: int, options: Sequence[str] = (
     source = Checkpoint.as_exported(checkpoint, options)
     settings, formats = source.settings, {}
     for name, (quantize, dense) in FORMATS.items():
-        target = Target.of(TARGETS["thor"], quantize).with_dense(dense)  # Spark's bytes are alike
+        target = Target.of(TARGETS["thor"], quantize).with_dense(dense)  # Spark's are similar
         guided, unguided = (
             _figures(
                 Costs(trace(sampled, target, text_tokens)),

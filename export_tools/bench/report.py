@@ -1,6 +1,8 @@
-"""A benchmark's results as they come in, the figures drawn from them, and the table."""
+"""A benchmark's raw results, their summary, and the printed table."""
 
 import json
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,19 +11,29 @@ import msgspec
 import numpy as np
 
 from export_tools.bench import profile, projection
-from export_tools.bench.timing import invalid_passes
 from export_tools.verify.comparison import compare, rotation_errors
 from praxis_ros.errors import PraxisError
 
 Json = dict[str, Any]
+INVALID_RATIO = 1.25
+
+
+def invalid_passes(medians: Sequence[float]) -> list[int]:
+    """Indices of the passes that took over 1.25 times the median of the other passes."""
+    return [
+        index
+        for index, median in enumerate(medians)
+        if len(medians) > 1
+        and median > INVALID_RATIO * statistics.median([*medians[:index], *medians[index + 1 :]])
+    ]
 
 
 @dataclass
-class Report:
+class BenchmarkReport:
     machine: Json
     bundle: Json  # backend, precision and the origin of the weights
     inputs: Json  # everything but the weights that the actions depend on
-    quantize: str | None = None  # the bundle's alone: LeRobot's side does not depend on it
+    quantize: str | None = None  # not part of `bundle`, so that --reuse works across formats
     disk_gib: float | None = None
     export: Json | None = None
     passes: dict[str, list[Json]] = field(default_factory=lambda: {"bundle": [], "lerobot": []})
@@ -32,7 +44,7 @@ class Report:
     actions: dict[str, list[Any]] = field(default_factory=dict)  # "bundle", "float32", "bfloat16"
     reused: str | None = None  # the report that LeRobot's actions were taken from
     complete: bool = False
-    runtime: str = "executorch"
+    runtime: str = ""
     dense: str | None = None
 
     def valid_passes(self, side: str) -> list[Json]:
@@ -58,25 +70,23 @@ class Report:
         }
 
     def accuracy(self) -> Json | None:
-        """Over the chunks that every side has delivered."""
+        """Errors against float32 LeRobot, over the chunks that every side has finished."""
         if not {"bundle", "float32"} <= self.actions.keys():
             return None
         count = min(len(chunks) for chunks in self.actions.values())
         expected, rig = self.actions["float32"][:count], self.inputs["policy"]["rig"]
-        return {"chunks": count} | {
-            "lerobot" if who == "bfloat16" else who: compare(
-                rig, chunks[:count], expected
-            )._asdict()
-            | rotation_errors(rig, chunks[:count], expected)
-            for who, chunks in self.actions.items()
-            if who != "float32"
-        }
+        errors: Json = {"chunks": count}
+        for source, name in (("bundle", "bundle"), ("bfloat16", "lerobot")):
+            if source in self.actions:
+                compared = (rig, self.actions[source][:count], expected)
+                errors[name] = compare(*compared)._asdict() | rotation_errors(*compared)
+        return errors
 
     def summary(self) -> Json:
         ours, theirs = self.timing("bundle"), self.timing("lerobot")
         return {
             "timing": {"bundle": ours, "lerobot": theirs},
-            # All of our work against LeRobot's model alone, which favours LeRobot.
+            # The bundle's whole chunk against LeRobot's `predict()` alone, which favours LeRobot.
             "speed_up": theirs["predict_ms"] / ours["median_ms"] if ours and theirs else None,
             "accuracy": self.accuracy(),
         }
@@ -89,10 +99,10 @@ class Report:
     def reuse(self, path: Path, chunks: int) -> None:
         """Take LeRobot's actions from an earlier report instead of computing them."""
         try:
-            earlier = msgspec.convert(json.loads(path.read_bytes()), Report)
+            earlier = msgspec.convert(json.loads(path.read_bytes()), BenchmarkReport)
         except (ValueError, msgspec.MsgspecError) as error:
             raise PraxisError(f"{path} is not a report of `praxis bench --json`.") from error
-        actions = {who: rows for who, rows in earlier.actions.items() if who != "bundle"}
+        actions = {source: rows for source, rows in earlier.actions.items() if source != "bundle"}
         if earlier.inputs != self.inputs or earlier.bundle != self.bundle:
             raise PraxisError(
                 f"{path} is from another checkpoint, backend, task or episode. Leave out --reuse."

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import get_args
 
-from export_tools.bench.run import Benchmark, Plan, export_synthetic
+from export_tools.bench.run import Benchmark, BenchmarkPlan, export_synthetic
 from export_tools.common.options import Format, whole_number
 from export_tools.verify.episodes import find_recordings
 from praxis_ros.bundle.folder import Bundle
@@ -15,8 +15,19 @@ from praxis_ros.bundle.manifest import Backend, Runtime
 from praxis_ros.errors import PraxisError
 from praxis_ros.rigs import RIGS
 
-EXAMPLE = "praxis bench --bundle bundle --checkpoint checkpoint --short --json results.json"
-PARTS = ("timing", "baseline", "reaction", "accuracy", "profile", "projection")
+EXAMPLE = """
+praxis bench --bundle bundle --checkpoint checkpoint --short --json results.json
+praxis bench --bundle bundle --only timing reaction    # needs no checkpoint
+praxis bench --synthetic full --short                  # random weights of the published shapes
+"""
+PARTS = {
+    "timing": "the bundle's time per chunk, memory and load time",
+    "baseline": "the same for LeRobot",
+    "reaction": "the time from the last observation to the actions, at the robot's rate",
+    "accuracy": "errors against float32 LeRobot",
+    "profile": "GPU time of each step, for a cuda bundle",
+    "projection": "calculated times on a Jetson Thor and a DGX Spark; needs no GPU",
+}
 # option -> (help, default, default with --short)
 COUNTS = {
     "rounds": ("Timed passes of the bundle, and of LeRobot", 3, 1),
@@ -29,35 +40,67 @@ SYNTHETIC_TASK = "Move the banana to the right"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Measure a bundle's speed and accuracy beside LeRobot, and print a table.\n"
+        "The exit status is 1 if working ahead between ticks changes any action."
+    )
     add = parser.add_mutually_exclusive_group(required=True).add_argument
     add("--bundle", metavar="DIR", help="The folder of the bundle to measure.")
     add("--synthetic", choices=["full", "tiny"], help="Export random weights, and measure those.")
     add = parser.add_argument
-    add("--checkpoint", help="The checkpoint that --bundle was exported from, for LeRobot to run.")
+    add(
+        "--checkpoint",
+        help="The checkpoint that --bundle was exported from. The baseline, profile and projection "
+        "need it, and so does the accuracy without --reuse.",
+    )
     add("--task", metavar="TEXT", help="The task to run (default: the bundle's first).")
-    add("--data", type=Path, metavar="DIR", help="Play these .mp4 episodes, not synthetic frames.")
-    add("--json", type=Path, metavar="FILE", help="Save the report in this new file as it grows.")
+    add(
+        "--data",
+        type=Path,
+        metavar="DIR",
+        help="Play recorded episodes instead of synthetic frames. Each folder under DIR with .mp4 "
+        "files is an episode, with one video per camera and optionally DROID's JSON of states.",
+    )
+    add(
+        "--json",
+        type=Path,
+        metavar="FILE",
+        help="Save the report in this new file, which is rewritten after every result.",
+    )
+    parts = ", ".join(f"{name} ({meaning})" for name, meaning in PARTS.items())
     add(
         "--only",
         nargs="+",
-        choices=PARTS,
-        default=PARTS,
-        help="The parts to run (default: all). The timing is the bundle's and the baseline is "
-        "LeRobot's; the profile needs a cuda bundle.",
+        choices=list(PARTS),
+        default=list(PARTS),
+        metavar="PART",
+        help=f"The parts to run (default: all): {parts}.",
     )
     add("--short", action="store_true", help="Use fewer passes and chunks, to end in minutes.")
     for name, (summary, full, short) in COUNTS.items():
         sentence = f"{summary} (default: {full}, or {short} with --short)."
         add(f"--{name.replace('_', '-')}", type=whole_number(1, 1000), metavar="N", help=sentence)
-    add("--reuse", type=Path, metavar="FILE", help="Take LeRobot's actions from an earlier --json.")
+    add(
+        "--reuse",
+        type=Path,
+        metavar="FILE",
+        help="Take LeRobot's actions from an earlier --json of the same checkpoint, task and data. "
+        "The two bundles may be quantized differently.",
+    )
     add = parser.add_argument_group("with --synthetic").add_argument
     add("--rig", choices=list(RIGS), help="The synthetic policy's robot (default: droid).")
     add("--backend", choices=get_args(Backend), help="The backend (default: cuda on a GPU).")
     add("--runtime", choices=get_args(Runtime), help="What runs a cuda bundle (default: graph).")
     add("--quantize", choices=list(map(str, Format)), help="Quantize the routed experts' weights.")
     add("--dense", choices=["fp8"], help="Compute the other large layers in 8 bits.")
-    add("--outliers", action="store_true", help="Use weights that give some huge activations.")
-    add("--keep", type=Path, metavar="DIR", help="Keep the checkpoint and the bundle in DIR.")
+    add("--outliers", action="store_true", help="Add the large activations of trained networks.")
+    add(
+        "--keep",
+        type=Path,
+        metavar="DIR",
+        help="Keep the checkpoint and the bundle in DIR (default: a temporary folder in $TMPDIR). "
+        "A full-size bundle takes up to 55 GB.",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -85,13 +128,13 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if reaction and not reaction["same_actions"] else 0
 
 
-def _plan(arguments: argparse.Namespace) -> Plan:
+def _plan(arguments: argparse.Namespace) -> BenchmarkPlan:
     def count(name: str, part: str | None = None) -> int:
         _, full, short = COUNTS[name]
         default = short if arguments.short else full
         return (getattr(arguments, name) or default) if part in (None, *arguments.only) else 0
 
-    return Plan(
+    return BenchmarkPlan(
         rounds=count("rounds"),
         timed={"bundle": count("chunks", "timing"), "lerobot": count("chunks", "baseline")},
         reactions=count("reaction_chunks", "reaction"),
@@ -105,7 +148,7 @@ def _plan(arguments: argparse.Namespace) -> Plan:
     )
 
 
-def _needs_lerobot(plan: Plan) -> bool:
+def _needs_lerobot(plan: BenchmarkPlan) -> bool:
     return bool(
         plan.timed["lerobot"]
         or plan.profiled
@@ -114,8 +157,8 @@ def _needs_lerobot(plan: Plan) -> bool:
     )
 
 
-def _validate(arguments: argparse.Namespace, plan: Plan) -> None:
-    """Whatever can be refused before minutes of export."""
+def _validate(arguments: argparse.Namespace, plan: BenchmarkPlan) -> None:
+    """Checks the arguments before an export, which takes minutes."""
     if arguments.synthetic and arguments.checkpoint:
         raise PraxisError("--synthetic makes its own checkpoint. Leave out --checkpoint.")
     for option in ("rig", *EXPORT_OPTIONS, "keep"):

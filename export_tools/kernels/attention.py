@@ -1,4 +1,4 @@
-"""Attention in which every query reads one unbroken run of keys, so no masked key is loaded."""
+"""Attention in which each query reads one contiguous range of keys, so masked keys are skipped."""
 
 import math
 from typing import Any, NamedTuple
@@ -15,10 +15,11 @@ from export_tools.kernels.tiles import tile_for
 
 
 class Pattern(NamedTuple):
-    """Who reads whom, in each of `branches` independent sequences of equal length.
+    """The attention mask, for each of `branches` independent sequences of equal length.
 
-    The queries are `lead` rows followed by runs of `run` rows, and line up with the last keys. A
-    query reads the keys from the end of the padding to the end of its own run.
+    The queries are a first group of `lead` rows, then groups of `run` rows, and are aligned with
+    the last keys. A query attends to the keys from the end of the padding to the end of its own
+    group.
     """
 
     branches: int
@@ -28,19 +29,19 @@ class Pattern(NamedTuple):
 
 @triton.jit
 def add_softmax_block(
-    peak: tl.tensor,
-    mass: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
     total: tl.tensor,
     scores: tl.tensor,
     values: tl.tensor,
     SCALE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    # One step of a softmax in base 2 that is summed block by block, relative to its running peak.
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-    weights = tl.exp2(scores * SCALE - new_peak[:, None])
-    decay = tl.exp2(peak - new_peak)
-    mass = mass * decay + tl.sum(weights, 1)
-    return new_peak, mass, tl.dot(weights.to(values.dtype), values, total * decay[:, None])
+    # One step of an online softmax in base 2, relative to each row's running maximum.
+    new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
+    weights = tl.exp2(scores * SCALE - new_max[:, None])
+    decay = tl.exp2(row_max - new_max)
+    row_sum = row_sum * decay + tl.sum(weights, 1)
+    return new_max, row_sum, tl.dot(weights.to(values.dtype), values, total * decay[:, None])
 
 
 @triton.jit
@@ -69,7 +70,7 @@ def attention_kernel(
     RUN_TILES: tl.constexpr = (RUN + TILE_ROWS - 1) // TILE_ROWS
     head = tl.program_id(0) % HEADS
     branch = tl.program_id(0) // HEADS
-    tile = tl.num_programs(1) - 1 - tl.program_id(1)  # the longest rows start first
+    tile = tl.num_programs(1) - 1 - tl.program_id(1)  # the rows with the most keys start first
     run = (tile - LEAD_TILES + RUN_TILES) // RUN_TILES
     in_run = LEAD + (run - 1) * RUN + (tile - LEAD_TILES) % RUN_TILES * TILE_ROWS
     first = tl.where(tile < LEAD_TILES, tile * TILE_ROWS, in_run)
@@ -81,32 +82,32 @@ def attention_kernel(
     value_column = key_column + KEY_HEADS * WIDTH
     query = queries.load([branch * QUERIES + first, head * WIDTH])
 
-    peak = tl.full((TILE_ROWS,), float("-inf"), tl.float32)
-    mass = tl.zeros((TILE_ROWS,), tl.float32)
+    row_max = tl.full((TILE_ROWS,), float("-inf"), tl.float32)
+    row_sum = tl.zeros((TILE_ROWS,), tl.float32)
     total = tl.zeros((TILE_ROWS, WIDTH), tl.float32)
     last = key_stop - 1 - (key_stop - 1 - key_start) % TILE_KEYS  # the only block that needs a mask
     for start in range(key_start, last, TILE_KEYS):
         scores = tl.dot(query, keys_values.load([start, key_column]).T)
         values = keys_values.load([start, value_column])
-        peak, mass, total = add_softmax_block(peak, mass, total, scores, values, SCALE)
+        row_max, row_sum, total = add_softmax_block(row_max, row_sum, total, scores, values, SCALE)
     scores = tl.dot(query, keys_values.load([last, key_column]).T)
     scores = tl.where(last + tl.arange(0, TILE_KEYS)[None, :] < key_stop, scores, float("-inf"))
     values = keys_values.load([last, value_column])
-    peak, mass, total = add_softmax_block(peak, mass, total, scores, values, SCALE)
+    row_max, row_sum, total = add_softmax_block(row_max, row_sum, total, scores, values, SCALE)
 
     rows = first + tl.arange(0, TILE_ROWS)
     inside = rows < stop
     rows += branch * QUERIES
-    factor = 1.0 / mass
+    factor = 1.0 / row_sum
     if GATE_STRIDE > 0:
         logits = gates + rows * GATE_STRIDE + head
         factor *= tl.sigmoid(tl.load(logits, inside, 0.0).to(tl.float32))
-    cells = rows[:, None] * (HEADS * WIDTH) + head * WIDTH + tl.arange(0, WIDTH)[None, :]
+    elements = rows[:, None] * (HEADS * WIDTH) + head * WIDTH + tl.arange(0, WIDTH)[None, :]
     if PACKED:
         factor /= tl.load(out_scale)
-        tl.store(out + cells, e4m3_codes(total * factor[:, None]), inside[:, None])
+        tl.store(out + elements, e4m3_codes(total * factor[:, None]), inside[:, None])
     else:
-        tl.store(out + cells, total * factor[:, None], inside[:, None])
+        tl.store(out + elements, total * factor[:, None], inside[:, None])
 
 
 def _attention_with_kernel(
@@ -138,7 +139,7 @@ def _attention_with_kernel(
         "PACKED": code_scale is not None,
         "SCALE": math.log2(math.e) / math.sqrt(width),
     }
-    if hopper.takes_attention(queries, length, width):
+    if hopper.supports_attention(queries, length, width):
         hopper.attention(queries, keys_values, **arguments)
     else:
         tile = tile_for("attention.few" if length <= 32 else "attention")
@@ -172,7 +173,8 @@ def attention(
     """Grouped-query attention with heads `width` wide. A row of `keys_values` is keys, then values.
 
     `padding` counts the unused keys at the start of each branch. A row of `gates` starts with one
-    logit a head, whose sigmoid scales the result. With a `code_scale`, that is FP8 under it.
+    logit per head, whose sigmoid scales the result. With a `code_scale`, the result is FP8 with
+    that scale.
     """
     branches, lead, run = pattern
     heads, key_heads = queries.shape[1] // width, keys_values.shape[1] // (2 * width)
@@ -187,12 +189,12 @@ def attention(
 
     results, start = [], 0
     for stop in range(lead or run, length + 1, run):
-        seen = key_count - length + stop
+        visible = key_count - length + stop
         rows = grouped[:, :, start:stop].reshape(branches, key_heads, -1, width)
-        scores = rows @ keys[:, :, :seen].transpose(2, 3)
+        scores = rows @ keys[:, :, :visible].transpose(2, 3)
         if padding is not None:
-            scores = scores + bias[..., :seen]
-        result = scores.softmax(-1) @ values[:, :, :seen]
+            scores = scores + bias[..., :visible]
+        result = scores.softmax(-1) @ values[:, :, :visible]
         results.append(result.view(branches, key_heads, stop - start, -1))
         start = stop
     out = torch.cat(results, dim=2).transpose(1, 2).reshape(len(queries), heads, width)

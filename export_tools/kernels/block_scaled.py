@@ -1,7 +1,7 @@
 """NVFP4 products on Blackwell, whose tensor cores read the packed values and their block scales.
 
-Both of a mixture's products are bound by memory there. So the first gathers its tokens and packs
-its result for the second, and the second can pack its own.
+Both expert products are memory-bound there. So the up product gathers its tokens and packs its
+result for the down product, which can pack its own result too.
 """
 
 import math
@@ -60,7 +60,8 @@ def _store_nvfp4(
     column: int,
     WIDTH: tl.constexpr,
 ) -> None:
-    # A block's scale keeps its own exponent until the largest of its row is known.
+    # Block scales are stored in 16 bits. `narrow_scales_kernel` converts them to E4M3 once the
+    # row's maximum is known.
     HEIGHT: tl.constexpr = values.shape[0]
     SPAN: tl.constexpr = values.shape[1]
     blocks = values.to(wide_scales.dtype.element_ty).to(tl.float32).reshape(HEIGHT * SPAN // 16, 16)
@@ -69,8 +70,8 @@ def _store_nvfp4(
     sizes = round_magnitude(tl.minimum(tl.abs(blocks) * inverse, 6.0), 1, 1.0)
     pairs = pair_codes(sizes.reshape(HEIGHT, SPAN), blocks.reshape(HEIGHT, SPAN))
     tl.store(codes + rows * (WIDTH // 2) + column // 2 + tl.arange(0, SPAN // 2)[None, :], pairs)
-    cells = rows * (WIDTH // 16) + column // 16 + tl.arange(0, SPAN // 16)[None, :]
-    tl.store(wide_scales + cells, scales.reshape(HEIGHT, SPAN // 16))
+    elements = rows * (WIDTH // 16) + column // 16 + tl.arange(0, SPAN // 16)[None, :]
+    tl.store(wide_scales + elements, scales.reshape(HEIGHT, SPAN // 16))
 
 
 @triton.jit
@@ -94,17 +95,16 @@ def block_scaled_kernel(
     TILE_DEPTH: tl.constexpr,
     PROGRAMS: tl.constexpr,
     GATED: tl.constexpr,
-    GROUPED: tl.constexpr,
     PACKED: tl.constexpr,
     FLATTEN: tl.constexpr,
 ) -> None:
-    # A tile takes columns from both halves of a matrix, which if gated are the gates and values.
+    # A tile takes columns from both halves of a matrix. If gated, those are the gates and values.
     ACROSS: tl.constexpr = OUTPUTS // (2 * HALF)
-    down = tl.load(tile_experts) if GROUPED else (ROWS + TILE_ROWS - 1) // TILE_ROWS
+    down = tl.load(tile_experts)
     for tile in tl.range(tl.program_id(0), down * ACROSS, PROGRAMS, flatten=FLATTEN):
-        expert = tl.load(tile_experts + 1 + tile // ACROSS) if GROUPED else 0
+        expert = tl.load(tile_experts + 1 + tile // ACROSS)
         rows = tile // ACROSS * TILE_ROWS + tl.arange(0, TILE_ROWS)
-        tokens = token_at(sources, rows, TOKENS, GATED and GROUPED)[:, None]
+        tokens = token_at(sources, rows, TOKENS, GATED)[:, None]
         column = tile % ACROSS * HALF
         first = tl.zeros((TILE_ROWS, HALF), tl.float32)
         second = tl.zeros((TILE_ROWS, HALF), tl.float32)
@@ -113,14 +113,22 @@ def block_scaled_kernel(
             pairs = tl.max_contiguous(tl.multiple_of(pairs, [1, 16]), [1, 16])
             block = tl.load(x + tokens * (INPUTS // 2) + pairs, pairs < INPUTS // 2, 0)
             blocks = start // 16 + tl.arange(0, TILE_DEPTH // 16)[None, :]
-            own = tl.load(
+            x_scale_block = tl.load(
                 x_block_scales + tokens * (INPUTS // 16) + blocks, blocks < INPUTS // 16, 0
             ).to(tl.float8e4nv, bitcast=True)
             first = _add_half(
-                first, block, own, codes, block_scales, 2 * expert, column, start, OUTPUTS
+                first, block, x_scale_block, codes, block_scales, 2 * expert, column, start, OUTPUTS
             )
             second = _add_half(
-                second, block, own, codes, block_scales, 2 * expert + 1, column, start, OUTPUTS
+                second,
+                block,
+                x_scale_block,
+                codes,
+                block_scales,
+                2 * expert + 1,
+                column,
+                start,
+                OUTPUTS,
             )
 
         scale = tl.load(x_scales + tokens) * tl.load(scales + expert)
@@ -136,9 +144,9 @@ def block_scaled_kernel(
             later = column + OUTPUTS // 2
             store_mxfp8(second * scale, out, out_scales, places, later, ROWS, OUTPUTS)
         else:
-            cells = out + places * OUTPUTS + columns
-            tl.store(cells, first * scale, places < ROWS)
-            tl.store(cells + OUTPUTS // 2, second * scale, places < ROWS)
+            elements = out + places * OUTPUTS + columns
+            tl.store(elements, first * scale, places < ROWS)
+            tl.store(elements + OUTPUTS // 2, second * scale, places < ROWS)
 
 
 @triton.jit
@@ -165,14 +173,14 @@ def _launch(
     x: Nvfp4,
     weight: Nvfp4Weights,
     tile: Tile,
-    routes: Routes | None,
+    routes: Routes,
     gated: bool,
     out: Tensor,
     out_scales: Tensor | None = None,
 ) -> None:
     outputs, inputs = weight.codes.shape[1], 2 * weight.codes.shape[2]
     half = math.gcd(tile.columns, outputs) // 2
-    tile = tile._replace(rows=routes.tile_rows) if routes else tile
+    tile = tile._replace(rows=routes.tile_rows)
     launch_persistent(
         block_scaled_kernel,
         tile,
@@ -180,11 +188,11 @@ def _launch(
         x=x.codes,
         x_block_scales=x.block_scales,
         x_scales=x.scale,
-        sources=routes.sources if routes and gated else x.scale,
+        sources=routes.sources if gated else x.scale,
         codes=Blocks(weight.codes.flatten(0, 1), (half, tile.depth // 2)),
         block_scales=Blocks(weight.block_scales.flatten(0, 1), (1, tile.depth // BLOCK, half)),
         scales=weight.scale,
-        tile_experts=routes.tile_experts if routes else x.scale,
+        tile_experts=routes.tile_experts,
         out=out,
         out_scales=x.scale if out_scales is None else out_scales,
         ROWS=len(out),
@@ -194,22 +202,15 @@ def _launch(
         HALF=half,
         TILE_DEPTH=tile.depth,
         GATED=gated,
-        GROUPED=routes is not None,
         PACKED=out_scales is not None,
     )
 
 
 def matmul(
-    x: Nvfp4,
-    weight: Nvfp4Weights,
-    tile: Tile,
-    routes: Routes | None,
-    dtype: torch.dtype,
-    *,
-    gated: bool,
+    x: Nvfp4, weight: Nvfp4Weights, tile: Tile, routes: Routes, dtype: torch.dtype, *, gated: bool
 ) -> Tensor:
-    """With `routes` the result has their rows. So has `x`, but a gated product takes the tokens."""
-    rows, outputs = routes.capacity if routes else len(x.codes), weight.codes.shape[1]
+    """The result is sorted by expert, as `routes` gives. So is `x`, unless `gated` gathers it."""
+    rows, outputs = routes.capacity, weight.codes.shape[1]
     out = x.scale.new_empty(rows, outputs // 2 if gated else outputs, dtype=dtype)
     _launch(x, weight, tile, routes, gated, out)
     return out

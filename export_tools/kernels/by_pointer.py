@@ -1,7 +1,8 @@
 """Kernels for chips without TMA, where Triton turns descriptors into plain loads.
 
-Inductor can pass descriptors only to TMA. So a wrapper takes pointers, describes them and
-calls the kernel. Triton and Inductor both read a kernel's source, so the wrapper is made as text.
+Inductor can pass descriptors only to TMA. So a wrapper takes pointers, builds the descriptors and
+calls the kernel. Triton and Inductor both read a kernel's source, so the wrapper is generated as
+text.
 """
 
 import functools

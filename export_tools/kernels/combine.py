@@ -33,7 +33,7 @@ def gate_add_kernel(
     PARTS: tl.constexpr,
     CHOSEN: tl.constexpr,
     GAIN: tl.constexpr,
-    SHARED_APART: tl.constexpr,
+    SEPARATE_SHARED: tl.constexpr,
     MXFP8: tl.constexpr,
     TILE_WIDTH: tl.constexpr,
     NORM: tl.constexpr,
@@ -41,7 +41,7 @@ def gate_add_kernel(
     MODULATE: tl.constexpr,
     PACKED: tl.constexpr,
 ) -> None:
-    # The results are one part of the columns. For the norm, earlier parts are read back.
+    # `results` holds one part of the columns. The norm reads the earlier parts back from `out`.
     SPAN: tl.constexpr = WIDTH // PARTS
     token = tl.program_id(0)
     columns = tl.arange(0, TILE_WIDTH)[None, :] + (0 if NORM else PART * SPAN)
@@ -57,17 +57,19 @@ def gate_add_kernel(
                 result = load_mxfp8(results, exponents, row, WIDTH, TILE_WIDTH)
             else:
                 result = tl.load(results + row * SPAN + within, inside, 0.0).to(tl.float32)
-            # With 16-bit values and a gain such as 2.5 the product is exact: fusing changes no bit.
+            # Exact for 16-bit values and a gain such as 2.5, so a fused add gives the same bits.
             lane_sum += result * gate
         routed += lane_sum
-    cells = token * WIDTH + columns
-    shared = tl.load(shared_results + (cells if SHARED_APART else token * SPAN + within), inside, 0)
+    elements = token * WIDTH + columns
+    shared = tl.load(
+        shared_results + (elements if SEPARATE_SHARED else token * SPAN + within), inside, 0
+    )
     branch = (routed.to(shared.dtype).to(tl.float32) + shared.to(tl.float32)).to(shared.dtype)
-    total = tl.load(residual + cells, inside, 0.0).to(tl.float32) + branch.to(tl.float32)
+    total = tl.load(residual + elements, inside, 0.0).to(tl.float32) + branch.to(tl.float32)
     stored = total.to(shared.dtype)
     if NORM:
         if PART > 0:
-            stored = tl.where(inside, stored, tl.load(out + cells, within < 0, 0.0))
+            stored = tl.where(inside, stored, tl.load(out + elements, within < 0, 0.0))
         tokens = token + tl.zeros((1, 1), tl.int32)
         store_block_input(
             stored,
@@ -86,7 +88,7 @@ def gate_add_kernel(
             True,
         )
     else:
-        tl.store(out + cells, stored, inside)
+        tl.store(out + elements, stored, inside)
 
 
 def combine(
@@ -98,12 +100,12 @@ def combine(
     shared: Tensor | None = None,
     following: Norm | None = None,
 ) -> tuple[Tensor, Factor | None]:
-    """`gate_add`, then `enter_block`. Each of the `products` gives the results' next columns."""
+    """`gate_add`, then `enter_block`. Each of `products` computes the next part of the columns."""
     (tokens, width), out = residual.shape, residual.new_empty(residual.shape)
     normed = None
     for number, product in enumerate(products):
-        made = product()
-        results, exponents = made if isinstance(made, Mxfp8) else (made, made)
+        result = product()
+        results, exponents = result if isinstance(result, Mxfp8) else (result, result)
         norm = following if number == len(products) - 1 else None
         normed = norm.result_like(residual) if norm else None
         span = power_of_two(width if norm else results.shape[1])
@@ -124,13 +126,13 @@ def combine(
             PARTS=len(products),
             CHOSEN=rows.shape[1],
             GAIN=gain,
-            SHARED_APART=shared is not None,
-            MXFP8=isinstance(made, Mxfp8),
+            SEPARATE_SHARED=shared is not None,
+            MXFP8=isinstance(result, Mxfp8),
             TILE_WIDTH=span,
             NORM=norm is not None,
             **(norm or Norm(gates, 0.0)).arguments(gates if normed is None else normed),
         )
-        del made, results, exponents  # before the next part takes as much again
+        del result, results, exponents  # free this part before the next is allocated
     return out, normed
 
 
@@ -156,8 +158,9 @@ def gate_add(
 ) -> Tensor:
     """The residual, plus the shared expert, plus `gain` times the gated sum of the chosen experts.
 
-    `rows` names each token's rows of `results`. The shared expert's are `shared`, or else the first
-    of `results`. The sum runs in four interleaved parts and is rounded three times, as LeRobot's.
+    `rows` indexes each token's rows of `results`. The shared expert's results are `shared`, or else
+    the first rows of `results`. As in LeRobot, the sum runs in four interleaved parts and is
+    rounded three times.
     """
     picked = results.index_select(0, rows.flatten().long()).view(*rows.shape, -1)
     terms = (picked.float() * (gates.float() * gain)[..., None]).unbind(1)

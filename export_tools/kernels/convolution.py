@@ -1,4 +1,4 @@
-"""Causal 3D convolution on channels-last video, as a matrix product that gathers its own rows."""
+"""Causal 3D convolution on channels-last video, as an implicit GEMM."""
 
 import functools
 from collections.abc import Callable
@@ -29,11 +29,11 @@ from export_tools.targets.chips import Tile
 
 type Shape = tuple[int, int, int]  # frames, height, width
 
-MOST_GATHERED = 1 << 26  # values that the plain definition holds at once
+MAX_GATHERED = 1 << 26  # values that the plain definition gathers at once
 
 
 class Layer(NamedTuple):
-    """A convolution's result, and its activation for the next, each if it was asked for."""
+    """A convolution's result, and that result normed and activated. Each is None if not needed."""
 
     sums: Tensor | None
     activated: Factor | None
@@ -56,15 +56,15 @@ def _finish_channels(
     KEEP: tl.constexpr,
 ) -> tl.tensor:
     channels = first + tl.arange(0, total.shape[1])[None, :]
-    cells = pixels[:, None] * OUTPUTS + channels
+    elements = pixels[:, None] * OUTPUTS + channels
     mask = inside[:, None] & (channels < OUTPUTS)
     if SCALED:
         total *= tl.load(weight_scales + channels, channels < OUTPUTS, 0.0) * tl.load(x_scale)
     total += tl.load(bias + channels, channels < OUTPUTS, 0.0)
     if ADD:
-        total += tl.load(residual + cells, mask, 0.0).to(tl.float32)
+        total += tl.load(residual + elements, mask, 0.0).to(tl.float32)
     if KEEP:
-        tl.store(out + cells, total, mask)
+        tl.store(out + elements, total, mask)
     return total
 
 
@@ -82,8 +82,8 @@ def _activate_channels(
 ) -> None:
     channels = first + tl.arange(0, total.shape[1])[None, :]
     total *= tl.load(norm_scale + channels, channels < OUTPUTS, 0.0)
-    cells = normed + pixels[:, None] * OUTPUTS + channels
-    store_activated(total, cells, inside[:, None] & (channels < OUTPUTS), normed_scale, PACKED)
+    elements = normed + pixels[:, None] * OUTPUTS + channels
+    store_activated(total, elements, inside[:, None] & (channels < OUTPUTS), normed_scale, PACKED)
 
 
 @triton.jit
@@ -125,44 +125,44 @@ def convolution_kernel(
     OUT_HEIGHT: tl.constexpr = HEIGHT // STRIDE
     OUT_WIDTH: tl.constexpr = WIDTH // STRIDE
     BORDER: tl.constexpr = TAPS // 2 if STRIDE == 1 else 0
-    SUMMED_A_FRAME: tl.constexpr = TAPS * TAPS * INPUTS
+    DEPTH_PER_FRAME: tl.constexpr = TAPS * TAPS * INPUTS
     column = tl.program_id(0) * (TILE_COLUMNS + EXTRA_COLUMNS)
-    frame = FRAMES - 1 - tl.program_id(2)  # the short first frames finish the launch
+    frame = FRAMES - 1 - tl.program_id(2)  # the first frames have fewer taps, so they run last
     first_frame = frame * TIME_STRIDE - MISSING
-    cells = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    ys = (cells // OUT_WIDTH * STRIDE - BORDER)[:, None]
-    xs = (cells % OUT_WIDTH * STRIDE - BORDER)[:, None]
+    elements = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    ys = (elements // OUT_WIDTH * STRIDE - BORDER)[:, None]
+    xs = (elements % OUT_WIDTH * STRIDE - BORDER)[:, None]
     corner = ((first_frame * HEIGHT + ys) * WIDTH + xs) * INPUTS
 
     total = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
     if EXTRA_COLUMNS > 0:
         extra = tl.zeros((TILE_ROWS, EXTRA_COLUMNS), tl.float32)
     # Frames before the clip are in `past`. Without it they are zeros, and their taps are skipped.
-    first_step = 0 if PAST else tl.maximum(-first_frame, 0) * SUMMED_A_FRAME // TILE_DEPTH
-    for step in range(first_step, (TAPS_IN_TIME * SUMMED_A_FRAME + TILE_DEPTH - 1) // TILE_DEPTH):
+    first_step = 0 if PAST else tl.maximum(-first_frame, 0) * DEPTH_PER_FRAME // TILE_DEPTH
+    for step in range(first_step, (TAPS_IN_TIME * DEPTH_PER_FRAME + TILE_DEPTH - 1) // TILE_DEPTH):
         start = step * TILE_DEPTH
         summed = start + tl.arange(0, TILE_DEPTH)[None, :]
-        # A step stays within one tap if the channels divide evenly, and else it spans several.
+        # A step stays within one tap if its depth divides the channels. Otherwise it spans several.
         tap = (start if INPUTS % TILE_DEPTH == 0 else summed) // INPUTS
         dt, dy, dx = tap // (TAPS * TAPS), tap // TAPS % TAPS, tap % TAPS
-        # As unsigned numbers, places above and left of the frame are beyond it too.
-        seen = ((ys + dy).to(tl.uint32) < HEIGHT) & ((xs + dx).to(tl.uint32) < WIDTH)
+        # Negative coordinates wrap when unsigned, so one comparison checks both bounds.
+        in_bounds = ((ys + dy).to(tl.uint32) < HEIGHT) & ((xs + dx).to(tl.uint32) < WIDTH)
         if INPUTS % TILE_DEPTH != 0:
-            seen &= (first_frame + dt >= (-MISSING if PAST else 0)) & (dt < TAPS_IN_TIME)
+            in_bounds &= (first_frame + dt >= (-MISSING if PAST else 0)) & (dt < TAPS_IN_TIME)
         clip = factor_pointer(x)
         if PAST:
             earlier = factor_pointer(past) + MISSING * HEIGHT * WIDTH * INPUTS
             clip = tl.where(first_frame + dt < 0, earlier, clip)
         offset = ((dt * HEIGHT + dy) * WIDTH + dx - tap) * INPUTS + summed
         sources = tl.max_contiguous(tl.multiple_of(clip + (corner + offset), [1, 16]), [1, 16])
-        block = tl.load(sources, seen, 0.0)
+        block = tl.load(sources, in_bounds, 0.0)
         total = tl.dot(block, as_factor(factor_weight.load([column, start])).T, total)
         if EXTRA_COLUMNS > 0:
             weights = as_factor(factor_extra_weight.load([column + TILE_COLUMNS, start]))
             extra = tl.dot(block, weights.T, extra)
 
-    pixels = frame * OUT_HEIGHT * OUT_WIDTH + cells
-    inside = cells < OUT_HEIGHT * OUT_WIDTH
+    pixels = frame * OUT_HEIGHT * OUT_WIDTH + elements
+    inside = elements < OUT_HEIGHT * OUT_WIDTH
     sums = (x_scale, weight_scales, bias, residual, out, pixels, inside)
     total = _finish_channels(total, column, *sums, OUTPUTS, SCALED, ADD, KEEP)
     squares = tl.sum(total * total, 1, keep_dims=True)
@@ -206,7 +206,7 @@ def _launch(x: Tensor, weight: Tensor, size: Shape, **arguments: Any) -> None:
     columns = 1 << (span.bit_length() - 1)
     extra = span - columns
     depth = min(tile.depth, power_of_two(weight[0].numel()))
-    # With 16 channels and as many stages as steps, Triton 3.6 gives wrong sums on Hopper.
+    # Triton 3.6 gives wrong sums on Hopper with 16 channels and as many stages as loop steps.
     stages = max(1, min(tile.stages, ceil_div(weight[0].numel(), depth) - 1))
     matrix = weight.view(outputs, -1)
     launch(
@@ -240,9 +240,11 @@ def _layer_with_kernel(
     clip, kernel = stored(x), stored(weight)
     outputs, taps = len(kernel), _shape(kernel.shape[1:])
     size = _output_shape(_shape(clip.shape), taps, *geometry)
-    on_hopper = geometry == (2, 1, 1) and hopper.takes_convolution(clip, kernel, dtype)
-    can_norm = hopper.can_norm(outputs) if on_hopper else _tile_for_norm(outputs) is not None
-    fused = following if can_norm else None
+    on_hopper = geometry == (2, 1, 1) and hopper.supports_convolution(clip, kernel, dtype)
+    can_fuse_norm = (
+        hopper.can_fuse_norm(outputs) if on_hopper else _tile_for_norm(outputs) is not None
+    )
+    fused = following if can_fuse_norm else None
     out = clip.new_empty(*size, outputs, dtype=dtype) if keep or not fused else None
     activated = fused.result(clip, (*size, outputs), dtype) if fused else None
     arguments: dict[str, Any] = {
@@ -300,7 +302,7 @@ def _convolve_with_kernel(
 def _tap_rows(
     size: Shape, taps: Shape, missing: int, time_stride: int, stride: int
 ) -> NDArray[np.int64]:
-    """For each output pixel and tap, the pixel it reads; one past the last stands for a zero."""
+    """The input pixel's index for each output pixel and tap. Padding has the index `count`."""
     count = size[0] * size[1] * size[2]
     before = taps[1] // 2 if stride == 1 else 0
     border = (before, taps[1] - stride - before)
@@ -324,8 +326,8 @@ def convolve(
 ) -> Tensor:
     """Convolves (frames, height, width, inputs) with (outputs, frames, height, width, inputs).
 
-    `missing` frames of zeros come before the clip. In space the frame is padded with zeros all
-    round, or with `stride` 2 below and to the right. `inputs` is a multiple of 16.
+    `missing` frames of zeros come before the clip. A frame is padded with zeros on all sides, or
+    with `stride` 2 only below and to the right. `inputs` is a multiple of 16.
 
     Written as a gather and a product because XNNPACK convolves only with constant weights.
     """
@@ -334,7 +336,7 @@ def convolve(
     if matrix.shape[1] > x.shape[-1]:
         taps = torch.from_numpy(_tap_rows(*geometry)).to(x.device)
         rows = functional.pad(rows, (0, 0, 0, 1))
-        at_once = MOST_GATHERED // matrix.shape[1] * (matrix.shape[1] // x.shape[-1])
+        at_once = MAX_GATHERED // matrix.shape[1] * (matrix.shape[1] // x.shape[-1])
         parts = [
             functional.linear(rows.index_select(0, some).view(-1, matrix.shape[1]), matrix)
             for some in (torch.split(taps, at_once) if len(taps) > at_once else [taps])

@@ -22,7 +22,7 @@ SWIZZLE_128_BYTES = 3  # of CUtensorMapSwizzle
 
 @dataclass(frozen=True, eq=False)
 class CudaKernel:
-    """Stands where a Triton kernel does in a launch. A launch's other arguments become macros."""
+    """Used like a Triton kernel in `launch`. Arguments not in `parameters` become macros."""
 
     name: str
     file: Path
@@ -44,14 +44,14 @@ class CudaKernel:
         return tuple((n, arguments[n]) for n in names if re.search(rf"\b{n}\b", self.source))
 
     def compile(self, macros: tuple[tuple[str, Any], ...], warps: int, stages: int) -> Any:
-        """What the export reads of a kernel that Triton has compiled."""
+        """Returns an object with the fields that the export reads from a compiled Triton kernel."""
         sizes = {"THREADS": THREADS_A_WARP * warps, "STAGES": stages}
         values = dict(macros) | sizes | {"SHARED_BYTES": self.shared_bytes}
         lines = (f"#define {name} {_literal(value)}\n" for name, value in values.items())
         cubin, ptx = _compiled("".join(lines) + self.source, self.architecture)
         unused = dict.fromkeys(("tmem_size", "global_scratch_size", "profile_scratch_size"), 0)
-        facts = {"num_warps": warps, "num_ctas": 1, "tensordesc_meta": None} | unused
-        metadata = SimpleNamespace(name=self.name, shared=self.shared_bytes, **facts)
+        fields = {"num_warps": warps, "num_ctas": 1, "tensordesc_meta": None} | unused
+        metadata = SimpleNamespace(name=self.name, shared=self.shared_bytes, **fields)
         return SimpleNamespace(asm={"cubin": cubin, "ptx": ptx.decode()}, metadata=metadata)
 
     def arguments(self, given: Mapping[str, Any], at: Mapping[str, Address]) -> list[Argument]:
@@ -75,7 +75,7 @@ class CudaKernel:
         return [argument(name, given[name]) for name in self.parameters]
 
     def run_now(self, blocks: int, warps: int, stages: int, given: Mapping[str, Any]) -> None:
-        """On PyTorch's current stream."""
+        """Launches the kernel on PyTorch's current stream."""
         values = {name: given[name] for name in self.parameters}
         tensors = {n: v[0] if isinstance(v, tuple) else v for n, v in values.items()}
         bases = {name: x.data_ptr() for name, x in tensors.items() if isinstance(x, Tensor)}
@@ -117,15 +117,16 @@ def _compiled(source: str, architecture: str) -> tuple[bytes, bytes]:
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
 
     def fetch(part: str) -> bytes:
-        room = bytes(getattr(nvrtc, f"nvrtcGet{part}Size")(program)[1])
-        getattr(nvrtc, f"nvrtcGet{part}")(program, room)
-        return room
+        buffer = bytes(getattr(nvrtc, f"nvrtcGet{part}Size")(program)[1])
+        getattr(nvrtc, f"nvrtcGet{part}")(program, buffer)
+        return buffer
 
     try:
         options = [f"--gpu-architecture={architecture}".encode(), b"--std=c++17"]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = fetch("ProgramLog").decode()
-        # When ptxas cannot keep products in flight, it says so and halves the speed.
+        # ptxas reports a "Performance Loss" when it serializes the `wgmma`s, which halves the
+        # speed.
         assert not status and "Performance Loss" not in log, log
         cubin, ptx = fetch("CUBIN"), fetch("PTX").rstrip(b"\0")
     finally:

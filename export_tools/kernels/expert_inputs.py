@@ -1,4 +1,4 @@
-"""A mixture's tokens, normed and in every format that one of its products reads, in one pass."""
+"""Norms a mixture's input and packs it in each format that its products need, in one pass."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from export_tools.kernels.norm import Norm, normalized, whole_rows
 from export_tools.kernels.nvfp4 import Nvfp4, store_nvfp4_rows
 
 
-class Inputs(NamedTuple):
+class ExpertInputs(NamedTuple):
     rows: Tensor
     fp8: Fp8 | None
     nvfp4: Nvfp4 | None
@@ -52,8 +52,8 @@ def expert_inputs_kernel(
         )
 
 
-def expert_inputs(x: Tensor, norm: Norm | None, fp8: bool, nvfp4: bool) -> Inputs:
-    out = Inputs(
+def expert_inputs(x: Tensor, norm: Norm | None, fp8: bool, nvfp4: bool) -> ExpertInputs:
+    out = ExpertInputs(
         x.new_empty(x.shape) if norm else x,
         Fp8.empty(x, *x.shape) if fp8 else None,
         Nvfp4.empty(x, *x.shape) if nvfp4 else None,

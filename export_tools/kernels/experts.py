@@ -20,16 +20,16 @@ from export_tools.kernels.quantized_experts import QuantizedExperts, apply_all, 
 from export_tools.kernels.routing import Routes, route, route_into_tiles
 from export_tools.kernels.tiles import Part, tile_for
 
-# A mixture has nine rows of results for each token, and they set a chunk's peak memory. Beyond this
-# size they are made in parts, one after the other.
-MOST_BYTES_AT_ONCE = 384 << 20
+# A mixture has nine rows of results per token, which set a chunk's peak memory. Larger results than
+# this are computed in parts of their columns, one after another.
+MAX_RESULT_BYTES = 384 << 20
 NARROWEST_PART = 64  # columns
 
 
 class Experts(NamedTuple):
     """One layer's weights. The shared expert is the last of `up` and `down`.
 
-    With `quantized` routed experts it is the only one there, and may be in FP8.
+    With `quantized` routed experts, `up` and `down` hold only the shared expert, possibly in FP8.
     """
 
     router: Tensor  # (routed, width)
@@ -40,12 +40,12 @@ class Experts(NamedTuple):
 
     @property
     def packs_results(self) -> bool:
-        """Beside 4-bit products, MXFP8 results add little error and save a tenth of all bytes."""
+        """With 4-bit products, MXFP8 results add little error and save 10% of memory traffic."""
         routed = self.quantized
         return isinstance(self.up, Fp8) and routed is not None and not isinstance(routed.down, Fp8)
 
 
-def _shared_alone(x: Factor, experts: Experts, dtype: torch.dtype) -> Tensor:
+def _shared_expert(x: Factor, experts: Experts, dtype: torch.dtype) -> Tensor:
     def only(stack: Factor) -> Factor:
         if isinstance(stack, Fp8):
             return Fp8(stack.codes.flatten(0, 1), stack.scale.flatten(0, 1))
@@ -56,7 +56,7 @@ def _shared_alone(x: Factor, experts: Experts, dtype: torch.dtype) -> Tensor:
 
 def _parts(x: Tensor, routes: Routes) -> int:
     size = routes.capacity * x.shape[1] * x.element_size()
-    wanted = 1 << (ceil_div(size, MOST_BYTES_AT_ONCE) - 1).bit_length()
+    wanted = 1 << (ceil_div(size, MAX_RESULT_BYTES) - 1).bit_length()
     return math.gcd(wanted, max(1, x.shape[1] // NARROWEST_PART))
 
 
@@ -64,7 +64,7 @@ def _tile_rows(experts: Experts, dtype: torch.dtype) -> int:
     quantized = experts.quantized
     matrices = quantized or (experts.up, experts.down)
     if all(
-        isinstance(m, Tensor | Fp8) and hopper.takes_experts(stored(m), dtype) for m in matrices
+        isinstance(m, Tensor | Fp8) and hopper.supports_experts(stored(m), dtype) for m in matrices
     ):
         return hopper.EXPERT_ALIGNMENT
     return (quantized.tiles()[0] if quantized else tile_for("experts.up")).rows
@@ -91,7 +91,7 @@ def _mix(
     products: list[Product]
     if quantized is not None:
         tokens = inputs.fp8 if inputs.fp8 and isinstance(experts.up, Fp8) else inputs.rows
-        shared = _shared_alone(tokens, experts, dtype)
+        shared = _shared_expert(tokens, experts, dtype)
         products = apply_chosen(inputs, quantized, routes, parts, experts.packs_results)
     else:
         up, down = tile_for("experts.up"), tile_for("experts.down")
@@ -109,7 +109,7 @@ def _mix_with_kernels(
 
 @with_kernel(_mix_with_kernels)
 def mix_experts(residual: Tensor, x: Tensor, experts: Experts, chosen: int, gain: float) -> Tensor:
-    """`residual` plus the mixture's answer to `x`.
+    """`residual` plus the mixture's output for `x`.
 
     Every expert is applied to every token, which keeps shapes fixed. The kernels compute only
     the chosen ones.
@@ -121,7 +121,7 @@ def mix_experts(residual: Tensor, x: Tensor, experts: Experts, chosen: int, gain
         results = apply_all(x, experts.quantized).flatten(0, 1)
         if experts.packs_results:
             results = mxfp8.round_blocks(results)
-        return gate_add(residual, results, rows, gates, gain, _shared_alone(x, experts, x.dtype))
+        return gate_add(residual, results, rows, gates, gain, _shared_expert(x, experts, x.dtype))
 
     up, down = stored(experts.up), stored(experts.down)
     hidden = linear(x, up.flatten(0, 1), gate="silu").view(tokens, len(up), -1)
@@ -141,6 +141,6 @@ def _between_norms_with_kernels(
 def mix_between_norms(
     x: Tensor, before: Norm, experts: Experts, chosen: int, gain: float, following: Norm | None
 ) -> tuple[Tensor, Factor | None]:
-    """`x` plus the mixture's answer to its norm; then `enter_block`, if a block is `following`."""
+    """`x + mixture(norm(x))`, then `enter_block` with the `following` block's norm, if any."""
     x = mix_experts(x, norm(x, before.scale, before.epsilon), experts, chosen, gain)
     return enter_block(x, following) if following else (x, None)

@@ -1,4 +1,4 @@
-"""FP8: E4M3 values under a float32 scale, as the factors of products on FP8 tensor cores."""
+"""FP8: E4M3 values with a float32 scale, as the operands of FP8 tensor cores."""
 
 from typing import NamedTuple, Self
 
@@ -29,7 +29,7 @@ class Fp8(NamedTuple):
 
     @classmethod
     def empty(cls, like: Tensor, *shape: int) -> Self:
-        """With a scale for each row."""
+        """Allocates the codes and a scale for each row."""
         scale = like.new_empty(*shape[:-1], 1, dtype=torch.float32)
         return cls(like.new_empty(shape, dtype=torch.uint8), scale)
 
@@ -45,7 +45,7 @@ def stored(x: Factor) -> Tensor:
 
 
 def scale_of(x: Factor) -> Tensor:
-    """For a kernel's argument, which it reads only for FP8."""
+    """The scale to pass to a kernel. Unless `x` is FP8, it is a placeholder that is never read."""
     return x.scale if isinstance(x, Fp8) else x
 
 
@@ -69,7 +69,7 @@ def pack(x: Tensor, dims: tuple[int, ...]) -> Fp8:
 
 
 def pack_under(x: Tensor, scale: Tensor) -> Fp8:
-    """In operations that ExecuTorch has."""
+    """Packs with the given scale, using only operators that ExecuTorch supports."""
     return Fp8(E4M3.encode(x.float() * scale.reciprocal()), scale)
 
 
@@ -88,7 +88,7 @@ def as_factor(block: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def factor_pointer(x: tl.tensor) -> tl.tensor:
-    # A block that is cast after it is loaded would pass through registers.
+    # Casts the pointer, because casting the loaded block would move it through registers.
     if x.dtype.element_ty == tl.uint8:
         x = x.to(tl.pointer_type(tl.float8e4nv))
     return x
@@ -96,7 +96,7 @@ def factor_pointer(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def e4m3_codes(values: tl.tensor) -> tl.tensor:
-    if INTERPRETED:  # its own conversion rounds wrongly, and knows no NaN
+    if INTERPRETED:  # the interpreter's conversion rounds wrongly and does not handle NaN
         magnitude = round_magnitude(tl.minimum(tl.abs(values), 448.0), 3, 0.015625)
         normal = (magnitude.to(tl.int32, bitcast=True) >> 20) - (120 << 3)
         codes = tl.where(magnitude < 0.015625, (magnitude * 512.0).to(tl.int32), normal)
@@ -116,7 +116,7 @@ def store_fp8_rows(
     present: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
-    # Whole rows, with zeros beyond their width.
+    # `stored` holds whole rows, padded with zeros.
     values = stored.to(tl.float32)
     columns = tl.arange(0, values.shape[1])[None, :]
     scale = row_scale(magnitude_bits(values), 1 / 448)
@@ -143,15 +143,15 @@ def fp8_pack_kernel(
     if tl.program_id(0) * TILE_ROWS < count:
         rows = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
         inside = rows < count
-        cells = x + rows * WIDTH + tl.arange(0, STEP)[None, :]
+        elements = x + rows * WIDTH + tl.arange(0, STEP)[None, :]
         peaks = tl.zeros((TILE_ROWS, STEP), tl.int32)
         for start in tl.static_range(0, WIDTH, STEP):
-            values = tl.load(cells + start, inside, 0.0).to(tl.float32)
+            values = tl.load(elements + start, inside, 0.0).to(tl.float32)
             peaks = tl.maximum(peaks, magnitude_bits(values))
         scale = row_scale(peaks, 1 / 448)
         reciprocal = tl.div_rn(tl.full((1, 1), 1.0, tl.float32), scale)
         for start in tl.static_range(0, WIDTH, STEP):
-            values = tl.load(cells + start, inside, 0.0).to(tl.float32) * reciprocal
+            values = tl.load(elements + start, inside, 0.0).to(tl.float32) * reciprocal
             store_rows(codes, rows, inside, places, e4m3_codes(values), start, WIDTH, COPIES)
         store_rows(scales, rows, inside, places, scale, 0, 1, COPIES)
 

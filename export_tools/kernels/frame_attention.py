@@ -29,8 +29,8 @@ def frame_attention_kernel(
     channels = tl.program_id(1) * TILE_DEPTH + depth
     query_rows = frame + tl.minimum(rows, PIXELS - 1) * 3 * WIDTH
 
-    peak = tl.full((TILE_ROWS,), float("-inf"), tl.float32)
-    mass = tl.zeros((TILE_ROWS,), tl.float32)
+    row_max = tl.full((TILE_ROWS,), float("-inf"), tl.float32)
+    row_sum = tl.zeros((TILE_ROWS,), tl.float32)
     total = tl.zeros((TILE_ROWS, TILE_DEPTH), tl.float32)
     for start in range(0, PIXELS, TILE_KEYS):
         keys = start + tl.arange(0, TILE_KEYS)
@@ -42,9 +42,9 @@ def frame_attention_kernel(
             scores = tl.dot(query, tl.load(key_rows + channel + depth, used, 0.0).T, scores)
         scores = tl.where(keys[None, :] < PIXELS, scores, float("-inf"))
         values = tl.load(key_rows + WIDTH + channels, channels < WIDTH, 0.0)
-        peak, mass, total = add_softmax_block(peak, mass, total, scores, values, SCALE)
-    cells = (tl.program_id(2) * PIXELS + rows) * WIDTH + channels
-    tl.store(out + cells, total / mass[:, None], (rows < PIXELS) & (channels < WIDTH))
+        row_max, row_sum, total = add_softmax_block(row_max, row_sum, total, scores, values, SCALE)
+    elements = (tl.program_id(2) * PIXELS + rows) * WIDTH + channels
+    tl.store(out + elements, total / row_sum[:, None], (rows < PIXELS) & (channels < WIDTH))
 
 
 def _frame_attention_with_kernel(projected: Tensor) -> Tensor:

@@ -11,12 +11,12 @@ from export_tools.kernels.fp8 import Factor, as_factor, like_weight, stored
 from export_tools.kernels.hopper import launches as hopper
 from export_tools.kernels.launch import ceil_div, with_kernel
 from export_tools.kernels.linear import factor_arguments, halves, linear, linear_tile, tile_at
-from export_tools.kernels.rotary import rotate_norm, turned_and_normed
+from export_tools.kernels.rotary import rotate_norm, rotated_and_normed
 from export_tools.kernels.tiles import launch_persistent
 
 
 class Heads(NamedTuple):
-    """A projection's rows: queries, keys, as many values as keys, and then the gates' logits."""
+    """The projection's outputs: query heads, key heads, as many value heads, then gate logits."""
 
     queries: int
     keys: int
@@ -56,17 +56,17 @@ def _store_head(
     is_query, is_gate = head < HEADS, head >= HEADS + 2 * KEY_HEADS
     low, high = halves(total)
     scale = tl.where(is_query, query_scale, key_scale)
-    turned = turned_and_normed(low, high, angles + rows % POSITIONS * WIDTH, scale, EPSILON)
-    low = tl.where(head < HEADS + KEY_HEADS, turned[0], low)
-    high = tl.where(head < HEADS + KEY_HEADS, turned[1], high)
+    rotated = rotated_and_normed(low, high, angles + rows % POSITIONS * WIDTH, scale, EPSILON)
+    low = tl.where(head < HEADS + KEY_HEADS, rotated[0], low)
+    high = tl.where(head < HEADS + KEY_HEADS, rotated[1], high)
 
     first = tl.where(is_query, 0, tl.where(is_gate, VALUES_END, QUERIES_END))
     stop = tl.where(is_query, QUERIES_END, tl.where(is_gate, OUTPUTS, VALUES_END))
     columns = head * WIDTH + tl.arange(0, WIDTH // 2)[None, :]
-    cells = tl.where(is_query, out, tl.where(is_gate, gates, keys_values))
-    cells += rows * (stop - first) + (columns - first)
-    tl.store(cells, low, (rows < ROWS) & (columns < stop))
-    tl.store(cells + WIDTH // 2, high, (rows < ROWS) & (columns + WIDTH // 2 < stop))
+    elements = tl.where(is_query, out, tl.where(is_gate, gates, keys_values))
+    elements += rows * (stop - first) + (columns - first)
+    tl.store(elements, low, (rows < ROWS) & (columns < stop))
+    tl.store(elements + WIDTH // 2, high, (rows < ROWS) & (columns + WIDTH // 2 < stop))
 
 
 @triton.jit
@@ -162,12 +162,12 @@ def _project_with_kernel(
         "POSITIONS": len(angles),
         "EPSILON": heads.epsilon,
     }
-    if width in (64, 128) and hopper.takes_matmul(rows, stored(weight), dtype):
+    if width in (64, 128) and hopper.supports_matmul(rows, stored(weight), dtype):
         tile = hopper.matmul_tile(rows, stored(weight))
         hopper.matmul(tile, **arguments, **factor_arguments(x, weight, tile))
     else:
         tile = linear_tile(x, weight)
-        # The angles take as many registers as a head's sums, and pass through shared memory.
+        # The angles need as many registers as a head's accumulator, and also use shared memory.
         columns, warps = min(max(tile.columns, width), 2 * width), max(tile.warps, tile.rows // 16)
         tile = tile._replace(columns=columns, warps=warps, stages=min(tile.stages, 3))
         tiles = ceil_div(len(rows), tile.rows) * ceil_div(outputs, columns)

@@ -18,8 +18,9 @@ from export_tools.kernels.cuda import CudaKernel
 from export_tools.targets.target import Target
 from praxis_ros.bundle.chips import Chip
 
-# ExecuTorch has no 8-bit float, so FP8 tensors are uint8. But Triton hands a block straight to the
-# tensor cores only if its descriptor has their type. Blocks of bytes with this prefix get it.
+# ExecuTorch has no 8-bit float, so FP8 tensors are uint8. But Triton feeds a block directly to the
+# tensor cores only if its descriptor's type is FP8. So a uint8 `Blocks` argument whose name has
+# this prefix is given that type.
 FACTOR_PREFIX = "factor_"
 
 
@@ -33,7 +34,7 @@ class Blocks(NamedTuple):
     shape: tuple[int, ...]
 
 
-class Launch(NamedTuple):
+class KernelCall(NamedTuple):
     kernel: Any
     grid: tuple[int, ...]
     warps: int
@@ -41,7 +42,7 @@ class Launch(NamedTuple):
     arguments: dict[str, Any]
     has_tma: bool
 
-    def for_its_chip(self) -> "Launch":
+    def for_target_chip(self) -> "KernelCall":
         blocks = {name: v for name, v in self.arguments.items() if isinstance(v, Blocks)}
         if self.has_tma or not blocks:
             return self
@@ -55,18 +56,18 @@ class Launch(NamedTuple):
         )
 
 
-def run_now(call: Launch) -> None:
+def run_now(call: KernelCall) -> None:
     """Runs the kernel on the GPU, or under `TRITON_INTERPRET=1` on the CPU."""
-    call = call.for_its_chip()
+    call = call.for_target_chip()
     if isinstance(call.kernel, CudaKernel):
         call.kernel.run_now(call.grid[0], call.warps, call.stages, call.arguments)
     else:
         call.kernel[call.grid](**_triton_arguments(call))
 
 
-def compile_only(call: Launch) -> Any:
+def compile_only(call: KernelCall) -> Any:
     """Triton's compiled kernel for this launch. The tensors need no memory."""
-    call = call.for_its_chip()
+    call = call.for_target_chip()
     if isinstance(call.kernel, CudaKernel):
         return call.kernel.compile(call.kernel.macros(call.arguments), call.warps, call.stages)
     return call.kernel.run(grid=call.grid, warmup=True, **_triton_arguments(call))
@@ -81,18 +82,18 @@ def triton_argument(name: str, value: Any) -> Any:
     return TensorDescriptor.from_tensor(tensor, list(value.shape))
 
 
-def _triton_arguments(call: Launch) -> dict[str, Any]:
+def _triton_arguments(call: KernelCall) -> dict[str, Any]:
     arguments = {name: triton_argument(name, value) for name, value in call.arguments.items()}
     return arguments | {"num_warps": call.warps, "num_stages": call.stages}
 
 
-def add_to_graph(call: Launch) -> None:
+def add_to_graph(call: KernelCall) -> None:
     """Records the launch in the graph that PyTorch is tracing.
 
     This is `torch.library.wrap_triton`, which cannot pass descriptors made on the host.
     """
-    _teach_inductor_the_prefix()
-    call = call.for_its_chip()
+    _patch_inductor_for_fp8_descriptors()
+    call = call.for_target_chip()
     table = triton_kernel_wrap.kernel_side_table
     blocks = {name: value for name, value in call.arguments.items() if isinstance(value, Blocks)}
     triton_kernel_wrap.triton_kernel_wrapper_mutation(
@@ -108,8 +109,8 @@ def add_to_graph(call: Launch) -> None:
 
 
 @functools.cache
-def _teach_inductor_the_prefix() -> None:
-    """Only the kernel's signature changes. The descriptor itself knows just an element's size."""
+def _patch_inductor_for_fp8_descriptors() -> None:
+    """Changes only the kernel's signature: a TMA descriptor depends on the element's size alone."""
     initialize = TMADescriptorArg.__init__
 
     def typed(self: TMADescriptorArg, *args: Any, **kwargs: Any) -> None:
@@ -122,11 +123,11 @@ def _teach_inductor_the_prefix() -> None:
 
 @functools.cache
 def _pinned(kernel: Any, warps: int, stages: int) -> Any:
-    # Inductor takes launch options only from an autotuner. With one choice it times nothing.
+    # Inductor takes launch options only from an autotuner. With one config it does no tuning.
     return triton.autotune([triton.Config({}, num_warps=warps, num_stages=stages)], key=[])(kernel)
 
 
-type Launcher = Callable[[Launch], None]
+type Launcher = Callable[[KernelCall], None]
 
 _active: ContextVar[tuple[Target, Launcher] | None] = ContextVar("kernels", default=None)
 
@@ -157,7 +158,7 @@ def current_chip() -> Chip:
 
 def launch(kernel: Any, grid: tuple[int, ...], warps: int, stages: int, **arguments: Any) -> None:
     has_tma = current_chip().capability >= 90
-    _require_active()[1](Launch(kernel, grid, warps, stages, arguments, has_tma))
+    _require_active()[1](KernelCall(kernel, grid, warps, stages, arguments, has_tma))
 
 
 type Substitutes = Mapping[Callable[..., Any], Callable[..., Any]]
@@ -175,7 +176,7 @@ def substituted(substitutes: Substitutes) -> Iterator[None]:
         _substitutes.reset(token)
 
 
-# Called in place of an operation's kernels with: the operation, them, its `args` and its `kwargs`.
+# Called instead of an operation's kernel function, with (operation, that function, args, kwargs).
 type Observer = Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 _observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
@@ -183,7 +184,7 @@ _observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
 @contextmanager
 def observed(observer: Observer) -> Iterator[None]:
-    """Within this block, operations leave it to `observer` to call their kernels."""
+    """Within this block, operations call `observer`, which must call their kernel function."""
     token = _observer.set(observer)
     try:
         yield
@@ -192,7 +193,7 @@ def observed(observer: Observer) -> Iterator[None]:
 
 
 def with_kernel[**P, R](fast: Callable[P, R]) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Marks a plain definition, and names the function that computes it with kernels."""
+    """Decorates a plain definition. Inside `kernels_for`, calling it runs `fast` instead."""
 
     def decorate(plain: Callable[P, R]) -> Callable[P, R]:
         @functools.wraps(plain)

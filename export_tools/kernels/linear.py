@@ -26,12 +26,12 @@ from export_tools.targets.chips import Tile
 
 type Gate = Literal["silu", "gelu"] | None
 
-CACHED_BYTES = 16 << 20  # half of Thor's L2 cache: what can stay there while the rest streams by
+CACHED_BYTES = 16 << 20  # half of Thor's L2 cache: the size of an operand that stays cached
 
 
 @triton.jit
 def tile_at(tile: int, down: int, ACROSS: tl.constexpr, BAND: tl.constexpr) -> tuple[int, int]:
-    # Bands of row tiles, column by column: a band stays in the L2 cache, and the weights pass it.
+    # Visits BAND row tiles at a time, column by column, so that their rows stay in the L2 cache.
     band = tile // (BAND * ACROSS) * BAND
     height = tl.minimum(down - band, BAND)
     return band + tile % (BAND * ACROSS) % height, tile % (BAND * ACROSS) // height
@@ -163,7 +163,7 @@ def matmul_kernel(
 
 
 def factor_arguments(x: Factor, weight: Factor, tile: Tile) -> dict[str, Any]:
-    """The two factors of a kernel like the one above, for this tile."""
+    """The operands' arguments for `matmul_kernel` and `heads_kernel`, with this tile."""
     rows, matrix = stored(x), stored(weight)
     inputs = rows.shape[1]
     depth = min(tile.depth, max(32 // rows.element_size(), power_of_two(inputs)))
@@ -176,7 +176,7 @@ def factor_arguments(x: Factor, weight: Factor, tile: Tile) -> dict[str, Any]:
         "INPUTS": inputs,
         "TILE_COLUMNS": tile.columns,
         "TILE_DEPTH": depth,
-        # Weights that fit the cache stay there themselves.
+        # Weights that fit in the cache stay there, so the bands can be short.
         "BAND": 8 if matrix.nbytes <= CACHED_BYTES else ceil_div(len(rows), bands * tile.rows),
         "SCALED": isinstance(x, Fp8),
         "SCALE_STRIDE": int(isinstance(x, Fp8) and len(x.scale) > 1),
@@ -198,11 +198,12 @@ def matmul(
 ) -> Tensor:
     """Launches the kernel.
 
-    With `routes`, `weight` is (experts, outputs, inputs), the result has their rows, and only
-    `part` of its columns is computed. `x` has those rows too, or with `gather` the tokens.
+    With `routes`, `weight` is (experts, outputs, inputs), the result's rows are sorted by expert,
+    and only `part` of its columns is computed. `x` is sorted likewise, or with `gather` has one row
+    per token.
     """
     tokens, matrix = stored(x), stored(weight)
-    rows, outputs = routes.capacity if routes else len(tokens), matrix.shape[-2] // part.among
+    rows, outputs = routes.capacity if routes else len(tokens), matrix.shape[-2] // part.total
     out = tokens.new_empty(rows, outputs // 2 if gate else outputs, dtype=dtype)
     arguments: dict[str, Any] = {
         "sources": routes.sources if routes and gather else tokens,
@@ -211,9 +212,9 @@ def matmul(
         "GROUPED": routes is not None,
         "GATHER": gather,
         "PART": part.number,
-        "PARTS": part.among,
+        "PARTS": part.total,
     }
-    if routes and hopper.takes_experts(matrix, dtype, part.among):
+    if routes and hopper.supports_experts(matrix, dtype, part.total):
         arguments |= {"x_scales": scale_of(x), "weight_scales": scale_of(weight), "out": out}
         arguments |= {"loads": routes.loads, "INPUTS": tokens.shape[1]}
         hopper.experts(tokens, matrix, gate is not None, routes.tile_rows, **arguments)
@@ -226,16 +227,16 @@ def matmul(
         "GATE": (None, "silu", "gelu").index(gate),
         "ADD": residual is not None,
     }
-    if not routes and gate != "gelu" and hopper.takes_matmul(tokens, matrix, dtype):
+    if not routes and gate != "gelu" and hopper.supports_matmul(tokens, matrix, dtype):
         tile = hopper.matmul_tile(tokens, matrix)
         hopper.matmul(tile, out=out, **arguments, **factor_arguments(x, weight, tile))
         return out
 
     columns = min(tile.columns, max(32, power_of_two(outputs)))
     tile = tile._replace(rows=routes.tile_rows if routes else tile.rows, columns=columns)
-    if residual is not None:  # it passes through shared memory too
+    if residual is not None:  # the residual also uses shared memory
         tile = tile._replace(stages=min(tile.stages, 3))
-    if gather:  # in one loop over tiles and steps, Triton keeps too few gathered loads in flight
+    if gather:  # in a persistent kernel, Triton keeps too few gathered loads in flight
         tile = tile._replace(persistent=0)
     arguments |= factor_arguments(x, weight, tile) | ({"factor_x": tokens} if gather else {})
     launch_persistent(

@@ -1,4 +1,4 @@
-"""MXFP8: E4M3 values with a power of two for each 32. A product's epilogue can write it."""
+"""MXFP8: E4M3 values with one power-of-two scale per 32. A product's epilogue can write it."""
 
 from typing import NamedTuple, Self
 
@@ -33,7 +33,7 @@ class Mxfp8(NamedTuple):
 
 
 def round_blocks(x: Tensor) -> Tensor:
-    """The values that the format holds, in float32."""
+    """`x` rounded to MXFP8, in float32."""
     blocks = torch.unflatten(x.float(), -1, (-1, BLOCK))
     scale = round_up_scale(scale_for(blocks, LARGEST, (-1,)))
     return (E4M3.round(blocks / scale) * scale).flatten(-2)
@@ -92,7 +92,7 @@ def mxfp8_pack_kernel(
 
 
 def pack_blocks(x: Tensor) -> Mxfp8:
-    """A pass of its own, after a product that has no such epilogue."""
+    """Packs in a separate kernel, for a product whose epilogue cannot write MXFP8."""
     rows, width = x.shape
     out, step = Mxfp8.empty(x, rows, width), min(VALUES_PER_STEP, width & -width)
     height = 2 * VALUES_PER_STEP // step

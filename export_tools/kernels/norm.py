@@ -1,4 +1,4 @@
-"""RMS normalisation, alone or fused with what comes before it and with the packing after it."""
+"""RMS normalisation, optionally fused with an add or a modulation before it and packing after."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,6 @@ from torch.nn import functional
 
 from export_tools.kernels.fp8 import Factor, Fp8, e4m3_codes, pack_rows, pack_under, store_fp8_rows
 from export_tools.kernels.launch import ceil_div, launch, power_of_two, with_kernel
-from export_tools.kernels.modulation import modulate, modulated
 
 VALUES_PER_PROGRAM = 4096
 
@@ -20,14 +19,14 @@ class Norm(NamedTuple):
 
     scale: Tensor
     epsilon: float
-    modulation: tuple[Tensor, Tensor] | None = None  # comes first: a table, and each token's row
+    modulation: tuple[Tensor, Tensor] | None = None  # applied first: a table, each token's row
     packed: bool = False  # the result is FP8, with a scale for each row
 
     def result_like(self, x: Tensor) -> Factor:
         return Fp8.empty(x, *x.shape) if self.packed else x.new_empty(x.shape)
 
     def arguments(self, result: Factor) -> dict[str, Any]:
-        """For `store_block_input`."""
+        """The kernel arguments of `store_block_input`."""
         table, table_rows = self.modulation or (self.scale, self.scale)
         out, out_scales = result if isinstance(result, Fp8) else (result, self.scale)
         return {
@@ -47,7 +46,7 @@ class Activation(NamedTuple):
 
     scale: Tensor
     epsilon: float
-    code_scale: Tensor | None = None  # (1,): the result is FP8 under this one scale
+    code_scale: Tensor | None = None  # the result is FP8 with this scale
 
     def result(self, like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Factor:
         if self.code_scale is None:
@@ -56,10 +55,17 @@ class Activation(NamedTuple):
 
 
 @triton.jit
+def modulated(x: tl.tensor, entry: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    factor = (1.0 + tl.load(entry + WIDTH, inside, 0.0).to(tl.float32)).to(x.dtype)
+    # A product of two 16-bit values is exact in float32, so a fused add gives the same bits.
+    return x.to(tl.float32) * factor.to(tl.float32) + tl.load(entry, inside, 0.0).to(tl.float32)
+
+
+@triton.jit
 def normalized(
     stored: tl.tensor, scale: tl.tensor, WIDTH: tl.constexpr, EPSILON: tl.constexpr
 ) -> tl.tensor:
-    # Whole rows, with zeros beyond their width.
+    # `stored` holds whole rows, padded with zeros.
     values = stored.to(tl.float32)
     columns = tl.arange(0, values.shape[1])[None, :]
     values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + EPSILON)
@@ -69,16 +75,16 @@ def normalized(
 @triton.jit
 def store_activated(
     values: tl.tensor,
-    cells: tl.tensor,
+    elements: tl.tensor,
     inside: tl.tensor,
     code_scale: tl.tensor,
     PACKED: tl.constexpr,
 ) -> None:
     values = tl.fdiv(values, 1.0 + tl.exp(-values))
     if PACKED:
-        tl.store(cells, e4m3_codes(values * (1.0 / tl.load(code_scale))), inside)
+        tl.store(elements, e4m3_codes(values * (1.0 / tl.load(code_scale))), inside)
     else:
-        tl.store(cells, values, inside)
+        tl.store(elements, values, inside)
 
 
 @triton.jit
@@ -135,14 +141,14 @@ def norm_kernel(
     rows = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
     columns = tl.arange(0, TILE_WIDTH)[None, :]
     inside = (rows < ROWS) & (columns < WIDTH)
-    cells = rows * WIDTH + columns
-    stored = tl.load(x + cells, inside, 0.0)
+    elements = rows * WIDTH + columns
+    stored = tl.load(x + elements, inside, 0.0)
     if ADD:
-        total = stored.to(tl.float32) + tl.load(branch + cells, inside, 0.0).to(tl.float32)
+        total = stored.to(tl.float32) + tl.load(branch + elements, inside, 0.0).to(tl.float32)
         stored = total.to(stored.dtype)
     if SILU:
         values = normalized(stored, scale, WIDTH, EPSILON)
-        store_activated(values, normed + cells, inside, normed_scales, PACKED)
+        store_activated(values, normed + elements, inside, normed_scales, PACKED)
     else:
         store_block_input(
             stored,
@@ -171,10 +177,10 @@ def whole_rows(x: Tensor) -> tuple[tuple[int], dict[str, int]]:
 
 
 def _launch(
-    x: Tensor, how: Norm, result: Factor, branch: Tensor | None = None, silu: bool = False
+    x: Tensor, config: Norm, result: Factor, branch: Tensor | None = None, silu: bool = False
 ) -> Tensor:
-    """Writes the norm to `result`, and returns what was normed."""
-    updated = x if branch is None and how.modulation is None else x.new_empty(x.shape)
+    """Writes the norm to `result`. Returns its input: `x` after the add and the modulation."""
+    updated = x if branch is None and config.modulation is None else x.new_empty(x.shape)
     grid, sizes = whole_rows(x)
     launch(
         norm_kernel,
@@ -186,7 +192,7 @@ def _launch(
         updated=updated,
         ADD=branch is not None,
         SILU=silu,
-        **how.arguments(result),
+        **config.arguments(result),
         **sizes,
     )
     return updated
@@ -214,7 +220,7 @@ def norm(
     silu: bool = False,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """Each row over its root mean square, times the float32 `scale`; then SiLU if asked."""
+    """Each row divided by its root mean square, times the float32 `scale`; then SiLU if asked."""
     y = x.float()
     y = y * torch.rsqrt((y * y).mean(-1, keepdim=True) + epsilon) * scale
     return (functional.silu(y) if silu else y).to(dtype or x.dtype)
@@ -234,29 +240,40 @@ def add_norm(x: Tensor, branch: Tensor, scale: Tensor, epsilon: float) -> tuple[
     return x, norm(x, scale, epsilon, dtype=branch.dtype)
 
 
-def _enter_with_kernel(x: Tensor, how: Norm) -> tuple[Tensor, Factor]:
-    result = how.result_like(x)
-    return _launch(x, how, result), result
+def modulate(x: Tensor, table: Tensor, table_rows: Tensor) -> Tensor:
+    """The decoder's modulation: `x * (1 + stretch) + shift`.
+
+    A row of `table` is a shift followed by a stretch. `table_rows` indexes each token's row.
+    """
+    shift, stretch = table.index_select(0, table_rows.long()).chunk(2, dim=-1)
+    return (x.float() * (1 + stretch).float() + shift.float()).to(x.dtype)
+
+
+def _enter_with_kernel(x: Tensor, config: Norm) -> tuple[Tensor, Factor]:
+    result = config.result_like(x)
+    return _launch(x, config, result), result
 
 
 @with_kernel(_enter_with_kernel)
-def enter_block(x: Tensor, how: Norm) -> tuple[Tensor, Factor]:
-    """`x`, modulated if the block asks for it, and its norm."""
-    if how.modulation is not None:
-        x = modulate(x, *how.modulation)
-    normed = norm(x, how.scale, how.epsilon)
-    return x, pack_rows(normed) if how.packed else normed
+def enter_block(x: Tensor, config: Norm) -> tuple[Tensor, Factor]:
+    """Returns `x`, modulated if `config` has a modulation, and its norm."""
+    if config.modulation is not None:
+        x = modulate(x, *config.modulation)
+    normed = norm(x, config.scale, config.epsilon)
+    return x, pack_rows(normed) if config.packed else normed
 
 
-def _activate_with_kernel(x: Tensor, how: Activation) -> Factor:
-    result = how.result(x, x.shape, x.dtype)
-    _launch(x, Norm(how.scale, how.epsilon, packed=isinstance(result, Fp8)), result, silu=True)
+def _activate_with_kernel(x: Tensor, config: Activation) -> Factor:
+    result = config.result(x, x.shape, x.dtype)
+    _launch(
+        x, Norm(config.scale, config.epsilon, packed=isinstance(result, Fp8)), result, silu=True
+    )
     return result
 
 
 @with_kernel(_activate_with_kernel)
-def activate(x: Tensor, how: Activation) -> Factor:
-    if how.code_scale is None:
-        return norm(x, how.scale, how.epsilon, silu=True)
-    activated = norm(x, how.scale, how.epsilon, silu=True, dtype=torch.float32)
-    return pack_under(activated, how.code_scale)
+def activate(x: Tensor, config: Activation) -> Factor:
+    if config.code_scale is None:
+        return norm(x, config.scale, config.epsilon, silu=True)
+    activated = norm(x, config.scale, config.epsilon, silu=True, dtype=torch.float32)
+    return pack_under(activated, config.code_scale)

@@ -1,4 +1,4 @@
-"""NVFP4: two E2M1 values in a byte, an E4M3 scale for each 16, and a float32 scale above those.
+"""NVFP4: two E2M1 values per byte, an E4M3 scale per 16 values, and an outer float32 scale.
 
 The rounding is the one that Runway's quantization-trained checkpoints were trained with. Each
 multiplication and division below is part of it: an equivalent formula gives other bytes.
@@ -11,8 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from export_tools.kernels.launch import ceil_div, launch, with_kernel
-from export_tools.kernels.modulation import modulate, modulated
+from export_tools.kernels.launch import ceil_div, launch
 from export_tools.kernels.quantized import (
     E2M1,
     E4M3,
@@ -28,11 +27,9 @@ from export_tools.kernels.quantized import (
     store_rows,
 )
 
-BLOCK = 16  # values under one E4M3 scale
+BLOCK = 16  # values that share one E4M3 scale
 GROUP = 64  # values that `in_register_order` permutes among themselves
 LARGEST = 6.0 * 448.0
-UNPACK_STEP = 64  # blocks; with 4 warps, a thread stores 16 bytes at a time
-UNPACK_STEPS = 8
 
 
 class Nvfp4(NamedTuple):
@@ -42,7 +39,7 @@ class Nvfp4(NamedTuple):
 
     @classmethod
     def empty(cls, like: Tensor, *shape: int) -> Self:
-        """With a float32 scale for each row."""
+        """Allocates the codes, the block scales and a float32 scale for each row."""
         *rows, width = shape
         return cls(
             like.new_empty(*rows, width // 2, dtype=torch.uint8),
@@ -59,7 +56,7 @@ class Nvfp4(NamedTuple):
 
 
 class Nvfp4Weights(NamedTuple):
-    """`Nvfp4` matrices with the block scales transposed, so that a tile's are whole lines."""
+    """`Nvfp4` matrices with transposed block scales, so that a tile reads them contiguously."""
 
     codes: Tensor  # (matrices, outputs, inputs / 2); gated: all gate rows, then all value rows
     block_scales: Tensor  # (matrices, 2, inputs / 16, outputs / 2)
@@ -88,7 +85,7 @@ def _round(x: Tensor, dims: tuple[int, ...], binary: bool = False) -> tuple[Tens
 def pack(x: Tensor, dims: tuple[int, ...]) -> Nvfp4:
     """One float32 scale is shared over `dims`."""
     values, block_scales, scale = _round(x, dims)
-    # At 2^-14 of its size, an E2M1 value has its bits at the top of a float16.
+    # Multiplied by 2^-14, an E2M1 value has its code in the top bits of a float16.
     bits = (values.flatten(-2) * 2**-14).half().view(torch.int16)
     codes = (bits >> 9 & 7 | bits >> 12 & 8).to(torch.uint8)
     block_codes = block_scales.to(torch.float8_e4m3fn).view(torch.uint8)
@@ -96,10 +93,10 @@ def pack(x: Tensor, dims: tuple[int, ...]) -> Nvfp4:
 
 
 def round_rows(x: Tensor, binary: bool = False) -> Tensor:
-    """`pack_rows(x).values()`, in operations that ExecuTorch has.
+    """`pack(x, (-1,)).values()`, using only operators that ExecuTorch supports.
 
     With `binary` a row's scale is a power of two. A block's values then depend on no other block,
-    so the product that makes them can pack them.
+    so a product's epilogue can pack them.
     """
     values, block_scales, scale = _round(x, (-1,), binary)
     return (values * block_scales[..., None]).flatten(-2) * scale
@@ -107,8 +104,8 @@ def round_rows(x: Tensor, binary: bool = False) -> Tensor:
 
 @triton.jit
 def in_register_order(values: tl.tensor) -> tl.tensor:
-    # A tensor core gives each of four threads every fourth pair of a row. In this order of the 64
-    # values of a group, a thread's pairs are one block: 8 adjacent bytes under a single scale.
+    # A tensor core gives each of four threads every fourth pair of a row. This permutes each group
+    # of 64 values so that a thread's pairs are one block: 8 adjacent bytes with a single scale.
     ROWS: tl.constexpr = values.shape[0]
     WIDTH: tl.constexpr = values.shape[1]
     parts = values.reshape(ROWS, WIDTH // 64, 4, 4, 2, 2)  # block, two bytes, byte, half
@@ -117,13 +114,13 @@ def in_register_order(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def decode_block(codes: tl.tensor, block_scales: tl.tensor) -> tl.tensor:
-    # Values times their block scales times 2^-7, which float16 holds exactly. A code's bits go to
-    # the top of a float16, where they mean 2^-14 of its value, and a scale's mean 2^-8 of its.
+    # Returns values * block scales * 2^-7, which is exact in float16. Shifted to the top of a
+    # float16, a code reads as 2^-14 times its value, and a block scale as 2^-8 times its value.
     ROWS: tl.constexpr = codes.shape[0]
     BLOCKS: tl.constexpr = codes.shape[1] // 8
     scales = (block_scales.to(tl.uint16) << 7).to(tl.float16, bitcast=True) * 32768.0
     scales = scales[:, :, None].broadcast_to(ROWS, BLOCKS, 8).reshape(ROWS, 8 * BLOCKS)
-    if INTERPRETED:  # it runs no assembly
+    if INTERPRETED:  # the interpreter cannot run inline assembly
         bits = codes.to(tl.uint16)
         low = ((bits & 0x08) << 12 | (bits & 0x07) << 9).to(tl.float16, bitcast=True) * scales
         high = ((bits & 0x80) << 8 | (bits & 0x70) << 5).to(tl.float16, bitcast=True) * scales
@@ -167,13 +164,6 @@ def pair_codes(sizes: tl.tensor, signed: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _packed(values: tl.tensor, scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    sizes, scales = _rounded(values, scale)
-    scale_codes = ((scales.to(tl.int32, bitcast=True) >> 20) - (120 << 3)).to(tl.uint8)
-    return pair_codes(sizes.reshape(values.shape[0], values.shape[1]), values), scale_codes
-
-
-@triton.jit
 def store_nvfp4_rows(
     stored: tl.tensor,
     codes: tl.tensor,
@@ -183,10 +173,12 @@ def store_nvfp4_rows(
     present: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
-    # Whole rows, with zeros beyond their width.
+    # `stored` holds whole rows, padded with zeros.
     values = stored.to(tl.float32)
     scale = row_scale(magnitude_bits(values), 1 / 2688)
-    pairs, blocks = _packed(values, scale)
+    sizes, rounded_scales = _rounded(values, scale)
+    blocks = ((rounded_scales.to(tl.int32, bitcast=True) >> 20) - (120 << 3)).to(tl.uint8)
+    pairs = pair_codes(sizes.reshape(values.shape[0], values.shape[1]), values)
     columns = tl.arange(0, pairs.shape[1])[None, :]
     tl.store(codes + rows * (WIDTH // 2) + columns, pairs, present & (columns < WIDTH // 2))
     columns = tl.arange(0, blocks.shape[1])[None, :]
@@ -198,33 +190,22 @@ def store_nvfp4_rows(
 @triton.jit
 def _load_step(
     x: tl.tensor,
-    table: tl.tensor,
-    entries: tl.tensor,
     rows: tl.tensor,
     inside: tl.tensor,
     start: int,
     WIDTH: tl.constexpr,
     STEP: tl.constexpr,
-    MODULATE: tl.constexpr,
 ) -> tl.tensor:
     columns = start + tl.arange(0, STEP)[None, :]
-    inside &= columns < WIDTH
-    values = tl.load(x + rows * WIDTH + columns, inside, 0.0)
-    if MODULATE:
-        entry = table + entries * (2 * WIDTH) + columns
-        values = modulated(values, entry, inside, WIDTH).to(values.dtype)
-    return values.to(tl.float32)
+    return tl.load(x + rows * WIDTH + columns, inside & (columns < WIDTH), 0.0).to(tl.float32)
 
 
 @triton.jit
 def nvfp4_pack_kernel(
     x: tl.tensor,
-    table: tl.tensor,
-    table_rows: tl.tensor,
     places: tl.tensor,
     tile_experts: tl.tensor,
     out: tl.tensor,
-    out_block_scales: tl.tensor,
     out_scales: tl.tensor,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -233,41 +214,27 @@ def nvfp4_pack_kernel(
     EXPERT_TILE: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
-    MODULATE: tl.constexpr,
-    DECODED: tl.constexpr,
     BINARY: tl.constexpr,
 ) -> None:
     count = tl.load(tile_experts) * EXPERT_TILE if EXPERT_TILE > 0 else ROWS
     if tl.program_id(0) * TILE_ROWS < count:
         rows = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
         inside = rows < count
-        entries = tl.load(table_rows + rows, inside, 0) if MODULATE else rows
         peaks = tl.zeros((TILE_ROWS, STEP), tl.int32)
         for start in tl.static_range(0, PADDED, STEP):
-            values = _load_step(x, table, entries, rows, inside, start, WIDTH, STEP, MODULATE)
+            values = _load_step(x, rows, inside, start, WIDTH, STEP)
             peaks = tl.maximum(peaks, magnitude_bits(values))
         scale = row_scale(peaks, 1 / 2688)
         if BINARY:
             scale = next_power_of_two(scale)
 
         for start in tl.static_range(0, PADDED, STEP):
-            values = _load_step(x, table, entries, rows, inside, start, WIDTH, STEP, MODULATE)
-            if DECODED:
-                sizes, scales = _rounded(values, scale)
-                bits = (sizes * scales[:, :, None]).reshape(TILE_ROWS, STEP)
-                bits = (
-                    bits.to(tl.uint32, bitcast=True)
-                    | values.to(tl.uint32, bitcast=True) >> 31 << 31
-                )
-                decoded = in_register_order(bits.to(tl.float32, bitcast=True).to(tl.float16))
-                store_rows(out, rows, inside, places, decoded, start, PADDED, COPIES)
-            else:
-                pairs, blocks = _packed(values, scale)
-                store_rows(out, rows, inside, places, pairs, start // 2, PADDED // 2, COPIES)
-                first = start // 16
-                store_rows(
-                    out_block_scales, rows, inside, places, blocks, first, PADDED // 16, COPIES
-                )
+            values = _load_step(x, rows, inside, start, WIDTH, STEP)
+            sizes, scales = _rounded(values, scale)
+            bits = (sizes * scales[:, :, None]).reshape(TILE_ROWS, STEP).to(tl.uint32, bitcast=True)
+            bits |= values.to(tl.uint32, bitcast=True) >> 31 << 31
+            decoded = in_register_order(bits.to(tl.float32, bitcast=True).to(tl.float16))
+            store_rows(out, rows, inside, places, decoded, start, PADDED, COPIES)
         store_rows(out_scales, rows, inside, places, scale, 0, 1, COPIES)
 
 
@@ -278,101 +245,12 @@ class Decoded(NamedTuple):
     scale: Tensor
 
 
-def _launch_pack(
-    x: Tensor,
-    out: Nvfp4 | Decoded,
-    padded: int,
-    placement: Placement,
-    modulation: tuple[Tensor, Tensor] | None = None,
-    binary: bool = False,
-) -> None:
-    grid, arguments = placement.layout(x, padded)
-    table, table_rows = modulation or (x, x)
-    launch(
-        nvfp4_pack_kernel,
-        grid,
-        warps=4,
-        stages=1,
-        table=table,
-        table_rows=table_rows,
-        out=out[0],
-        out_block_scales=out.block_scales if isinstance(out, Nvfp4) else x,
-        out_scales=out.scale,
-        PADDED=padded,
-        MODULATE=modulation is not None,
-        DECODED=isinstance(out, Decoded),
-        BINARY=binary,
-        **arguments,
-    )
-
-
-def _pack_with_kernel(x: Tensor, modulation: tuple[Tensor, Tensor] | None = None) -> Nvfp4:
-    out = Nvfp4.empty(x, *x.shape)
-    _launch_pack(x, out, x.shape[1], IN_PLACE, modulation)
-    return out
-
-
 def place_decoded_rows(x: Tensor, placement: Placement = IN_PLACE, binary: bool = False) -> Decoded:
+    """`round_rows` as a kernel, with each row's scale returned separately."""
     rows, padded = placement.result_rows(x), ceil_div(x.shape[1], GROUP) * GROUP
-    out = Decoded(
-        x.new_empty(rows, padded, dtype=torch.float16), x.new_empty(rows, 1, dtype=torch.float32)
-    )
-    _launch_pack(x, out, padded, placement, binary=binary)
-    return out
-
-
-@with_kernel(lambda x: _pack_with_kernel(x))
-def pack_rows(x: Tensor) -> Nvfp4:
-    return pack(x, (-1,))
-
-
-@with_kernel(lambda x, table, table_rows: _pack_with_kernel(x, (table, table_rows)))
-def modulate_pack(x: Tensor, table: Tensor, table_rows: Tensor) -> Nvfp4:
-    """The kernel never stores the modulated values."""
-    return pack_rows(modulate(x, table, table_rows))
-
-
-@triton.jit
-def nvfp4_unpack_kernel(
-    codes: tl.tensor,
-    block_scales: tl.tensor,
-    scales: tl.tensor,
-    out: tl.tensor,
-    BLOCKS: tl.constexpr,
-    BLOCKS_A_SCALE: tl.constexpr,
-    STEP: tl.constexpr,
-    STEPS: tl.constexpr,
-) -> None:
-    for step in tl.static_range(STEPS):
-        blocks = (tl.program_id(0) * STEPS + step) * STEP + tl.arange(0, STEP)[:, None]
-        inside = blocks < BLOCKS
-        packed = tl.load(codes + blocks * 8 + tl.arange(0, 8)[None, :], inside, 0)
-        values = decode_block(packed, tl.load(block_scales + blocks, inside, 0))
-        scale = tl.load(scales + blocks // BLOCKS_A_SCALE, inside, 0.0)
-        values = values.to(tl.float32) * 128.0 * scale
-        tl.store(out + blocks * 16 + tl.arange(0, 16)[None, :], values, inside)
-
-
-def _unpack_with_kernel(x: Nvfp4, dtype: torch.dtype) -> Tensor:
-    out = x.codes.new_empty(*x.codes.shape[:-1], 2 * x.codes.shape[-1], dtype=dtype)
-    blocks = x.block_scales.numel()
-    launch(
-        nvfp4_unpack_kernel,
-        (ceil_div(blocks, UNPACK_STEP * UNPACK_STEPS),),
-        warps=4,
-        stages=1,
-        codes=x.codes,
-        block_scales=x.block_scales,
-        scales=x.scale,
-        out=out,
-        BLOCKS=blocks,
-        BLOCKS_A_SCALE=blocks // x.scale.numel(),
-        STEP=UNPACK_STEP,
-        STEPS=UNPACK_STEPS,
-    )
-    return out
-
-
-@with_kernel(_unpack_with_kernel)
-def unpack(x: Nvfp4, dtype: torch.dtype) -> Tensor:
-    return x.values().to(dtype)
+    out = x.new_empty(rows, padded, dtype=torch.float16)
+    scales = x.new_empty(rows, 1, dtype=torch.float32)
+    grid, arguments = placement.layout(x, padded)
+    arguments |= {"PADDED": padded, "BINARY": binary}
+    launch(nvfp4_pack_kernel, grid, 4, 1, out=out, out_scales=scales, **arguments)
+    return Decoded(out, scales)

@@ -1,4 +1,4 @@
-"""The VAE's input: a frame's bytes as patches of 2 x 2 pixels, from -1 to 1."""
+"""The VAE's input: uint8 frames as patches of 2 x 2 pixels, scaled to [-1, 1]."""
 
 import torch
 import triton
@@ -47,6 +47,6 @@ def _pixels_with_kernel(frames: Tensor, dtype: torch.dtype) -> Tensor:
 
 @with_kernel(_pixels_with_kernel)
 def pixel_patches(frames: Tensor, dtype: torch.dtype) -> Tensor:
-    """From uint8 RGB (frames, height, width, 3)."""
+    """`frames` is uint8 RGB, (frames, height, width, 3)."""
     values = (patches(frames).float() / 255 * 2 - 1).to(dtype)
     return functional.pad(values, (0, CHANNELS - values.shape[-1]))

@@ -1,4 +1,4 @@
-"""The shortcut around a level of the VAE, which halves a frame's height and width."""
+"""The skip connection around a level of the VAE: average pooling that halves height and width."""
 
 import triton
 import triton.language as tl
@@ -44,8 +44,10 @@ def pool_kernel(
         present = tl.where(frame < MISSING, 0, MEANS)
         earlier = _patch_means(corners, means < present, LINE, CHANNELS)
         later = _patch_means(corners + FRAME, means < MEANS, LINE, CHANNELS)
-        cells = tl.program_id(0) * 2 * STEP + tl.arange(0, 2 * STEP)
-        tl.store(out + frame * 2 * MEANS + cells, tl.interleave(earlier, later), cells < 2 * MEANS)
+        elements = tl.program_id(0) * 2 * STEP + tl.arange(0, 2 * STEP)
+        tl.store(
+            out + frame * 2 * MEANS + elements, tl.interleave(earlier, later), elements < 2 * MEANS
+        )
     else:
         values = _patch_means(corners + frame * FRAME, means < MEANS, LINE, CHANNELS)
         tl.store(out + frame * MEANS + means, values, means < MEANS)

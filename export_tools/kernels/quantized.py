@@ -33,12 +33,12 @@ class Minifloat(NamedTuple):
         return _look_up(np.arange(count, dtype=np.uint8).view(self.dtype), codes)
 
     def round(self, x: Tensor) -> Tensor:
-        """The nearest value, ties to even; the largest for anything beyond it."""
+        """Rounds to the nearest value, ties to even, and saturates at the largest."""
         x, _, step = self._steps(x)
         return (x / step).round() * step
 
     def encode(self, x: Tensor) -> Tensor:
-        """The codes of `round(x)`. NaN gets the last positive one, which means that in E4M3."""
+        """The codes of `round(x)`. NaN gets the last positive code, which is E4M3's NaN."""
         info, (x, exponents, step) = self.info, self._steps(x)
         sign = 1 << (info.bits - 1)
         codes: Tensor = (exponents - info.minexp) * 2**info.nmant + (x.abs() / step).round()
@@ -46,10 +46,10 @@ class Minifloat(NamedTuple):
         return signed.where(x == x, sign - 1).to(torch.uint8)
 
     def _steps(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """`x` within range, its exponents, and the distances between the values around it."""
+        """`x` clamped to the range, its exponents, and the format's spacing at each value."""
         info = self.info
         x = x.clamp(-float(info.max), float(info.max))
-        # Next to a power of two the logarithm may fall either way: both steps round to that power.
+        # Near a power of two, log2 may round up or down. Either spacing then rounds to that power.
         exponents = x.abs().log2().floor().where(x.abs() > 2.0**info.minexp, info.minexp)
         steps = 2.0 ** np.arange(info.minexp - 1 - info.nmant, info.maxexp - info.nmant)
         return x, exponents, _look_up(steps, exponents + (1 - info.minexp))
@@ -65,7 +65,7 @@ def _look_up(table: Any, indices: Tensor) -> Tensor:
 
 
 def scale_for(x: Tensor, largest: float, dims: tuple[int, ...]) -> Tensor:
-    """The float32 scale at which the peak of `x` over `dims` is `largest`."""
+    """The float32 scale that maps the largest magnitude of `x` over `dims` to `largest`."""
     return x.abs().amax(dims, keepdim=True).float().clamp(min=SMALLEST_PEAK) * (1 / largest)
 
 
@@ -84,7 +84,7 @@ def next_power_of_two(scale: tl.tensor) -> tl.tensor:
 def round_magnitude(
     magnitude: tl.tensor, MANTISSA_BITS: tl.constexpr, SMALLEST_NORMAL: tl.constexpr
 ) -> tl.tensor:
-    # Adding a number whose last bit is worth one step lets float32 do the rounding.
+    # Adding a number whose ULP is the format's spacing makes float32 addition do the rounding.
     power = tl.maximum(magnitude, SMALLEST_NORMAL).to(tl.int32, bitcast=True) & 0x7F800000
     shifter = (power + ((23 - MANTISSA_BITS) << 23)).to(tl.float32, bitcast=True)
     return (magnitude + shifter) - shifter
@@ -92,7 +92,7 @@ def round_magnitude(
 
 @triton.jit
 def magnitude_bits(values: tl.tensor) -> tl.tensor:
-    # These order as the magnitudes do, with NaN on top: a NaN reaches the scale and the result.
+    # These integers sort like the magnitudes, with NaN largest, so a NaN propagates to the scale.
     return values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 
@@ -105,7 +105,8 @@ def row_scale(peaks: tl.tensor, RECIPROCAL: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def swiglu(gates: tl.tensor, values: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    # silu(x) = x/2 + x/2 tanh(x/2): one special function, not two. They bound the epilogue's time.
+    # silu(x) = x/2 + x/2 tanh(x/2) needs one special-function instruction instead of two. Those
+    # instructions limit the epilogue's speed.
     half = gates * (0.5 * scale)
     if INTERPRETED:
         tanh = 2.0 * tl.sigmoid(2.0 * half) - 1.0
@@ -136,11 +137,11 @@ def store_rows(
 
 
 class Placement(NamedTuple):
-    """Where a kernel that quantizes rows puts them. By default each stays where it is."""
+    """Where a kernel that quantizes rows writes them. By default row i goes to row i."""
 
-    places: Tensor | None = None  # (rows, copies): the rows of the result that each is copied to
+    places: Tensor | None = None  # the destination rows of each input row
     capacity: int = 0  # rows of the result, with `places`
-    tile_experts: Tensor | None = None  # starts with the number of tiles in use; others are skipped
+    tile_experts: Tensor | None = None  # `Routes.tile_experts`, to skip the unused tiles
     tile_rows: int = 0
 
     def result_rows(self, x: Tensor) -> int:

@@ -1,4 +1,4 @@
-"""Routed experts in FP8 or NVFP4. The activations that enter a product take its format too."""
+"""Routed experts in FP8 or NVFP4. A product's input is quantized to its weights' format."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from export_tools.kernels import block_scaled, fp8, linear, mxfp8, nvfp4, nvfp4_linear
 from export_tools.kernels.combine import Product
-from export_tools.kernels.expert_inputs import Inputs
+from export_tools.kernels.expert_inputs import ExpertInputs
 from export_tools.kernels.fp8 import Fp8
 from export_tools.kernels.nvfp4 import Nvfp4Weights
 from export_tools.kernels.quantized import Placement
@@ -26,8 +26,8 @@ class QuantizedExperts(NamedTuple):
     down: Matrices
 
     @classmethod
-    def among(cls, weights: Mapping[str, Tensor]) -> Self | None:
-        """From a block's `up_codes`, `down_scale` and so on, if it has them."""
+    def from_weights(cls, weights: Mapping[str, Tensor]) -> Self | None:
+        """Reads a block's `up_codes`, `down_scale` and so on. None if it is not quantized."""
 
         def matrices(name: str) -> Matrices:
             kind = Nvfp4Weights if f"{name}_block_scales" in weights else Fp8
@@ -41,7 +41,7 @@ class QuantizedExperts(NamedTuple):
 
 
 def apply_all(x: Tensor, experts: QuantizedExperts) -> Tensor:
-    """The plain definition: every expert's answer to every token, (experts, tokens, width)."""
+    """The plain definition: every expert's output for every token, (experts, tokens, width)."""
     up, down = experts
     matrix, shape = up.values().flatten(0, 1), (len(x), len(up.codes), -1)
     if isinstance(up, Fp8):
@@ -55,12 +55,12 @@ def apply_all(x: Tensor, experts: QuantizedExperts) -> Tensor:
 
 
 def apply_chosen(
-    x: Inputs, experts: QuantizedExperts, routes: Routes, parts: int, packed: bool
+    x: ExpertInputs, experts: QuantizedExperts, routes: Routes, parts: int, packed: bool
 ) -> list[Product]:
-    """The kernels: the answer of each choice, at its row of `routes`, in up to `parts` of columns.
+    """The kernels: the chosen experts' outputs, sorted as `routes` gives, in up to `parts` parts.
 
-    The first product runs now, and each part of the second when it is called. NVFP4's block scales
-    are laid out for one part, whose results may be `packed`.
+    The up product runs now. Each returned function runs the down product for one part of the
+    columns. An NVFP4 down product always has one part, whose result is MXFP8 if `packed`.
     """
     (up, down), (up_tile, tile), dtype = experts, experts.tiles(), x.rows.dtype
     if x.nvfp4 and isinstance(up, Nvfp4Weights) and isinstance(down, Nvfp4Weights):
@@ -80,7 +80,7 @@ def apply_chosen(
     return [lambda: mxfp8.pack_blocks(results) if packed else results]
 
 
-def _hidden(x: Inputs, up: Matrices, tile: Tile, routes: Routes) -> Tensor:
+def _hidden(x: ExpertInputs, up: Matrices, tile: Tile, routes: Routes) -> Tensor:
     dtype = x.rows.dtype
     if isinstance(up, Fp8):
         assert x.fp8 is not None

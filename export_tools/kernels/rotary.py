@@ -12,10 +12,10 @@ TILE_ROWS = 16
 
 
 @triton.jit
-def turned_and_normed(
+def rotated_and_normed(
     low: tl.tensor, high: tl.tensor, angles: tl.tensor, scale: tl.tensor, EPSILON: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    # The two halves of a head. `angles` points at each row's cosines.
+    # `low` and `high` are the two halves of a head. `angles` points at each row's cosines.
     HALF: tl.constexpr = low.shape[1]
     pairs = tl.arange(0, HALF)[None, :]
     cos, sin = tl.load(angles + pairs), tl.load(angles + HALF + pairs)
@@ -50,7 +50,7 @@ def rotary_kernel(
 
     low = tl.load(source, inside, 0.0).to(tl.float32)
     high = tl.load(source + HALF, inside, 0.0).to(tl.float32)
-    low, high = turned_and_normed(low, high, angles + rows % POSITIONS * 2 * HALF, scale, EPSILON)
+    low, high = rotated_and_normed(low, high, angles + rows % POSITIONS * 2 * HALF, scale, EPSILON)
     tl.store(target, low, inside)
     tl.store(target + HALF, high, inside)
     if VALUES:
@@ -103,16 +103,16 @@ def rotate_norm(
     first: int = 0,
     values: bool = False,
 ) -> Tensor:
-    """Cuts `heads` heads from the columns of `x`, starting at head `first`; turns and norms each.
+    """Rotates and norms `heads` heads of the columns of `x`, starting at head `first`.
 
     `angles` is (positions, head width): cosines, then sines. It repeats down the rows of `x`.
-    Channel j turns with channel j + head width / 2. With `values`, as many heads again follow
-    unchanged, which gives the keys-then-values rows that `attention` reads.
+    Channel j is paired with channel j + head width / 2. With `values`, the next `heads` heads are
+    appended unchanged, which gives the keys-then-values rows that `attention` reads.
     """
     width = len(scale)
     start, stop = first * width, (first + heads) * width
     low, high = x[:, start:stop].float().reshape(-1, len(angles), heads, width).chunk(2, dim=-1)
     cos, sin = angles[:, None].chunk(2, dim=-1)
-    turned = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
-    out = norm(turned, scale, epsilon, dtype=x.dtype).view(len(x), -1)
+    rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    out = norm(rotated, scale, epsilon, dtype=x.dtype).view(len(x), -1)
     return torch.cat([out, x[:, stop : 2 * stop - start]], dim=1) if values else out

@@ -31,7 +31,7 @@ def route_kernel(
     router: tl.tensor_descriptor,
     bias: tl.tensor,
     counts: tl.tensor,
-    tickets: tl.tensor,
+    assignments: tl.tensor,
     gates: tl.tensor,
     TOKENS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -50,7 +50,7 @@ def route_kernel(
     scores = tl.sigmoid(logits)
 
     remaining = scores + tl.load(bias + experts, experts < EXPERTS, float("-inf"))[None, :]
-    # A NaN would equal no maximum and leave the token's tickets unwritten.
+    # A NaN never equals the maximum, which would leave the token's assignments unwritten.
     remaining = tl.where(
         scores == scores, remaining, tl.where(experts < EXPERTS, 0.0, -1.0)[None, :]
     )
@@ -64,12 +64,12 @@ def route_kernel(
         remaining = tl.where(best, float("-inf"), remaining)
     taken = (slots >= 0) & (tokens < TOKENS)
 
-    # A ticket is the token's place in its expert's queue, and the expert. The order of a queue
-    # varies from run to run, and changes no result: rows are multiplied independently.
+    # An assignment is `index among the expert's tokens * LANES + expert`. The indices vary from run
+    # to run, which changes no result, because rows are multiplied independently.
     ones = taken.to(tl.int32)
     queued = tl.atomic_add(counts + experts, tl.sum(ones, 0), sem="relaxed")
     places = queued[None, :] + tl.cumsum(ones, 0) - 1
-    tl.store(tickets + tokens * CHOSEN + slots, places * LANES + experts[None, :], taken)
+    tl.store(assignments + tokens * CHOSEN + slots, places * LANES + experts[None, :], taken)
     share = scores / tl.sum(tl.where(slots >= 0, scores, 0.0), 1, keep_dims=True)
     tl.store(gates + tokens * CHOSEN + slots, share, taken)
 
@@ -77,7 +77,7 @@ def route_kernel(
 @triton.jit
 def place_kernel(
     counts: tl.tensor,
-    tickets: tl.tensor,
+    assignments: tl.tensor,
     rows: tl.tensor,
     sources: tl.tensor,
     tile_experts: tl.tensor,
@@ -95,33 +95,34 @@ def place_kernel(
     # starts on a tile of its own.
     experts = tl.arange(0, LANES)
     tiles = (tl.load(counts + experts) + TILE_ROWS - 1) // TILE_ROWS
-    ends = SHARED_TILES + tl.cumsum(tiles, 0)
+    tile_ends = SHARED_TILES + tl.cumsum(tiles, 0)
     items = tl.program_id(0) * STEP + tl.arange(0, STEP)
 
-    owners = tl.sum((ends[None, :] <= items[:, None]).to(tl.int32), 1)
+    owners = tl.sum((tile_ends[None, :] <= items[:, None]).to(tl.int32), 1)
     owners = tl.where(items < SHARED_TILES, EXPERTS, owners)
     tl.store(tile_experts + 1 + items, owners, items < TILES)
     if tl.program_id(0) == 0:
-        tl.store(tile_experts, tl.max(ends, 0))
+        tl.store(tile_experts, tl.max(tile_ends, 0))
         tl.store(loads + tl.arange(0, 2), tl.arange(0, 2) * (TOKENS if SHARED_TILES > 0 else 0))
         tl.store(loads + 2 + experts, tl.load(counts + experts), experts < EXPERTS)
 
-    starts = (ends - tiles)[None, :] * TILE_ROWS
+    starts = (tile_ends - tiles)[None, :] * TILE_ROWS
     inside = items < TOKENS
     if SHARED_TILES > 0:
         tl.store(sources + items, items, inside)
     for slot in tl.static_range(CHOSEN):
-        ticket = tl.load(tickets + items * CHOSEN + slot, inside, 0)
-        start = tl.sum(tl.where(experts[None, :] == ticket[:, None] % LANES, starts, 0), 1)
-        tl.store(rows + items * CHOSEN + slot, start + ticket // LANES, inside)
-        tl.store(sources + start + ticket // LANES, items, inside)
+        assignment = tl.load(assignments + items * CHOSEN + slot, inside, 0)
+        start = tl.sum(tl.where(experts[None, :] == assignment[:, None] % LANES, starts, 0), 1)
+        tl.store(rows + items * CHOSEN + slot, start + assignment // LANES, inside)
+        tl.store(sources + start + assignment // LANES, items, inside)
 
 
 @triton.jit
 def token_at(
     sources: tl.tensor, rows: tl.tensor, TOKENS: tl.constexpr, GATHER: tl.constexpr
 ) -> tl.tensor:
-    # The rest of an expert's last tile is unwritten. It reads some token, and is never read itself.
+    # `sources` is uninitialised for the padding rows of an expert's last tile. They are clamped to
+    # a valid token, and their results are never read.
     if GATHER:
         rows = tl.maximum(tl.load(sources + rows), 0)
     return tl.minimum(rows, TOKENS - 1)
@@ -132,7 +133,7 @@ class Routes(NamedTuple):
     rows: Tensor  # (tokens, chosen): the row at which each choice is computed
     tile_experts: Tensor  # the number of tiles in use, then the expert of each
     sources: Tensor  # for each row, its token
-    loads: Tensor  # a counter at zero; then how many tokens the shared and each routed expert have
+    loads: Tensor  # a zeroed counter, then the token count of the shared and each routed expert
     tile_rows: int
 
     @property
@@ -143,7 +144,7 @@ class Routes(NamedTuple):
 def route_into_tiles(
     x: Tensor, router: Tensor, bias: Tensor, chosen: int, tile_rows: int, shared: bool = True
 ) -> Routes:
-    """`route` as kernels. Buffers have room for the worst case, so the host never waits.
+    """`route` as kernels. Buffers are sized for the worst case, so the host never synchronises.
 
     With `shared`, the first tiles are kept for the shared expert.
     """
@@ -152,7 +153,7 @@ def route_into_tiles(
     tile = tile_for("router")
     depth = min(tile.depth, power_of_two(width))
     counts = x.new_zeros(lanes, dtype=torch.int32)
-    tickets = x.new_empty(tokens, chosen, dtype=torch.int32)
+    assignments = x.new_empty(tokens, chosen, dtype=torch.int32)
     gates = x.new_empty(tokens, chosen)
     sizes = {"TOKENS": tokens, "EXPERTS": experts, "CHOSEN": chosen, "LANES": lanes}
     launch(
@@ -164,7 +165,7 @@ def route_into_tiles(
         router=Blocks(router, (lanes, depth)),
         bias=bias,
         counts=counts,
-        tickets=tickets,
+        assignments=assignments,
         gates=gates,
         **sizes,
         WIDTH=width,
@@ -174,16 +175,19 @@ def route_into_tiles(
 
     shared_tiles = ceil_div(tokens, tile_rows) if shared else 0
     tiles = shared_tiles + (tokens * chosen + experts * (tile_rows - 1)) // tile_rows
-    rows = tickets.new_empty(tickets.shape)
-    tile_experts, sources = tickets.new_empty(1 + tiles), tickets.new_empty(tiles * tile_rows)
-    loads = tickets.new_empty(2 + experts)
+    rows = assignments.new_empty(assignments.shape)
+    tile_experts, sources = (
+        assignments.new_empty(1 + tiles),
+        assignments.new_empty(tiles * tile_rows),
+    )
+    loads = assignments.new_empty(2 + experts)
     launch(
         place_kernel,
         (ceil_div(max(tokens, tiles), TOKENS_PER_PLACEMENT),),
         warps=4,
         stages=1,
         counts=counts,
-        tickets=tickets,
+        assignments=assignments,
         rows=rows,
         sources=sources,
         tile_experts=tile_experts,

@@ -72,7 +72,7 @@ def elementwise_kernel(
 
 
 def _fewest_axes(tensors: list[Tensor]) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
-    """The common shape and each tensor's strides, innermost first, with unbroken axes merged."""
+    """The common shape and each tensor's strides, innermost first, with contiguous axes merged."""
     sizes: list[int] = []
     strides: list[tuple[int, ...]] = []
     for axis in reversed(range(tensors[0].dim())):

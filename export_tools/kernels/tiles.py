@@ -1,4 +1,4 @@
-"""Launching kernels in the tiles of the current target."""
+"""Launches kernels with the current target's tile sizes."""
 
 from typing import Any, NamedTuple
 
@@ -7,10 +7,10 @@ from export_tools.targets.chips import Tile
 
 
 class Part(NamedTuple):
-    """One of several equal runs of a product's output columns."""
+    """One of `total` equal ranges of a product's output columns."""
 
     number: int
-    among: int
+    total: int
 
 
 WHOLE = Part(0, 1)
@@ -22,12 +22,12 @@ def tile_for(work: str) -> Tile:
 
 
 def for_bytes(tile: Tile) -> Tile:
-    """A 16-bit tile for FP8 factors, in as much shared memory."""
+    """Adapts a tile for 16-bit operands to FP8: twice the depth, in the same shared memory."""
     return tile._replace(depth=min(2 * tile.depth, WIDEST_BLOCK))
 
 
 def launch_persistent(kernel: Any, tile: Tile, tiles: int, **arguments: Any) -> None:
-    """Launches a product whose blocks loop over `tiles` tiles, if `tile` has persistent blocks."""
+    """Launches a product of `tiles` tiles, with persistent blocks if `tile` asks for them."""
     blocks = min(tiles, tile.persistent * current_chip().multiprocessors or tiles)
     arguments |= {"TILE_ROWS": tile.rows, "PROGRAMS": blocks, "FLATTEN": tile.persistent > 0}
     launch(kernel, (blocks,), tile.warps, tile.stages, **arguments)

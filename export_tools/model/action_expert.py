@@ -1,8 +1,8 @@
 """The action expert: a small transformer over `pose | future tokens | actions` of one chunk.
 
-Even layers read the encoder through `context`, odd layers read each other. The tokens of history
-chunks are read by no token of this chunk, so they are left out. With so few tokens, the residual
-stream and both ends stay in float32 at no cost.
+Even layers cross-attend to the encoder through `context`, and odd layers are self-attention. No
+token of this chunk attends to the tokens of history chunks, so those are left out. With so few
+tokens, the residual stream and the input and output layers stay in float32 at no cost.
 """
 
 import math
@@ -46,7 +46,7 @@ def context(
 def step_actions(
     sizes: Sizes,
     guidance: float,
-    ends: Weights,
+    io_weights: Weights,
     layers: list[Weights],
     tables: Weights,
     step: Weights,
@@ -57,15 +57,17 @@ def step_actions(
 ) -> Weights:
     """One Euler step of the (frames, 4 * values) action tokens, from the normalised `state`."""
     branches, dtype = 1 if guidance == 1 else 2, sizes.dtype
-    pose = _thin_linear(state[None], ends["state"]) + ends["state_bias"]
-    hidden = functional.silu(_thin_linear(actions, ends["actions"]) + step["actions_bias"])
-    embedded = linear(hidden.to(dtype), ends["embed"], ends["embed_bias"], dtype=torch.float32)
+    pose = _thin_linear(state[None], io_weights["state"]) + io_weights["state_bias"]
+    hidden = functional.silu(_thin_linear(actions, io_weights["actions"]) + step["actions_bias"])
+    embedded = linear(
+        hidden.to(dtype), io_weights["embed"], io_weights["embed_bias"], dtype=torch.float32
+    )
     x = torch.cat([pose, tables["future_tokens"], embedded] * branches)
     pattern = Pattern(branches, 0, len(x) // branches)
     heads, head_width, scales = sizes.action_heads, sizes.action_head_width, step["action_scales"]
 
     def rotate(projected: Tensor, first: int) -> Tensor:
-        angles, scale = tables["action_angles"], ends["head_scale"]
+        angles, scale = tables["action_angles"], io_weights["head_scale"]
         return rotate_norm(
             projected, angles, scale, EPSILON, heads=heads, first=first, values=first > 0
         )
@@ -90,8 +92,9 @@ def step_actions(
     x = (x + branch).view(branches, pattern.run, -1)[:, -len(actions) :].flatten(0, 1)
     x = x - x.mean(-1, keepdim=True)
     x = x * torch.rsqrt((x * x).mean(-1, keepdim=True) + OUTPUT_EPSILON)
-    velocities = (_thin_linear(x, ends["out"]) + ends["out_bias"]).view(branches, *actions.shape)
-    return {"actions": actions + step["interval"] * guide(velocities, guidance)}
+    velocities = _thin_linear(x, io_weights["out"]) + io_weights["out_bias"]
+    velocity = guide(velocities.view(branches, *actions.shape), guidance)
+    return {"actions": actions + step["interval"] * velocity}
 
 
 def _thin_linear(x: Tensor, weight: Tensor) -> Tensor:
@@ -105,13 +108,13 @@ def future_tokens(read: Read, depth: int) -> Tensor:
 
 
 def positions(sizes: Sizes, depth: int, future: int) -> Tensor:
-    """Each action token turns with its latent frame; the pose and future tokens with the first."""
+    """Rotary positions: each action token has its latent frame's, the others the first's."""
     frames = frame_positions(2 + depth * sizes.chunk_frames, sizes.chunk_frames, 1, 1).flatten()
     return torch.cat([frames[:1].repeat(1 + future), frames])
 
 
 def time_weights(read: Read, layers: int, time: float) -> Weights:
-    """All that depends on the flow time alone: the input's bias and the scale of every norm."""
+    """The tensors that depend only on the flow time: the input's bias and every norm's scale."""
     exponents = -math.log(10_000) * torch.arange(TIME_FREQUENCIES) / TIME_FREQUENCIES
     angles = time * exponents.exp()
 
@@ -137,7 +140,7 @@ def time_weights(read: Read, layers: int, time: float) -> Weights:
     }
 
 
-def outer_weights(read: Read, sizes: Sizes) -> Weights:
+def read_io_weights(read: Read, sizes: Sizes) -> Weights:
     def part(name: str) -> Tensor:
         return read(f"action_expert.{name}").float()
 
@@ -145,7 +148,7 @@ def outer_weights(read: Read, sizes: Sizes) -> Weights:
     return {
         "state": part("embed_proprio.weight"),
         "state_bias": part("embed_proprio.bias") + part("proprio_token"),
-        # Two linear layers in a row are one; `time_weights` has its bias.
+        # Two consecutive linear layers, folded into one. `time_weights` has its bias.
         "actions": part("action_encoder.w2.weight")[:, : len(first)] @ first,
         "embed": part("action_encoder.w3.weight").to(sizes.dtype),
         "embed_bias": part("action_encoder.w3.bias"),

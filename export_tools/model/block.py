@@ -23,11 +23,11 @@ from export_tools.quantization.quantize import (
 )
 
 EPSILON = 1e-6
-HEADROOM = 1.15  # over a bound on a product, for the rounding of both its factors to FP8
+HEADROOM = 1.15  # margin over a product's bound, for rounding both operands to FP8
 
 
-def entry(weights: Weights, modulation: tuple[Tensor, Tensor] | None = None) -> Norm:
-    """How this block's tokens are prepared for `attend`."""
+def input_norm(weights: Weights, modulation: tuple[Tensor, Tensor] | None = None) -> Norm:
+    """The norm, and modulation if any, that this block applies before `attend`."""
     packed = isinstance(matrix(weights, "attention_in"), Fp8)
     return Norm(weights["attention_scale"], EPSILON, modulation, packed)
 
@@ -79,7 +79,7 @@ def feed_forward(
     x = linear(attended, out, weights["attention_bias"], residual=x, dtype=x.dtype)
     before = Norm(weights["feed_scale"], EPSILON)
     if "router" in weights:
-        routed = QuantizedExperts.among(weights)
+        routed = QuantizedExperts.from_weights(weights)
         experts = Experts(weights["router"], weights["router_bias"], up, down, routed)
         return mix_between_norms(
             x, before, experts, sizes.chosen_experts, sizes.expert_gain, following
@@ -135,7 +135,7 @@ def block_weights(
             stack = interleave(*stack.chunk(2, dim=1)) if name == "up" else stack
             if quantize:
                 matrices[name] = stack
-            else:  # the shared expert is one of the routed experts' products, in their format
+            else:  # the shared expert runs in the routed experts' product, in their format
                 weights[name] = stack.to(sizes.dtype)
         weights["router"] = part("ffn.router.weight").to(sizes.dtype)
         weights["router_bias"] = part("ffn.expert_bias").float()
@@ -160,8 +160,8 @@ def _with_bounded_values(
 ) -> tuple[Tensor, Tensor]:
     """The value and output projections, rescaled so that attention's result never exceeds one.
 
-    It can then be written in FP8 under a fixed scale. A normed token is no longer than the root of
-    its width, which bounds each of its values, and attention only averages those.
+    The result can then be written in FP8 with a fixed scale. A normed token's length is at most
+    sqrt(width), which bounds each value projection, and attention only averages the values.
     """
     bounds = ((values.float() * norm_scale).norm(dim=1) * math.sqrt(sizes.width)).clamp(min=1e-12)
     by_head = bounds.view(sizes.key_heads, -1).repeat_interleave(sizes.heads // sizes.key_heads, 0)

@@ -1,4 +1,4 @@
-"""The decoder tower: moves the imagined video one sampler step, with a token a latent pixel."""
+"""The decoder tower: one sampler step of the predicted video, with one token per latent pixel."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from export_tools.kernels.attention import Pattern
 from export_tools.kernels.fp8 import Factor, like_weight
 from export_tools.kernels.linear import linear
 from export_tools.kernels.norm import Norm, enter_block
-from export_tools.model.block import EPSILON, attend, entry, feed_forward
+from export_tools.model.block import EPSILON, attend, feed_forward, input_norm
 from export_tools.model.sizes import PATCH, Read, Sizes, Weights, frame_positions, guide
 from export_tools.model.video import VIDEO, embed, from_tokens, to_tokens
 from export_tools.quantization.quantize import matrix
@@ -16,36 +16,37 @@ from export_tools.quantization.quantize import matrix
 def step_video(
     sizes: Sizes,
     guidance: float,
-    ends: Weights,
+    io_weights: Weights,
     blocks: list[Weights],
     tables: Weights,
     step: Weights,
     condition: Tensor,
     video: Tensor,
 ) -> Weights:
-    """One Euler step. Each branch is `registers | chunk`, and reads nothing else."""
+    """One Euler step. Each branch is `registers | chunk`, and attends only to itself."""
     branches = len(condition) // sizes.chunk_tokens
     pixels = to_tokens(video).view(sizes.chunk_tokens * PATCH, -1)
-    x = torch.cat([ends["registers"], embed(ends, pixels, step["decoder_modulation"])] * branches)
+    registers, modulation = io_weights["registers"], step["decoder_modulation"]
+    x = torch.cat([registers, embed(io_weights, pixels, modulation)] * branches)
     pattern = Pattern(branches, sizes.registers, len(pixels))
     conditions = like_weight(condition, matrix(blocks[0], "modulator"))
 
-    def entry_of(index: int) -> Norm:
+    def input_norm_of(index: int) -> Norm:
         if index == len(blocks):
-            return Norm(ends["out_scale"], EPSILON)
-        # One row for each encoder token, read by index: a quarter of the work of a row a pixel.
+            return Norm(io_weights["out_scale"], EPSILON)
+        # The table has one row per encoder token: a quarter of the work of one row per pixel.
         weight, bias = matrix(blocks[index], "modulator"), blocks[index]["modulator_bias"]
         table = linear(conditions, weight, bias, dtype=sizes.dtype)
-        return entry(blocks[index], (table, tables["condition_rows"]))
+        return input_norm(blocks[index], (table, tables["condition_rows"]))
 
     normed: Factor | None
-    x, normed = enter_block(x, entry_of(0))
+    x, normed = enter_block(x, input_norm_of(0))
     for index, weights in enumerate(blocks):
         attended, _ = attend(sizes, weights, normed, tables["decoder_angles"], pattern)
-        x, normed = feed_forward(sizes, weights, x, attended, entry_of(index + 1))
+        x, normed = feed_forward(sizes, weights, x, attended, input_norm_of(index + 1))
 
     assert normed is not None
-    velocities = linear(normed, ends["out"], ends["out_bias"], dtype=torch.float32)
+    velocities = linear(normed, io_weights["out"], io_weights["out_bias"], dtype=torch.float32)
     velocity = guide(velocities.view(branches, -1, pixels.shape[1])[:, sizes.registers :], guidance)
     return {"video": video + step["interval"] * from_tokens(velocity, video.shape)}
 
@@ -65,8 +66,8 @@ def condition_rows(sizes: Sizes, branches: int) -> Tensor:
     return torch.cat([registers, rows], dim=1).flatten().int()
 
 
-def outer_weights(read: Read, sizes: Sizes) -> Weights:
-    """What comes before and after the blocks."""
+def read_io_weights(read: Read, sizes: Sizes) -> Weights:
+    """The weights of the input embedding and the output projection."""
     inputs = f"backbone.decoder.input_projections.{VIDEO}.proj"
     outputs = f"backbone.decoder.output_projections.{VIDEO}.proj"
     return {

@@ -1,6 +1,6 @@
 """The encoder tower: reads the task and the history, and feeds the decoder and the action expert.
 
-The global and history tokens never read the chunk being denoised, so they go through the tower
+The global and history tokens never attend to the chunk being denoised, so they go through the tower
 once, at the first sampler step. Later steps read them from the KV cache.
 """
 
@@ -14,13 +14,13 @@ from export_tools.kernels.fp8 import Factor, Fp8
 from export_tools.kernels.linear import linear
 from export_tools.kernels.norm import enter_block
 from export_tools.model import action_expert
-from export_tools.model.block import attend, continue_branches, entry, feed_forward
+from export_tools.model.block import attend, continue_branches, feed_forward, input_norm
 from export_tools.model.sizes import PATCH, Read, Sizes, Weights
 from export_tools.model.video import VIDEO, embed, time_modulation, to_tokens
 
 
 class Branches(NamedTuple):
-    """How many guidance branches each reader needs: 0, 1 (the task) or 2 (and the blank text)."""
+    """Guidance branches that each consumer needs: 0, 1 (the task) or 2 (also the blank text)."""
 
     actions: int
     decoder: int
@@ -28,7 +28,7 @@ class Branches(NamedTuple):
 
 
 class Encoder(NamedTuple):
-    ends: Weights
+    io_weights: Weights  # the embedding before the blocks and the projection after them
     blocks: list[Weights]
     taps: Weights  # the action expert's projections of the tapped blocks
 
@@ -48,11 +48,11 @@ def encode_window(
     Returns `context` for the action expert and, where they are needed, `condition` for the decoder
     and `keys_values` for later steps.
     """
-    count, ends = max(branches), encoder.ends
-    parts = [ends["registers"], embed(ends, latents[0])]
+    count, io_weights = max(branches), encoder.io_weights
+    parts = [io_weights["registers"], embed(io_weights, latents[0])]
     if len(latents) > 1:
-        parts.append(embed(ends, torch.cat(latents), ends["history_modulation"]))
-    parts.append(embed(ends, to_tokens(video), modulation))
+        parts.append(embed(io_weights, torch.cat(latents), io_weights["history_modulation"]))
+    parts.append(embed(io_weights, to_tokens(video), modulation))
     x = torch.cat([task["text"][:count], torch.cat(parts).expand(count, -1, -1)], dim=1)
     return _run_blocks(sizes, branches, encoder, tables, task["padding"], x, earlier=None)
 
@@ -68,7 +68,7 @@ def encode_chunk(
     video: Tensor,
 ) -> Weights:
     """A later step: the chunk being denoised alone. `window` is what `encode_window` returned."""
-    x = embed(encoder.ends, to_tokens(video), modulation).repeat(max(branches), 1, 1)
+    x = embed(encoder.io_weights, to_tokens(video), modulation).repeat(max(branches), 1, 1)
     return _run_blocks(sizes, branches, encoder, tables, task["padding"], x, window)
 
 
@@ -82,26 +82,26 @@ def _run_blocks(
     earlier: Weights | None,
 ) -> Weights:
     count, length, width = x.shape
-    acting, chunk = branches.actions, sizes.chunk_tokens
+    for_actions, chunk = branches.actions, sizes.chunk_tokens
     lead = sizes.global_tokens if earlier is None else 0
     before_chunk = len(tables["encoder_angles"]) - chunk
     angles, context_angles = tables["encoder_angles"][-length:], tables["context_angles"][-length:]
-    inputs = x[:acting, :lead].flatten(0, 1)
-    globals_ = linear(inputs, encoder.taps["globals"]).view(acting, lead, -1) if lead else None
+    inputs = x[:for_actions, :lead].flatten(0, 1)
+    globals_ = linear(inputs, encoder.taps["globals"]).view(for_actions, lead, -1) if lead else None
 
     def frames(rows: Tensor) -> Tensor:
-        return rows.view(count, length, width)[:acting, lead:].flatten(0, 1)
+        return rows.view(count, length, width)[:for_actions, lead:].flatten(0, 1)
 
-    def still_read(rows: Tensor) -> Tensor:
+    def needed_rows(rows: Tensor) -> Tensor:
         """After the last attention only the tapped frames and the decoder's chunks are read."""
-        if branches.decoder <= acting:
+        if branches.decoder <= for_actions:
             return frames(rows)
         return torch.cat([frames(rows), rows[-chunk:]])
 
     x = x.flatten(0, 1)
-    tapped_rows = acting * (length - lead)
+    tapped_rows = for_actions * (length - lead)
     kv_cache, contexts = [], {}
-    normed: Factor | None = enter_block(x, entry(encoder.blocks[0]))[1]
+    normed: Factor | None = enter_block(x, input_norm(encoder.blocks[0]))[1]
     for index, weights in enumerate(encoder.blocks):
         attended, keys_values = attend(
             sizes,
@@ -114,13 +114,13 @@ def _run_blocks(
         )
         if branches.later_steps:
             window = keys_values.view(count, length, -1)[: branches.later_steps, :before_chunk]
-            kv_cache.append(window.clone())  # now, so that the rest can be freed
+            kv_cache.append(window.clone())  # a copy, so that the rest can be freed
         last = index == len(encoder.blocks) - 1
         if last and isinstance(attended, Fp8):
-            x, attended = still_read(x), attended._replace(codes=still_read(attended.codes))
+            x, attended = needed_rows(x), attended._replace(codes=needed_rows(attended.codes))
         elif last and isinstance(attended, Tensor):
-            x, attended = still_read(x), still_read(attended)
-        following = None if last else entry(encoder.blocks[index + 1])
+            x, attended = needed_rows(x), needed_rows(attended)
+        following = None if last else input_norm(encoder.blocks[index + 1])
         x, normed = feed_forward(sizes, weights, x, attended, following)
 
         if index in sizes.taps:
@@ -130,7 +130,7 @@ def _run_blocks(
                 sizes, encoder.taps, tap, tapped, globals_, context_angles
             )
             if earlier is not None:
-                window = earlier["context"][tap].view(acting, before_chunk + chunk, -1)
+                window = earlier["context"][tap].view(for_actions, before_chunk + chunk, -1)
                 context = continue_branches(window[:, :before_chunk], context)
             contexts[tap] = context
 
@@ -139,14 +139,16 @@ def _run_blocks(
         results["keys_values"] = torch.stack(kv_cache)
     if branches.decoder:
         chunks = [x[length - lead - chunk : length - lead], x[-chunk:]][: branches.decoder]
-        condition = linear(torch.cat(chunks), encoder.ends["out"], encoder.ends["out_bias"])
+        condition = linear(
+            torch.cat(chunks), encoder.io_weights["out"], encoder.io_weights["out_bias"]
+        )
         # The decoder's registers are conditioned on a row of zeros.
         results["condition"] = torch.cat([condition, condition.new_zeros(1, width)])
     return results
 
 
-def outer_weights(read: Read, sizes: Sizes) -> Weights:
-    """What comes before and after the blocks."""
+def read_io_weights(read: Read, sizes: Sizes) -> Weights:
+    """The weights of the input embedding and the output projection."""
     inputs = f"backbone.encoder.input_projections.{VIDEO}.proj"
     outputs = f"backbone.encoder.output_projections.{VIDEO}.proj"
     by_pixel = read(f"{inputs}.weight").view(sizes.width, -1, PATCH).transpose(1, 2).flatten(1)

@@ -56,7 +56,7 @@ class Stage:
 
 
 class _Reads(TorchDispatchMode):
-    """Notes which tensors a function reads."""
+    """Records which tensors a function reads."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -71,7 +71,7 @@ class _Reads(TorchDispatchMode):
 
 
 class Graph:
-    """Nothing is computed here: stages run on shapes alone."""
+    """The stages and schedules of a network. Stages are traced on meta tensors."""
 
     def __init__(self, read_shape: Read, target: Target) -> None:
         self._read_shape, self.target = read_shape, target
@@ -128,7 +128,7 @@ class Graph:
         return name
 
     def weight_groups(self) -> Iterator[tuple[str, Callable[[Read], Weights]]]:
-        """Each group that a schedule reads, and how to make the tensors of it that are read."""
+        """Each weight group that a schedule reads, with a function that makes its used tensors."""
         calls = [call for schedule in self.schedules.values() for call in schedule]
         used = {name for call in calls for name in call.inputs}
         for group in self._makers:

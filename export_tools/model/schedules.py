@@ -60,17 +60,17 @@ def _schedule_sampler(
 
     encoder_weights: Any = encoder.Encoder._make(
         [
-            graph.weights("encoder", partial(encoder.outer_weights, sizes=sizes)),
+            graph.weights("encoder", partial(encoder.read_io_weights, sizes=sizes)),
             tower("encoder"),
             graph.weights("taps", partial(action_expert.tap_weights, sizes=sizes)),
         ]
     )
     decoder_weights = (
-        graph.weights("decoder", partial(decoder.outer_weights, sizes=sizes)),
+        graph.weights("decoder", partial(decoder.read_io_weights, sizes=sizes)),
         tower("decoder"),
     )
     expert_weights = (
-        graph.weights("expert", partial(action_expert.outer_weights, sizes=sizes)),
+        graph.weights("expert", partial(action_expert.read_io_weights, sizes=sizes)),
         [
             graph.weights(f"expert.{i}", partial(action_expert.layer_weights, sizes=sizes, index=i))
             for i in range(config["action_expert"]["num_layers"])
@@ -80,7 +80,7 @@ def _schedule_sampler(
         graph.weights(f"step.{i}", partial(_step_weights, config=config, sampler=sampler, step=i))
         for i in range(sampler.steps)
     ]
-    text_dtype = encoder_weights.ends["registers"].spec.dtype
+    text_dtype = encoder_weights.io_weights["registers"].spec.dtype
     task = {
         "text": _input(network.TASK_TEXT, text_dtype, 2, sizes.text_tokens, sizes.width),
         "padding": _input(network.TASK_PADDING, "int32", 2),
@@ -129,7 +129,7 @@ def _schedule_sampler(
 
 
 def _schedule_vae(graph: Graph, sizes: Sizes, max_depth: int, clips: bool) -> list[Buffer]:
-    """Schedules the history group by group and, to fill a GPU, as whole `clips` too.
+    """Schedules the history in groups of frames. With `clips` also whole, which fills a GPU.
 
     Returns the latent frames.
     """
@@ -166,7 +166,7 @@ def _input(name: str, dtype: DType, *shape: int) -> Buffer:
 
 
 def _branches(sampler: Sampler, step: int) -> Branches:
-    """The blank caption runs only where guidance reads it, and the last step moves no video."""
+    """The blank caption runs only where guidance needs it. The last step skips the decoder."""
     actions = 1 if sampler.action_guidance == 1 else 2
     video = 0 if step == sampler.steps - 1 else 1 if sampler.video_guidance == 1 else 2
     later = max(_branches(sampler, 1)) if step == 0 and sampler.steps > 1 else 0
@@ -187,7 +187,7 @@ def _step_weights(read: Read, config: Config, sampler: Sampler, step: int) -> We
 
 
 def _tables(read: Read, sizes: Sizes, config: Config, sampler: Sampler, depth: int) -> Weights:
-    """All that depends on the length of the history alone."""
+    """The tensors that depend only on the history's length."""
     trunk = partial(rotary_angles, head_width=sizes.head_width, rope=config["backbone"]["rope"])
     expert = partial(
         rotary_angles, head_width=sizes.action_head_width, rope=config["action_expert"]["rope"]

@@ -72,7 +72,7 @@ class Sizes:
 
     @property
     def global_tokens(self) -> int:
-        """Text, registers and the anchor frame: the tokens that every other token reads."""
+        """Text, registers and the anchor frame: the tokens that every other token attends to."""
         return self.text_tokens + self.registers + self.frame_rows * self.frame_columns
 
 
@@ -89,9 +89,9 @@ def frame_positions(first: int, frames: int, rows: int, columns: int) -> Tensor:
 def window_positions(sizes: Sizes, depth: int) -> Tensor:
     """Rotary positions of the encoder's sequence, with `depth` chunks of history.
 
-    The sequence is `text | registers | anchor | history chunks | chunk being denoised`. The text
-    runs backwards with its padding in front. So no position depends on the task's length, and
-    each token reads one unbroken run of keys: from the end of the padding to the end of its part.
+    The sequence is `text | registers | anchor | history chunks | chunk being denoised`. The text is
+    reversed and left-padded. So no position depends on the task's length, and each token attends to
+    one contiguous range of keys: from the end of the padding to the end of its own part.
     """
     grid = (sizes.frame_rows, sizes.frame_columns)
     return torch.cat(
@@ -109,9 +109,9 @@ def rotary_angles(positions: Tensor, head_width: int, rope: Mapping[str, Any]) -
 
     Positions reach millions. The frequencies are float32, as trained; the angles need float64.
     """
-    turning = rope["effective_dim"]
+    rotated = rope["effective_dim"]
     frequencies = torch.zeros(head_width // 2)
-    frequencies[: turning // 2] = 1.0 / rope["base"] ** (torch.arange(0.0, turning, 2) / turning)
+    frequencies[: rotated // 2] = 1.0 / rope["base"] ** (torch.arange(0.0, rotated, 2) / rotated)
     angles = positions.double()[:, None] * frequencies.double()
     return torch.cat([angles.cos(), angles.sin()], dim=1).float()
 

@@ -1,4 +1,4 @@
-"""Tasks as the encoder reads them. This runs at export, in float32, and never on the robot."""
+"""Projects a task's encoded text for the encoder. It runs at export, in float32."""
 
 import torch
 from torch import Tensor
@@ -11,14 +11,14 @@ LAYERS = ("0.weight", "0.bias", "2.weight", "2.bias", "3.weight")
 
 
 def projection_weights(read: Read, blank_caption: Tensor, dtype: torch.dtype) -> Weights:
-    """All that `task_tensors` needs, so that a bundle can gain tasks without its checkpoint."""
+    """The weights of `task_tensors`. A bundle stores them, to add tasks without a checkpoint."""
     prefix = "backbone.encoder.input_projections.TextEncodingTensor.proj"
     layers = {name: read(f"{prefix}.{name}").to(dtype) for name in LAYERS}
     return layers | {"blank_caption": blank_caption.float()}
 
 
 def task_tensors(projection: Weights, encoded: Tensor, text_tokens: int) -> Weights:
-    """The task and the blank caption, each backwards behind its padding, and that padding's length.
+    """The task and the blank caption, each reversed and left-padded, and the paddings' lengths.
 
     `encoded` is the text encoder's (tokens, width) output.
     """

@@ -1,8 +1,8 @@
 """The encoder of the Wan2.2 video autoencoder, channels last.
 
 It is causal: the first frame gives one latent frame, and so does each group of four after it. A
-clip can go through whole, or a group at a time with the frames that the next group needs carried
-over. Both give the same latents.
+clip can be encoded whole, or one group at a time. Then each layer's last input frames are `carried`
+to the next call. Both give the same latents.
 """
 
 import math
@@ -24,7 +24,7 @@ from export_tools.quantization.quantize import dense_weights, matrix
 LEVELS = 4
 HALVES_TIME = (1, 2)  # levels; all but the last halve height and width
 EPSILON = 1e-26  # only keeps an all-zero pixel finite
-FULL_SIZE_FRAMES = 7  # in the first level at once; a whole clip there would set the peak memory
+FULL_SIZE_FRAMES = 7  # frames at once in the first level, to limit the peak memory
 
 
 def encode_frames(
@@ -32,7 +32,8 @@ def encode_frames(
 ) -> Weights:
     """Encodes uint8 RGB (frames, height, width, 3) to `latent.0`, `latent.1`, ... as tokens.
 
-    `carried` is None at the start of a clip. With `carry`, the result also holds the next one.
+    `carried` is None at the start of a clip. With `carry`, the result also holds the tensors to
+    pass as `carried` to the next call.
     """
     network = _Pass(weights, carried)
     halved = []
@@ -70,7 +71,7 @@ class _Pass:
     def __init__(self, weights: Weights, carried: Weights | None) -> None:
         self.weights = weights
         self.past = dict(carried or {})  # for each layer, the last frames that it has read
-        self.carry = False  # whether more frames follow, so that `past` is kept up
+        self.carry = False  # whether more frames follow, so that `past` must be updated
 
     def activation(self, name: str) -> Activation:
         return Activation(self.weights[name], EPSILON, self.weights.get(f"{name}.code_scale"))
@@ -103,10 +104,10 @@ class _Pass:
             following=self.activation(following) if following else None,
             keep=keep,
         )
-        self._remember(name, stored(x), 2)  # afterwards, so that it can take the old one's place
+        self._save_past(name, stored(x), 2)  # after the layer, so it can reuse the old memory
         return layer
 
-    def _remember(self, name: str, x: Tensor, frames: int) -> None:
+    def _save_past(self, name: str, x: Tensor, frames: int) -> None:
         if not self.carry:
             return
         if len(x) >= frames:
@@ -139,7 +140,7 @@ class _Pass:
         """A clip's first frame passes unchanged; each pair after it becomes one frame."""
         starts_clip = name not in self.past
         x = x if starts_clip else torch.cat([self.past[name], x])
-        self._remember(name, x, 1)
+        self._save_past(name, x, 1)
         if len(x) == 1:
             return x
         pairs = convolve(x, self.weights[name], self.weights[f"{name}.bias"], time_stride=2)
@@ -166,7 +167,7 @@ def vae_weights(read: Read, dtype: torch.dtype, dense: Format | None = None) -> 
 
     weights = {name: read(f"vae.encoder.{name}.gamma").float().flatten() for name in norms}
     for name in (name for name in norms if dense and ".residual." in name):
-        # No normed value exceeds the root of the width, and SiLU makes none larger.
+        # A normed value's magnitude is at most sqrt(width), and SiLU does not increase it.
         peak = weights[name].abs().amax(0, keepdim=True) * math.sqrt(len(weights[name]))
         weights[f"{name}.code_scale"] = peak.clamp(min=1e-12) / LARGEST
     for name in convolutions:
@@ -185,7 +186,8 @@ def vae_weights(read: Read, dtype: torch.dtype, dense: Format | None = None) -> 
 
 def _fold_latent_head(read: Read, kernel: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     """Folds the projection to the latent's mean, and its standardisation, into the last layer."""
-    # The statistics are not in the weights file. Compilers import this module and skip LeRobot.
+    # The statistics are not in the weights file. Imported late, so that compiler processes can
+    # import this module without LeRobot.
     from lerobot.policies.praxis.praxis_core.vae import LATENT_MEAN, LATENT_STD
 
     mean, deviation = (bias.new_tensor(values) for values in (LATENT_MEAN, LATENT_STD))

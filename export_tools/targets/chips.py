@@ -23,10 +23,9 @@ HOPPER_TWINS = {  # Triton's kernels
     "experts.down": Tile(128, 256, 64, 8, 4, persistent=1),  # as many rows as the tile above
     "fp8.up": Tile(128, 256, 128, 8, 4, persistent=1),
     "fp8.down": Tile(128, 256, 128, 8, 4, persistent=1),
-    # Test any change to these on a card: Triton 3.6 miscompiles some tiles (docs/architecture.md).
+    # Test any change to these on a card: Triton 3.6 miscompiles some tiles (docs/development.md).
     "nvfp4.up": Tile(128, 256, 128, 8, 3, persistent=1),
     "nvfp4.down": Tile(128, 256, 128, 8, 3, persistent=1),
-    "nvfp4.dual": Tile(64, 256, 128, 8, 4),
     "attention": Tile(128, 128, 0, 8, 3),
     "attention.few": Tile(16, 256, 0, 4, 3),
     "attention.wide": Tile(64, 64, 128, 4, 3),  # the VAE's
@@ -50,7 +49,6 @@ _AMPERE = {  # A100: 163 KiB of shared memory for a program, and no FP8
     "experts.down": Tile(128, 256, 64, 8, 3),
     "nvfp4.up": Tile(128, 128, 128, 8, 3),
     "nvfp4.down": Tile(128, 128, 128, 8, 3),
-    "nvfp4.dual": Tile(64, 128, 128, 4, 3),
     "attention": Tile(128, 64, 0, 8, 3),
     "attention.few": Tile(16, 64, 0, 4, 3),
     "attention.wide": Tile(64, 64, 128, 4, 3),
@@ -66,7 +64,6 @@ _THOR = HOPPER_TWINS | {  # 227 KiB, and sums are kept in 512 columns of tensor 
     "fp8.down": Tile(128, 256, 128, 8, 3, persistent=1),
     "nvfp4.up": Tile(128, 256, 256, 8, 3),
     "nvfp4.down": Tile(128, 256, 256, 8, 3),
-    "nvfp4.dual": Tile(128, 256, 256, 8, 3),
     "attention": Tile(128, 64, 0, 8, 3),
 }
 
@@ -81,7 +78,6 @@ _SPARK = {  # 99 KiB, and both operands go through registers
     "fp8.down": Tile(128, 128, 128, 8, 3),
     "nvfp4.up": Tile(128, 128, 128, 8, 4),
     "nvfp4.down": Tile(128, 128, 128, 8, 4),
-    "nvfp4.dual": Tile(128, 128, 128, 8, 4),
     "attention": Tile(128, 64, 0, 8, 2),
     "attention.few": Tile(16, 128, 0, 4, 3),
     "attention.wide": Tile(64, 32, 128, 4, 2),
@@ -92,7 +88,6 @@ _SPARK = {  # 99 KiB, and both operands go through registers
 _ADA = _SPARK | {  # 99 KiB too, but NVFP4 is decoded in registers
     "nvfp4.up": Tile(128, 128, 128, 8, 2),
     "nvfp4.down": Tile(128, 128, 128, 8, 2),
-    "nvfp4.dual": _AMPERE["nvfp4.dual"],
 }
 
 _TABLES = {80: _AMPERE, 89: _ADA, 90: _HOPPER, 100: _THOR, 110: _THOR, 120: _SPARK, 121: _SPARK}

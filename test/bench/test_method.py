@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 
 from export_tools.bench import run
-from export_tools.bench.timing import invalid_passes
+from export_tools.bench.report import invalid_passes
 from export_tools.verify.comparison import compare
 from export_tools.verify.episodes import ResizedTicks
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.errors import PraxisError
 from praxis_ros.policy.playback import Observation, time_chunks, time_reactions
+from praxis_ros.runtime.no_torch import block_torch
 
 EPISODE = ResizedTicks([Observation({}, index) for index in range(200)], (1, 1), "")
 
@@ -81,18 +82,20 @@ def scripted(tiny_bundle, tmp_path, monkeypatch):
     def start(medians):
         order = []
 
-        def run_isolated(job, with_torch, **_):
-            side = job.rpartition("_")[2]
-            order.append((side, with_torch))
+        def run_job(job):
+            side = job.function.__name__.removeprefix("run_")
+            order.append((side, job.initializer is not block_torch))
             if not medians[side]:
                 raise PraxisError("crashed")
             ms = medians[side].pop(0)
             times = {"chunk_ms": [ms] * 2, "predict_ms": [ms - 10] * 2}
             yield "pass", {"median_ms": ms, "load_seconds": 1} | times
 
-        monkeypatch.setattr(run, "run_isolated", run_isolated)
+        monkeypatch.setattr(run.Job, "run", run_job)
         timed = {"bundle": 2, "lerobot": 2}
-        plan = run.Plan(rounds=3, timed=timed, reactions=0, compared=0, json=tmp_path / "r.json")
+        plan = run.BenchmarkPlan(
+            rounds=3, timed=timed, reactions=0, compared=0, json=tmp_path / "r.json"
+        )
         run.Benchmark(Bundle.open(tiny_bundle), "", plan).run()
         return order
 

@@ -70,7 +70,7 @@ def network(weights, x):
     x = convolve(x.view(1, 8, 8, WIDTH), weights["taps"], weights["scale"]).view(TOKENS, WIDTH)
     x = x + attention(x, torch.cat([x[:32], x[:32] * 0.5]), Pattern(1, 0, TOKENS), 32)
     matrices = (weights[name] for name in ("router", "bias", "up", "down"))
-    experts = Experts(*matrices, QuantizedExperts.among(weights))
+    experts = Experts(*matrices, QuantizedExperts.from_weights(weights))
     return {"y": mix_experts(x, x, experts, 2, 2.5)}
 
 

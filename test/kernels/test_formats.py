@@ -1,15 +1,17 @@
-"""FP8 and NVFP4 as number formats: the rounding rule, and the kernels that pack and unpack."""
+"""FP8 and NVFP4 as number formats: the rounding rule, and the kernels that pack and decode."""
 
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from support.kernels import DEVICE, HALF, TARGETS, both, integers, random
+import triton
+import triton.language as tl
+from support.kernels import DEVICE, HALF, TARGETS, both, random
 
 from export_tools.kernels import fp8, mxfp8, nvfp4
 from export_tools.kernels.expert_inputs import expert_inputs
 from export_tools.kernels.launch import kernels_for
-from export_tools.kernels.norm import Norm, enter_block
+from export_tools.kernels.nvfp4 import decode_block
 from export_tools.kernels.quantized import E2M1, E4M3
 from export_tools.quantization.quantize import quantize_experts
 
@@ -27,6 +29,15 @@ def awkward_rows(rows, width):
     x = (random(rows, width // 16, 16) * sizes).flatten(1).to(HALF)
     x[0], x[1, :20], x[2, 5] = 0.0, -0.0, 3e4
     return x
+
+
+def packed_rows(kind, x):
+    """The rows as each kernel packs them, and then as the plain definition does."""
+    with kernels_for(TARGETS[0]):
+        inputs = expert_inputs(x, None, fp8=True, nvfp4=True)
+    if kind is fp8:
+        return inputs.fp8, *both(fp8.pack_rows, x)
+    return inputs.nvfp4, nvfp4.pack(x, (-1,))
 
 
 def same_bits(first, second):
@@ -47,13 +58,6 @@ def test_e4m3_codes_are_pytorchs_for_every_16_bit_value():
     values = values[~values.isnan()]
     assert same_bits(E4M3.encode(values), values.clamp(-448, 448).to(torch.float8_e4m3fn))
     assert E4M3.decode(E4M3.encode(torch.tensor([float("nan")]))).isnan().all()
-
-
-def test_one_pass_gives_a_mixture_the_bytes_of_each_formats_own():
-    x = awkward_rows(21, 96)
-    with kernels_for(TARGETS[0]):
-        inputs = expert_inputs(x, None, fp8=True, nvfp4=True)
-    assert all(map(same_bits, inputs.fp8 + inputs.nvfp4, fp8.pack_rows(x) + nvfp4.pack_rows(x)))
 
 
 def test_mxfp8_holds_the_values_of_its_definition():
@@ -120,8 +124,9 @@ def test_nvfp4_packing_is_torchaos():
 @pytest.mark.parametrize("width", [32, 1280, 3072])
 def test_the_kernel_packs_rows_to_the_same_bytes(kind, width):
     x = awkward_rows(21, width)
-    fast, plain = both(kind.pack_rows, x)
-    assert all(map(same_bits, fast, plain))
+    *from_kernels, plain = packed_rows(kind, x)
+    for fast in from_kernels:
+        assert all(map(same_bits, fast, plain))
     assert torch.equal(plain.values(), kind.round_rows(x))
 
 
@@ -137,36 +142,26 @@ def test_the_error_of_normal_values_is_the_formats_own(kind, error):
 def test_packing_hides_no_value_that_is_not_finite(kind, bad):
     x = random(3, 64)
     x[1, 7] = bad
-    for packed in both(kind.pack_rows, x):
+    for packed in packed_rows(kind, x):
         assert packed.values().isfinite().any(1).tolist() == [True, False, True]
 
 
-def test_fused_modulation_gives_the_bytes_of_the_two_steps_apart():
-    x, table, rows = random(19, 3072), random(5, 6144), integers(torch.randint(5, (19,)))
-    fast, plain = both(nvfp4.modulate_pack, x, table, rows)
-    with kernels_for(TARGETS[0]):
-        apart = nvfp4.pack_rows(
-            enter_block(x, Norm(table[0, :3072].float(), 1e-6, (table, rows)))[0]
-        )
-    assert all(map(same_bits, fast, plain))
-    assert all(map(same_bits, fast, apart))
+@triton.jit
+def decode_kernel(codes, block_scales, out):
+    row = tl.program_id(0) + tl.zeros((1, 1), tl.int32)
+    packed = tl.load(codes + row * 256 + tl.arange(0, 256)[None, :])
+    values = decode_block(packed, tl.load(block_scales + row * 32 + tl.arange(0, 32)[None, :]))
+    tl.store(out + row * 512 + tl.arange(0, 512)[None, :], values.to(tl.float32) * 128.0)
 
 
-@pytest.mark.parametrize("dtype", [HALF, torch.float32])
-@pytest.mark.parametrize("scale", [317.224, 1.0, 3.1e-5])
-@pytest.mark.filterwarnings("ignore:overflow")
-def test_unpacking_is_bit_exact_for_every_byte_under_every_scale(scale, dtype):
+def test_decoding_is_bit_exact_for_every_byte_under_every_scale():
     codes = torch.arange(256, dtype=torch.uint8, device=DEVICE).repeat(127, 1)
     block_scales = torch.arange(127, dtype=torch.uint8, device=DEVICE)[:, None].repeat(1, 32)
-    packed = nvfp4.Nvfp4(codes, block_scales, torch.full((1, 1), scale, device=DEVICE))
-    fast, plain = both(nvfp4.unpack, packed, dtype)
-    assert same_bits(fast, plain)
-
     values = torch.tensor(E2M1_VALUES + [-value for value in E2M1_VALUES], device=DEVICE)
     pairs = torch.stack([values[codes.long() & 15], values[codes.long() >> 4]], dim=-1).flatten(1)
     exact = pairs * block_scales[:, :1].view(torch.float8_e4m3fn).float()
-    assert same_bits(plain, (exact * packed.scale).to(dtype))
 
-
-def test_unpacking_gives_each_row_its_own_scale():
-    assert same_bits(*both(nvfp4.unpack, nvfp4.pack_rows(awkward_rows(37, 96)), HALF))
+    decoded = torch.empty_like(exact)
+    decode_kernel[(len(codes),)](codes, block_scales, decoded)
+    assert same_bits(decoded, exact)
+    assert same_bits(nvfp4.Nvfp4(codes, block_scales, exact.new_ones(1, 1)).values(), exact)

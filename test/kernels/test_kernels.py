@@ -65,7 +65,7 @@ def test_every_tile_is_computed_in_bands_of_any_height(monkeypatch):
 @pytest.mark.parametrize(
     ("queries", "keys", "width", "gates"), [(3, 1, 128, 64), (2, 1, 32, 64), (0, 3, 64, 0)]
 )
-def test_heads_are_turned_and_normed_as_they_are_projected(target, queries, keys, width, gates):
+def test_heads_are_rotated_and_normed_as_they_are_projected(target, queries, keys, width, gates):
     turns = random(70, width // 2, dtype=torch.float32, scale=3)
     angles = torch.cat([turns.cos(), turns.sin()], dim=1)
     weight = random((queries + 2 * keys) * width + gates, 96, scale=0.1)
@@ -249,7 +249,7 @@ def test_a_mixture_made_in_parts_has_the_same_bits(monkeypatch):
     residual, x, experts = random(150, 128), random(150, 128), experts_of(4, width=128)
     with kernels_for(TARGETS[0]):
         whole = mix_experts(residual, x, experts, 2, 2.5)
-        monkeypatch.setattr(mixture, "MOST_BYTES_AT_ONCE", 1)
+        monkeypatch.setattr(mixture, "MAX_RESULT_BYTES", 1)
         assert torch.equal(mix_experts(residual, x, experts, 2, 2.5), whole)
     launches = []
     with kernels_for(TARGETS[0], launches.append):
@@ -263,7 +263,7 @@ def test_the_norms_around_a_mixture_are_those_of_their_own_kernels(monkeypatch):
     with kernels_for(TARGETS[0]):
         apart = enter_block(mix_experts(x, norm(x, *before[:2]), experts, 2, 2.5), following)
         for most in (1 << 30, 1):
-            monkeypatch.setattr(mixture, "MOST_BYTES_AT_ONCE", most)
+            monkeypatch.setattr(mixture, "MAX_RESULT_BYTES", most)
             fused = mix_between_norms(x, before, experts, 2, 2.5, following)
             assert torch.equal(fused[0], apart[0])
             assert_rounding_apart(fused[1], apart[1])

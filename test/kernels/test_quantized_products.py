@@ -34,7 +34,6 @@ from export_tools.targets.target import Target
 from praxis_ros.bundle.chips import Chip
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from unwritten rows of tiles
-needs_gpu = pytest.mark.skipif(not ON_GPU, reason="too large for the interpreter, and no GPU")
 # The interpreter can also follow the other chips' tiles, and Ampere's wrappers.
 OTHERS = [] if ON_GPU else [Target.of(Chip(capability, 2)) for capability in (80, 110, 121)]
 FORMATS_AND_TARGETS = [
@@ -43,19 +42,8 @@ FORMATS_AND_TARGETS = [
     for target in [TARGETS[0], *OTHERS]
     if (quantize, target.chip.capability) != ("fp8", 80)
 ]
-SUMMED = 5e-3 if ON_GPU else 1e-3  # bfloat16's rounding, and Hopper's short FP8 sums
-TIPPED = 0.02 if ON_GPU else 0.01  # some of an FP8 result's values take the next code
-LARGE_SHAPES = [
-    (128, 1536, 7168),
-    (128, 3072, 1536),
-    (256, 7168, 256),
-    (256, 7168, 2048),
-    (2304, 4608, 7168),
-    (384, 7168, 2304),
-    (512, 512, 7168),
-    (512, 4096, 512),
-    (512, 1536, 7168),
-]
+SUM_LIMIT = 5e-3 if ON_GPU else 1e-3  # bfloat16's rounding, and Hopper's short FP8 sums
+FP8_RESULT_LIMIT = 0.02 if ON_GPU else 0.01  # some of an FP8 result's values take the next code
 
 
 @pytest.fixture(autouse=True)
@@ -81,15 +69,6 @@ def weights(*shape):
     return (matrices * sizes.to(matrices.device)).to(HALF)
 
 
-@pytest.mark.parametrize(
-    ("m", "n", "k"),
-    [(128, 256, 256), (70, 96, 160), *(pytest.param(*s, marks=needs_gpu) for s in LARGE_SHAPES)],
-)
-def test_nvfp4_dual_product(m, n, k):
-    x, weight = nvfp4.pack_rows(random(m, k)), quantize_experts(weights(1, 2 * n, k), "nvfp4")
-    assert_rounding_apart(*both(nvfp4_linear.dual_linear, x, weight, HALF, target=TARGETS[1]))
-
-
 @pytest.mark.parametrize(("quantize", "target"), FORMATS_AND_TARGETS)
 @pytest.mark.parametrize("work", ["up", "down"])
 def test_grouped_product(quantize, target, work):
@@ -105,7 +84,7 @@ def test_grouped_product(quantize, target, work):
             gate = "silu" if up else None
             fast = matmul(fp8.pack_rows(x), weight, tile, HALF, gate=gate, routes=routes, gather=up)
         elif block_scaled.has_block_scaled_cores():
-            fast = block_scaled.matmul(nvfp4.pack_rows(x), weight, tile, routes, HALF, gated=up)
+            fast = block_scaled.matmul(nvfp4.pack(x, (-1,)), weight, tile, routes, HALF, gated=up)
         else:
             decoded = nvfp4.place_decoded_rows(x[sources])
             fast = nvfp4_linear.matmul(decoded, weight, tile, routes, HALF, gated=up)
@@ -152,7 +131,7 @@ def test_an_fp8_mixture_made_in_parts_has_the_same_bits(monkeypatch):
     x, (_, experts) = random(20, 128), mixtures("fp8", routed=3, width=128)
     with kernels_for(TARGETS[0]):
         whole = mix_experts(x, x, experts, 2, 2.5)
-        monkeypatch.setattr("export_tools.kernels.experts.MOST_BYTES_AT_ONCE", 1)
+        monkeypatch.setattr("export_tools.kernels.experts.MAX_RESULT_BYTES", 1)
         assert torch.equal(mix_experts(x, x, experts, 2, 2.5), whole)
 
 
@@ -180,7 +159,7 @@ def test_a_mixture_between_norms_with_the_shared_expert_in_fp8(quantize, target)
     cost = apart(plain[0], mix_between_norms(x, before, whole, *rest)[0])
     assert cost < {"fp8": 0.08, "nvfp4": 0.27, "mixed": 0.22}[quantize]
     assert apart(fast[0], plain[0]) < cost / (2 if ON_GPU and quantize == "fp8" else 4)
-    assert apart(fast[1], enter_block(fast[0], rest[-1])[1]) < TIPPED
+    assert apart(fast[1], enter_block(fast[0], rest[-1])[1]) < FP8_RESULT_LIMIT
 
 
 def scales(count):
@@ -199,21 +178,21 @@ def test_a_dense_product_in_fp8(options, one_scale):
     x = random(150, 160) * scales(150)[:, None].to(HALF)
     x = fp8.pack_under(x, scales(1) / 50) if one_scale else x
     options = {key: random(*v) if key == "residual" else v for key, v in options.items()}
-    assert apart(*both(linear, x, dense(304, 160), scales(304), dtype=HALF, **options)) < SUMMED
+    assert apart(*both(linear, x, dense(304, 160), scales(304), dtype=HALF, **options)) < SUM_LIMIT
 
 
 def test_heads_from_fp8_factors():
     angles, heads = random(35, 32, dtype=torch.float32), Heads(2, 1, scales(32), scales(32), 1e-6)
     fast, plain = both(project_heads, random(70, 64), dense(192, 64), angles, heads, HALF)
-    assert max(map(apart, fast, plain)) < SUMMED
+    assert max(map(apart, fast, plain)) < SUM_LIMIT
 
 
 def test_attention_and_norms_write_fp8():
     x, scale = random(70, 64), scales(1) / 100
-    assert apart(*both(attention, x, x, Pattern(1, 0, 70), 32, code_scale=scale)) < TIPPED
-    assert apart(*both(activate, x, Activation(scales(64), 1e-6, scale))) < TIPPED
+    assert apart(*both(attention, x, x, Pattern(1, 0, 70), 32, code_scale=scale)) < FP8_RESULT_LIMIT
+    assert apart(*both(activate, x, Activation(scales(64), 1e-6, scale))) < FP8_RESULT_LIMIT
     fast, plain = both(enter_block, x, Norm(scales(64), 1e-6, packed=True))
-    assert apart(fast[1], plain[1]) < TIPPED
+    assert apart(fast[1], plain[1]) < FP8_RESULT_LIMIT
 
 
 @pytest.mark.parametrize("target", [TARGETS[0], *OTHERS[1:2]], ids=lambda t: t.chip.capability)
@@ -224,4 +203,5 @@ def test_a_causal_layer_in_fp8(inputs, outputs, target):
     layer = (x, dense(outputs, 3, 3, 3, inputs), scales(outputs), HALF)
     following = Activation(scales(outputs), 1e-26, scales(1) / 20)
     fast, plain = both(causal_layer, *layer, past=past, following=following, target=target)
-    assert apart(fast.sums, plain.sums) < SUMMED and apart(fast.activated, plain.activated) < TIPPED
+    assert apart(fast.sums, plain.sums) < SUM_LIMIT
+    assert apart(fast.activated, plain.activated) < FP8_RESULT_LIMIT

@@ -14,25 +14,20 @@ import sys
 import tempfile
 from dataclasses import replace
 
-import torch
 import triton
 
 from export_tools.backends.graph.program import arguments_for, compile_variant, variant_of
 from export_tools.backends.graph.record import record, tensors_of
 from export_tools.checkpoint import Checkpoint
-from export_tools.kernels import nvfp4, nvfp4_linear
-from export_tools.kernels.launch import Blocks, kernels_for
+from export_tools.kernels.launch import Blocks
 from export_tools.model.schedules import trace
-from export_tools.quantization.quantize import quantize_experts
 from export_tools.targets.chips import DEFAULT_TILES, HOPPER_TWINS
 from export_tools.targets.target import FIRST_CAPABILITY, Target
 from praxis_ros.bundle.chips import TARGETS
 from praxis_ros.bundle.launch_list import Address
 
 CHIPS = {chip.capability: chip for chip in TARGETS.values()}
-SHAPING = re.compile(
-    "TILE_.*|EXTRA_COLUMNS|GATED?|GROUPED|DECODED|GATHER|ADD|NORM|PACKED|PAST|WIDE"
-)
+SHAPING = re.compile("TILE_.*|EXTRA_COLUMNS|GATED?|GROUPED|GATHER|ADD|NORM|PACKED|PAST|WIDE")
 
 
 def launches(chip, checkpoint, other_tiles=()):
@@ -51,13 +46,6 @@ def launches(chip, checkpoint, other_tiles=()):
                 "step_video"
             ):
                 calls += record(stage, target).launches
-
-    x = torch.empty(512, 3072, dtype=torch.bfloat16, device="meta")
-    weight = quantize_experts(x[None], "nvfp4")
-    with kernels_for(target, calls.append):  # the kernels that the network does not use
-        packed = nvfp4.modulate_pack(x, x.view(256, -1), x.new_empty(512, dtype=torch.int32))
-        nvfp4.unpack(packed, x.dtype)
-        nvfp4_linear.dual_linear(packed, weight, x.dtype)
     return calls
 
 
@@ -65,7 +53,7 @@ def kind_of(call):
     """Launches of one kind differ in their tensors' sizes, but not in their tiles."""
     given = call.arguments
     if call.stages == 1:  # no tiles wait in shared memory
-        return call.kernel, *map(given.get, ("DECODED", "MODULATE", "OPERATION", "PACKED", "MXFP8"))
+        return call.kernel, *map(given.get, ("MODULATE", "OPERATION", "PACKED", "MXFP8"))
     return *tile_of(call), *(value for name, value in given.items() if SHAPING.fullmatch(name))
 
 

@@ -18,7 +18,7 @@ from triton.runtime.jit import mangle_type
 
 from export_tools.backends.graph.record import record
 from export_tools.kernels.cuda import THREADS_A_WARP, CudaKernel
-from export_tools.kernels.launch import Blocks, Launch, triton_argument
+from export_tools.kernels.launch import Blocks, KernelCall, triton_argument
 from export_tools.model.graph import Stage
 from export_tools.targets.target import Target
 from praxis_ros.bundle import launch_list
@@ -47,8 +47,8 @@ class KernelVariant(NamedTuple):
     stages: int
 
 
-def variant_of(call: Launch, unaligned: Collection[str] = ()) -> KernelVariant:
-    call = call.for_its_chip()
+def variant_of(call: KernelCall, unaligned: Collection[str] = ()) -> KernelVariant:
+    call = call.for_target_chip()
     if isinstance(call.kernel, CudaKernel):
         assert not set(unaligned).intersection(call.kernel.parameters)
         return KernelVariant(call.kernel, (), call.kernel.macros(call.arguments), (), *call[2:4])
@@ -80,10 +80,10 @@ def compile_variant(variant: KernelVariant, capability: int) -> Any:
     return triton.compile(source, GPUTarget("cuda", capability, THREADS_A_WARP), options)
 
 
-def arguments_for(call: Launch, addresses: dict[str, Address], compiled: Any) -> list[Argument]:
+def arguments_for(call: KernelCall, addresses: dict[str, Address], compiled: Any) -> list[Argument]:
     """The compiled kernel's parameters. Their sizes are checked against its PTX."""
     metadata = compiled.metadata
-    arguments = list(_arguments(call.for_its_chip(), addresses, metadata))
+    arguments = list(_arguments(call.for_target_chip(), addresses, metadata))
     entry = compiled.asm["ptx"].partition(".entry")[2].partition(")")[0]
     declared = re.findall(r"\.param.* \.[ubs](\d+) .*?(?:\[(\d+)\])?,?$", entry, re.MULTILINE)
     sizes = [int(bits) // 8 * int(count or 1) for bits, count in declared]
@@ -94,7 +94,9 @@ def arguments_for(call: Launch, addresses: dict[str, Address], compiled: Any) ->
     return arguments
 
 
-def _arguments(call: Launch, addresses: dict[str, Address], metadata: Any) -> Iterator[Argument]:
+def _arguments(
+    call: KernelCall, addresses: dict[str, Address], metadata: Any
+) -> Iterator[Argument]:
     if isinstance(call.kernel, CudaKernel):
         yield from call.kernel.arguments(call.arguments, addresses)
         return

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from export_tools.backends.graph.operations import Use, describe, elementwise, results_in, row_sums
 from export_tools.backends.graph.packing import ALIGNMENT, Allocation, lifetime, pack
-from export_tools.kernels.launch import Blocks, Launch, kernels_for, observed
+from export_tools.kernels.launch import Blocks, KernelCall, kernels_for, observed
 from export_tools.kernels.strided import Operand, assign, elementwise_kernel, sum_rows
 from export_tools.kernels.strided import Operation as Arithmetic
 from export_tools.model.graph import Stage, empty
@@ -56,11 +56,11 @@ class _OperationCall:
     variants: list[range] = field(default_factory=list)
 
 
-type PlacedLaunch = tuple[Launch, dict[str, Address]]  # with the addresses of its tensor arguments
+type PlacedLaunch = tuple[KernelCall, dict[str, Address]]  # with its tensor arguments' addresses
 
 
 class LaunchTrace(NamedTuple):
-    launches: list[Launch]
+    launches: list[KernelCall]
     addresses: list[dict[str, Address]]  # of each launch's tensor arguments
     scratch_bytes: int
     operations: list[
@@ -68,7 +68,7 @@ class LaunchTrace(NamedTuple):
     ]  # each with its variants, uncompiled
 
 
-def tensors_of(launch: Launch) -> Iterator[tuple[str, Tensor]]:
+def tensors_of(launch: KernelCall) -> Iterator[tuple[str, Tensor]]:
     for name, value in launch.arguments.items():
         if isinstance(value, Tensor | Blocks):
             yield name, value.tensor if isinstance(value, Blocks) else value
@@ -142,7 +142,7 @@ def _run(stage: Stage, target: Target) -> "_LaunchTracer":
     return tracer
 
 
-def _code_of(launches: Sequence[Launch]) -> list[Any]:
+def _code_of(launches: Sequence[KernelCall]) -> list[Any]:
     """Equal for launches that differ only in their tensors' addresses."""
 
     def shape_of(value: Any) -> Any:
@@ -159,12 +159,12 @@ class _LaunchTracer(TorchDispatchMode):
 
     def __init__(self, target: Target) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.launches: list[Launch] = []
+        self.launches: list[KernelCall] = []
         self.calls: list[_OperationCall] = []
         self._target, self._depth = target, 0
         self._blocks: dict[torch.UntypedStorage, _Block] = {}
 
-    def add_launch(self, launch: Launch) -> None:
+    def add_launch(self, launch: KernelCall) -> None:
         assert self._depth, f"{launch.kernel} is launched by no operation with a plain definition"
         self.launches.append(launch)
 

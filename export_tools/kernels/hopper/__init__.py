@@ -1,7 +1,7 @@
-"""Hopper's own kernels for attention and the large products, in CUDA C++.
+"""Hand-written Hopper kernels for attention and the large products, in CUDA C++.
 
-Each has a Triton twin, which serves the other chips and runtimes and the shapes that it does not
-take. Triton has only blocks that are powers of two, and keeps a program's warps in step.
+Each has a Triton equivalent, used for other chips, other runtimes and unsupported shapes. Triton's
+block sizes must be powers of two, and all warps of its programs run the same code.
 """
 
 from pathlib import Path
@@ -11,7 +11,7 @@ from export_tools.kernels.launch import current_target
 from export_tools.kernels.tiles import tile_for
 
 FOLDER = Path(__file__).parent
-SHARED_BYTES = 232_448  # all that a block can have
+SHARED_BYTES = 232_448  # the maximum for one block
 LINE_BYTES = 128  # of a row in shared memory: one step of a product's loop
 
 
@@ -20,7 +20,7 @@ def is_target(work: str) -> bool:
 
 
 def _multiply(columns: int, from_registers: bool = False) -> str:
-    """A function for one `wgmma`, whose assembly has to name each register of the sums."""
+    """Generates a function for one `wgmma`, whose assembly must list each accumulator register."""
     count = columns // 2
     sums = ", ".join(f"%{index}" for index in range(count))
     bound = ", ".join(f'"+f"(d[{index}])' for index in range(count))

@@ -1,6 +1,6 @@
-// Attention with heads 128 wide. Each consumer takes 64 queries of one head, and those of a block
-// share their keys. They start their products in turn, so that one's softmax runs beside another's
-// products, and beside its own product with the previous block of values.
+// Attention with heads 128 wide. Each consumer takes 64 queries of one head, and a block's
+// consumers share their keys. They start their products alternately, so that one's softmax overlaps
+// the other's products, and also its own product with the previous block of values.
 
 constexpr int CONSUMERS = THREADS / 128 - 1, WIDTH = 128, GROUP = HEADS / KEY_HEADS;
 constexpr int QUERY_BYTES = 2 * 64 * LINE, KEY_BYTES = 2 * TILE_KEYS * LINE;
@@ -10,7 +10,7 @@ constexpr int LEAD_TILES = ceil_div(ceil_div(LEAD, 64) * GROUP, CONSUMERS);
 constexpr int TILES = SEQUENCES * (RUNS * RUN_TILES + LEAD_TILES);
 
 struct Shared {
-  u8 queries[CONSUMERS * QUERY_BYTES], blocks[STAGES][KEY_BYTES];  // keys and values by turns
+  u8 queries[CONSUMERS * QUERY_BYTES], blocks[STAGES][KEY_BYTES];  // keys and values alternate
   u64 query_barriers[2], barriers[2 * STAGES];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -18,7 +18,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 struct Tile {
   int branch, key_head, first, stop, number, key_start, key_count;
 
-  // The longest come first, and those of one sequence together.
+  // Tiles with the most keys come first, and the tiles of one sequence are adjacent.
   INLINE Tile(int index, const int* padding) {
     int run = RUNS - index / (SEQUENCES * RUN_TILES), sequence;
     if (LEAD == 0 || run > 0) {
@@ -39,7 +39,7 @@ struct Tile {
   INLINE int query(int consumer) const { return first + (number * CONSUMERS + consumer) / GROUP * 64; }
 };
 
-// Rounds go back and forth over the blocks, which evens out long and short tiles.
+// Successive rounds assign tiles to blocks in opposite orders, which balances long and short tiles.
 INLINE int tile_in(int round) {
   bool back = round % 2 || (round + 1) * gridDim.x >= TILES;
   return round * gridDim.x + (back ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
@@ -75,9 +75,9 @@ INLINE void produce(Shared& shared, const Map& queries, const Map& keys_values, 
   }
 }
 
-// A softmax in base 2 that is summed block by block, relative to its running peak.
+// An online softmax in base 2, relative to each row's running maximum.
 struct Softmax {
-  float peak[2], mass[2], decay[2];
+  float row_max[2], row_sum[2], decay[2];
 
   template <bool FIRST> INLINE void add(float (&scores)[TILE_KEYS / 2]) {
     UNROLL for (int h = 0; h < 2; h++) {
@@ -85,12 +85,12 @@ struct Softmax {
       UNROLL for (int j = 1; j < TILE_KEYS / 8; j++)
         top = fmaxf(top, fmaxf(scores[4 * j + 2 * h], scores[4 * j + 2 * h + 1]));
       top = quad_max(top) * SCALE;
-      if (!FIRST) top = fmaxf(top, peak[h]), decay[h] = power_of_two(peak[h] - top);
+      if (!FIRST) top = fmaxf(top, row_max[h]), decay[h] = power_of_two(row_max[h] - top);
       UNROLL for (int i = 0; i < TILE_KEYS / 4; i++) {
         float& score = scores[i / 2 * 4 + 2 * h + i % 2];
         sum += score = power_of_two(fmaf(score, SCALE, -top));
       }
-      peak[h] = top, mass[h] = FIRST ? sum : fmaf(mass[h], decay[h], sum);
+      row_max[h] = top, row_sum[h] = FIRST ? sum : fmaf(row_sum[h], decay[h], sum);
     }
   }
 };
@@ -100,15 +100,15 @@ INLINE void consume(Shared& shared, int consumer, const int* padding, const u16*
   Ring<1> query_ring(shared.query_barriers);
   Ring<STAGES> ring(shared.barriers);
   const u32 query = address(shared.queries) + consumer * QUERY_BYTES, blocks = address(shared.blocks);
-  const int quarter = threadIdx.x % 4, own_row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
+  const int quarter = threadIdx.x % 4, thread_row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
   float total[WIDTH / 2], scores[TILE_KEYS / 2];
   u32 weights[TILE_KEYS / 4];
 
-  auto take_turn = [&] { meet(1 + consumer, 256); };
+  auto take_turn = [&] { sync_barrier(1 + consumer, 256); };
   auto pass_turn = [&] {
     asm volatile("bar.arrive %0, 256;" ::"r"(1 + (consumer + 1) % CONSUMERS) : "memory");
   };
-  // These two start a product with the next block, and return the barrier that frees it.
+  // Each of these two starts a product with the next block, and returns the barrier that frees it.
   auto score = [&] {
     u64 left = matrix(query), right = matrix(blocks + ring.slot * KEY_BYTES);
     u32 done = ring.empty();
@@ -120,7 +120,7 @@ INLINE void consume(Shared& shared, int consumer, const int* padding, const u16*
     ring.advance();
     return done;
   };
-  auto weigh = [&] {
+  auto multiply_values = [&] {
     u64 right = matrix(blocks + ring.slot * KEY_BYTES, KEY_BYTES / 2);
     u32 done = ring.empty();
     ring.await_full();
@@ -140,8 +140,8 @@ INLINE void consume(Shared& shared, int consumer, const int* padding, const u16*
   for (int round = 0; tile_in(round) < TILES; round++) {
     Tile tile(tile_in(round), padding);
     const int whole_blocks = uniform((tile.key_count - 1) / TILE_KEYS), head = tile.head(consumer);
-    const int row = tile.branch * QUERIES + tile.query(consumer) + own_row;
-    const int rows_left = tile.stop - tile.query(consumer) - own_row;
+    const int row = tile.branch * QUERIES + tile.query(consumer) + thread_row;
+    const int rows_left = tile.stop - tile.query(consumer) - thread_row;
     Softmax softmax;
 
     query_ring.await_full();
@@ -152,9 +152,9 @@ INLINE void consume(Shared& shared, int consumer, const int* padding, const u16*
     await_products<0>();
     pin(scores);
     release(keys_done);
-    const int seen = tile.key_count - whole_blocks * TILE_KEYS - 2 * quarter;
+    const int valid_keys = tile.key_count - whole_blocks * TILE_KEYS - 2 * quarter;
     UNROLL for (int i = 0; i < TILE_KEYS / 2; i++)
-      if (i / 4 * 8 + i % 2 >= seen) scores[i] = __int_as_float(0xFF800000);
+      if (i / 4 * 8 + i % 2 >= valid_keys) scores[i] = __int_as_float(0xFF800000);
     softmax.add<true>(scores);
     round_weights();
     clear(total);
@@ -163,7 +163,7 @@ INLINE void consume(Shared& shared, int consumer, const int* padding, const u16*
       ring.await_full();
       take_turn();
       keys_done = score();
-      u32 values_done = weigh();
+      u32 values_done = multiply_values();
       pass_turn();
       await_products<1>();
       pin(scores);
@@ -179,10 +179,10 @@ INLINE void consume(Shared& shared, int consumer, const int* padding, const u16*
     }
     release(query_ring.empty());
     query_ring.advance();
-    u32 values_done = weigh();
+    u32 values_done = multiply_values();
     float factor[2];
     UNROLL for (int h = 0; h < 2; h++) {
-      float divisor = quad_sum(softmax.mass[h]) * (PACKED ? *out_scale : 1);
+      float divisor = quad_sum(softmax.row_sum[h]) * (PACKED ? *out_scale : 1);
       if (GATE_STRIDE && 8 * h < rows_left)
         divisor *= 1 + __expf(-__uint_as_float(gates[(row + 8 * h) * GATE_STRIDE + head] << 16));
       factor[h] = __fdividef(1, divisor);
@@ -199,8 +199,8 @@ INLINE void consume(Shared& shared, int consumer, const int* padding, const u16*
         pairs[j] = PACKED ? as_e4m3(low, high) : as_bfloat16(low, high);
       }
       make_adjacent(pairs);
-      u32 cell = ((row + 8 * h) * HEADS + head) * WIDTH + 32 * part + 8 * quarter;
-      if (8 * h < rows_left) store_eight<PACKED ? 1 : 2>(out, cell, pairs);
+      u32 offset = ((row + 8 * h) * HEADS + head) * WIDTH + 32 * part + 8 * quarter;
+      if (8 * h < rows_left) store_eight<PACKED ? 1 : 2>(out, offset, pairs);
     }
   }
 }
@@ -215,10 +215,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_kernel
   __syncthreads();
   int warpgroup = uniform(threadIdx.x / 128);
   if (warpgroup == 0) {
-    give_up_registers<CONSUMERS == 2 ? 40 : 32>();
+    decrease_registers<CONSUMERS == 2 ? 40 : 32>();
     if (threadIdx.x == 0) produce(shared, queries, keys_values, padding);
   } else {
-    take_registers<CONSUMERS == 2 ? 232 : 160>();
+    increase_registers<CONSUMERS == 2 ? 232 : 160>();
     consume(shared, warpgroup - 1, padding, gates, out_scale, out);
   }
 }

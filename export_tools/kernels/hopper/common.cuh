@@ -1,8 +1,9 @@
-// What Hopper's kernels share. A block stays on its SM and loops over tiles. Its first warpgroup,
-// the producer, fills rings of shared memory; the others, the consumers, multiply from them.
+// Code shared by Hopper's kernels. Blocks are persistent: each loops over tiles. The first
+// warpgroup, the producer, fills ring buffers in shared memory. The others, the consumers, multiply
+// from them.
 //
-// A warpgroup's sums are 64 rows by N columns. Thread t of warp w holds d[4 j + 2 h + i] for row
-// 16 w + 8 h + t / 4 and column 8 j + 2 (t % 4) + i. Four neighbouring threads are a quad.
+// A warpgroup's accumulator is 64 rows by N columns. Thread t of warp w holds d[4 j + 2 h + i] for
+// row 16 w + 8 h + t / 4 and column 8 j + 2 (t % 4) + i. Four neighbouring threads are a quad.
 
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -37,17 +38,17 @@ extern __shared__ __align__(1024) u8 shared_memory[];
 
 __host__ __device__ constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
 INLINE u32 address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-// Tells the compiler that all of a warp has this value.
+// Tells the compiler that the value is uniform across the warp.
 INLINE int uniform(int value) { return __shfl_sync(WARP, value, 0); }
 
-template <int COUNT> INLINE void give_up_registers() {
+template <int COUNT> INLINE void decrease_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
-template <int COUNT> INLINE void take_registers() {
+template <int COUNT> INLINE void increase_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
-INLINE void meet(int barrier, int threads) {
+INLINE void sync_barrier(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 INLINE void arrive(u32 barrier) {
@@ -65,7 +66,7 @@ INLINE void await(u32 barrier, u32 phase) {
                "@!p bra AGAIN; }" ::"r"(barrier), "r"(phase) : "memory");
 }
 
-// One thread's place in a ring of slots. Each slot has a barrier for "full" and one for "empty".
+// One thread's position in a ring buffer. Each slot has a "full" and an "empty" barrier.
 template <int SLOTS> struct Ring {
   u32 barriers, slot = 0, phase = 0;
 
@@ -100,8 +101,8 @@ INLINE void load(u32 to, u32 barrier, const Map& map, int a, int b, int c, int d
                ::"r"(to), "l"(&map), "r"(barrier), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
 }
 
-// Describes lines in shared memory to the tensor cores. A transposed factor that is wider than a
-// line goes on `continued` bytes further.
+// The `wgmma` descriptor of a matrix in shared memory. A transposed operand that is wider than a
+// line continues `continued` bytes further on.
 INLINE u64 matrix(u32 start, u32 continued = 16) {
   return (start >> 4 | continued >> 4 << 16) | u64(8 * LINE >> 4) << 32 | u64(1) << 62;
 }
@@ -122,7 +123,7 @@ template <int COUNT> INLINE void clear(float (&values)[COUNT]) {
   UNROLL for (int i = 0; i < COUNT; i++) values[i] = 0;
   pin(values);
 }
-// Loads that stay where they are: lifted out of the loop over tiles, they would cost registers.
+// Volatile loads, because hoisting them out of the loop over tiles would cost registers.
 INLINE float2 load_pair(const float* at) {
   float2 pair;
   asm volatile("ld.global.nc.v2.f32 {%0, %1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "l"(at));
@@ -156,8 +157,8 @@ INLINE float power_of_two(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
-// silu(2 x), with one special function in place of two.
-INLINE float silu_of_twice(float x) {
+// silu(2 x), with one special-function instruction instead of two.
+INLINE float silu_of_2x(float x) {
   float tanh;
   asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(x));
   return fmaf(x, tanh, x);
@@ -171,17 +172,18 @@ INLINE float quad_max(float x) {
   x = fmaxf(x, __shfl_xor_sync(WARP, x, 1));
   return fmaxf(x, __shfl_xor_sync(WARP, x, 2));
 }
-INLINE void trade(u32& first, u32& second, int partner) {
+INLINE void exchange(u32& first, u32& second, int partner) {
   bool upper = threadIdx.x & partner;
   u32 received = __shfl_xor_sync(WARP, upper ? first : second, partner);
   first = upper ? received : first, second = upper ? second : received;
 }
-// From a thread's four pairs among 32 columns to 8 adjacent columns, for whole sectors of memory.
+// Shuffles within a quad, so that each thread holds 8 adjacent columns of 32 and stores fill whole
+// memory sectors.
 INLINE void make_adjacent(u32* pairs) {
-  trade(pairs[0], pairs[1], 1), trade(pairs[2], pairs[3], 1);
-  trade(pairs[0], pairs[2], 2), trade(pairs[1], pairs[3], 2);
+  exchange(pairs[0], pairs[1], 1), exchange(pairs[2], pairs[3], 1);
+  exchange(pairs[0], pairs[2], 2), exchange(pairs[1], pairs[3], 2);
 }
-// Stores 8 adjacent values of BYTES each, from four pairs, as values `index` on of `tensor`.
+// Stores four pairs as 8 adjacent values of BYTES each, starting at element `index` of `tensor`.
 template <int BYTES> INLINE void store_eight(u8* tensor, u32 index, const u32* pairs) {
   if (BYTES == 1)
     *(uint2*)(tensor + index) = {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16};

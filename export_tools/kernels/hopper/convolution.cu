@@ -1,11 +1,12 @@
 // The VAE's causal 3 x 3 x 3 convolution, with the norm and SiLU that follow it. A tile is a patch
-// of one frame. The patch is loaded with a row above and below, and serves three taps: for each,
-// the tensor cores start one row further down. What lies outside the frame arrives as zeros.
+// of one frame. The patch is loaded with one extra row above and below, and serves the three
+// vertical taps: each starts one row further down. TMA fills pixels outside the frame with zeros.
 //
 // A consumer has one or two blocks of 64 pixels by COLUMNS channels: TALL by WIDE.
 //
-// FP8 tensor cores cut off a sum's low bits, so a long one comes out too small. With CARRY, each
-// frame's part is summed by itself, and the three are added in float32.
+// FP8 tensor cores truncate the accumulator's low bits, so a long sum comes out too small. With
+// SPLIT_SUM, each of the three frames is summed separately, and the three sums are added in
+// float32.
 
 constexpr int BLOCKS = TALL * WIDE, SPAN = WIDE * COLUMNS, PATCH_HEIGHT = 128 * TALL / PATCH_WIDTH;
 constexpr int PATCH_BYTES = (PATCH_HEIGHT + 2) * PATCH_WIDTH * LINE, WEIGHT_BYTES = SPAN * LINE;
@@ -13,7 +14,7 @@ constexpr int LINES = INPUTS * VALUE_BYTES / LINE, LAST_SLICES = INPUTS * VALUE_
 constexpr int ACROSS = OUTPUTS / SPAN, IN_A_ROW = ceil_div(WIDTH, PATCH_WIDTH);
 constexpr int IN_A_FRAME = ACROSS * IN_A_ROW * ceil_div(HEIGHT, PATCH_HEIGHT);
 static_assert(!NORM || ACROSS == 1, "the norm needs all channels of a pixel");
-static_assert(!CARRY || BLOCKS == 1, "there are no registers for more");
+static_assert(!SPLIT_SUM || BLOCKS == 1, "a second block would not fit in the registers");
 
 struct Shared {
   u8 patches[PATCHES][PATCH_BYTES], weights[STAGES][WEIGHT_BYTES];
@@ -22,11 +23,11 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 struct Tile {
-  int frame, y, x, column, first_tap;  // in time: frames before a clip are zeros, and are skipped
+  int frame, y, x, column, first_tap;  // taps on the zero frames before a clip are skipped
 
   INLINE Tile(int index, int frames) {
     int patch = index % IN_A_FRAME / ACROSS;
-    frame = frames - 1 - index / IN_A_FRAME;  // the short first frames finish the launch
+    frame = frames - 1 - index / IN_A_FRAME;  // the first frames have fewer taps and run last
     y = patch / IN_A_ROW * PATCH_HEIGHT, x = patch % IN_A_ROW * PATCH_WIDTH;
     column = index % ACROSS * SPAN, first_tap = PAST ? 0 : max(0, 2 - frame);
   }
@@ -66,7 +67,7 @@ struct Sums {
   Ring<STAGES> ring;
   int consumer;
   bool started;
-  u32 previous_patch, previous_weights;  // the barriers that free what the last products read
+  u32 previous_patch, previous_weights;  // barriers that free the last products' operands
 
   // The nine taps of one frame, for one line of channels.
   template <int SLICES> INLINE void add(float (&total)[BLOCKS][COLUMNS / 2]) {
@@ -94,7 +95,7 @@ struct Sums {
   }
 };
 
-INLINE float2 widened(u32 pair) {
+INLINE float2 to_float2(u32 pair) {
   float2 values;
   asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
       : "=f"(values.x), "=f"(values.y) : "r"(pair));
@@ -110,20 +111,20 @@ struct Tensors {
 INLINE void consume(Shared& shared, int consumer, const Tensors& tensors, int frames) {
   Sums sums{shared, Ring<PATCHES>(shared.patch_barriers), Ring<STAGES>(shared.barriers), consumer};
   const int quarter = threadIdx.x % 4;
-  const int own_pixel = consumer * TALL * 64 + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
+  const int thread_pixel = consumer * TALL * 64 + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
   for (int index = blockIdx.x; index < frames * IN_A_FRAME; index += gridDim.x) {
     Tile tile(index, frames);
     // Where row h of block b starts in a result, or -1 outside the frame.
     auto start_of = [&](int b, int h) {
-      const int pixel = own_pixel + b % TALL * 64 + 8 * h;
+      const int pixel = thread_pixel + b % TALL * 64 + 8 * h;
       const int y = tile.y + pixel / PATCH_WIDTH, x = tile.x + pixel % PATCH_WIDTH;
-      const int cell = ((tile.frame * HEIGHT + y) * WIDTH + x) * OUTPUTS + tile.column + b % WIDE * COLUMNS;
-      return y < HEIGHT && x < WIDTH ? cell : -1;
+      const int offset = ((tile.frame * HEIGHT + y) * WIDTH + x) * OUTPUTS + tile.column + b % WIDE * COLUMNS;
+      return y < HEIGHT && x < WIDTH ? offset : -1;
     };
 
     float total[BLOCKS][COLUMNS / 2];
     UNROLL for (int b = 0; b < BLOCKS; b++) clear(total[b]);
-    float carried[COLUMNS / 2] = {};
+    float frame_sums[COLUMNS / 2] = {};
     sums.started = false;
     _Pragma("unroll 1") for (int dt = tile.first_tap; dt < 3; dt++) {
       UNROLL for (int row = 0; row < 2 * BLOCKS; row++)
@@ -131,19 +132,19 @@ INLINE void consume(Shared& shared, int consumer, const Tensors& tensors, int fr
           prefetch(tensors.residual + 2 * u64(max(0, start_of(row / 2, row % 2)) + min(64 * quarter, COLUMNS - 1)));
       _Pragma("unroll 1") for (int line = 0; line < LINES; line++) sums.add<LINE / SLICE>(total);
       if constexpr (LAST_SLICES > 0) sums.add<LAST_SLICES>(total);
-      if (CARRY) {
+      if (SPLIT_SUM) {
         await_products<0>();
         pin(total[0]);
-        UNROLL for (int i = 0; i < COLUMNS / 2; i++) carried[i] += total[0][i];
+        UNROLL for (int i = 0; i < COLUMNS / 2; i++) frame_sums[i] += total[0][i];
         clear(total[0]);
       }
     }
     await_products<0>();
     UNROLL for (int b = 0; b < BLOCKS; b++) pin(total[b]);
-    UNROLL for (int i = 0; CARRY && i < COLUMNS / 2; i++) total[0][i] = carried[i];
+    UNROLL for (int i = 0; SPLIT_SUM && i < COLUMNS / 2; i++) total[0][i] = frame_sums[i];
     release(sums.previous_weights), release(sums.previous_patch);
 
-    // Worked out again, so that nothing but the sums is held through the loop.
+    // Recomputes the tile, so that only the accumulators occupy registers during the loop.
     asm volatile("" : "+r"(index));
     tile = Tile(index, frames);
     // Rounded to float16 before the residual is added, as in LeRobot.
@@ -158,10 +159,10 @@ INLINE void consume(Shared& shared, int consumer, const Tensors& tensors, int fr
                                      fmaf(total[b][4 * j + 2 * h + 1], scale.y * x_scale, bias.y));
     }
     UNROLL for (int b = 0; b < BLOCKS; b++) pin(values[b][0]), pin(values[b][1]);
-    uint4 skipped[BLOCKS][2][COLUMNS / 32];
+    uint4 residuals[BLOCKS][2][COLUMNS / 32];
     UNROLL for (int b = 0; b < BLOCKS; b++) UNROLL for (int h = 0; h < 2; h++)
       UNROLL for (int part = 0; ADD && part < COLUMNS / 32; part++)
-        skipped[b][h][part] = load_eight(
+        residuals[b][h][part] = load_eight(
             tensors.residual + 2 * u64(max(0, start_of(b, h))) + 64 * part + 16 * quarter);
 
     float squares[TALL][2] = {};
@@ -169,12 +170,12 @@ INLINE void consume(Shared& shared, int consumer, const Tensors& tensors, int fr
       UNROLL for (int part = 0; part < COLUMNS / 32; part++) {
         u32* pairs = values[b][h] + 4 * part;
         make_adjacent(pairs);
-        const uint4& other = skipped[b][h][part];
+        const uint4& other = residuals[b][h][part];
         UNROLL for (int i = 0; i < 4; i++) {
           if (ADD)
             asm("add.rn.f16x2 %0, %0, %1;" : "+r"(pairs[i])
                 : "r"(i == 0 ? other.x : i == 1 ? other.y : i == 2 ? other.z : other.w));
-          const float2 pair = widened(pairs[i]);
+          const float2 pair = to_float2(pairs[i]);
           squares[b % TALL][h] = fmaf(pair.x, pair.x, fmaf(pair.y, pair.y, squares[b % TALL][h]));
         }
         if (KEEP && start_of(b, h) >= 0)
@@ -183,7 +184,7 @@ INLINE void consume(Shared& shared, int consumer, const Tensors& tensors, int fr
     if (!NORM) continue;
 
     const float to_codes = PACKED ? __fdividef(1, __ldg(tensors.normed_scale)) : 1;
-    float halved[TALL][2];  // half of each pixel's factor
+    float halved[TALL][2];  // half of each pixel's inverse RMS
     UNROLL for (int b = 0; b < TALL; b++) UNROLL for (int h = 0; h < 2; h++)
       halved[b][h] = 0.5f * rsqrtf(quad_sum(squares[b][h]) * (1.0f / OUTPUTS) + EPSILON);
     UNROLL for (int part = 0; part < COLUMNS / 32; part++) UNROLL for (int b = 0; b < BLOCKS; b++)
@@ -192,11 +193,11 @@ INLINE void consume(Shared& shared, int consumer, const Tensors& tensors, int fr
         u32 pairs[4];
         UNROLL for (int i = 0; i < 4; i++) {
           u32 stored = values[b][h][4 * part + i];
-          asm volatile("" : "+r"(stored));  // widened again: there is no room to keep them wide
-          const float2 pair = widened(stored);
+          asm volatile("" : "+r"(stored));  // converts again, to save registers
+          const float2 pair = to_float2(stored);
           const float2 scale = load_pair(tensors.norm_scale + b % WIDE * COLUMNS + channel + 2 * i);
-          const float low = silu_of_twice(pair.x * halved[b % TALL][h] * scale.x);
-          const float high = silu_of_twice(pair.y * halved[b % TALL][h] * scale.y);
+          const float low = silu_of_2x(pair.x * halved[b % TALL][h] * scale.x);
+          const float high = silu_of_2x(pair.y * halved[b % TALL][h] * scale.y);
           pairs[i] = PACKED ? as_e4m3(low * to_codes, high * to_codes) : as_float16(low, high);
         }
         if (start_of(b, h) >= 0)
@@ -217,10 +218,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_convolution_kern
   __syncthreads();
   int warpgroup = uniform(threadIdx.x / 128);
   if (warpgroup == 0) {
-    give_up_registers<24>();
+    decrease_registers<24>();
     if (threadIdx.x == 0) produce(shared, x, past, factor_weight, frames);
   } else {
-    take_registers<240>();
+    increase_registers<240>();
     consume(shared, warpgroup - 1,
             {x_scale, weight_scales, bias, norm_scale, normed_scale, residual, out, normed}, frames);
   }

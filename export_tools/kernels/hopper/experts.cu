@@ -1,25 +1,26 @@
 // A product of a mixture of experts, transposed: a tile is 256 of an expert's outputs by any
-// multiple of 16 of its tokens, so no tile is half empty. The producer gathers the tokens itself.
-// Tiles differ in size, so each block draws its next one from a counter.
+// multiple of 16 of its tokens, so tiles have little padding. The producer gathers the tokens.
+// Tiles differ in size, so each block claims its next tile from an atomic counter.
 
 constexpr int ROW_BYTES = INPUTS * VALUE_BYTES, STEPS = ROW_BYTES / LINE, ACROSS = OUTPUTS / 256;
 constexpr int HALF_BYTES = 128 * LINE, STAGE_BYTES = 2 * HALF_BYTES + TILE_ROWS * LINE;
 constexpr int UNITS = TILE_ROWS / 16, OUT_WIDTH = GATED ? OUTPUTS / 2 : OUTPUTS;
 static_assert(STEPS > STAGES, "or the producer could overwrite scales that are still needed");
 
-struct __align__(16) Tile { int row, rows, column, expert; };  // with no rows: the end
+struct __align__(16) Tile { int row, rows, column, expert; };  // rows == 0 means no more tiles
 
 struct Shared {
   u8 stages[STAGES][STAGE_BYTES];
-  u8 turned[2][2][16 * LINE];  // for each consumer, two buffers of 16 tokens by 64 outputs
+  u8 transposed[2][2][16 * LINE];  // for each consumer, two buffers of 16 tokens by 64 outputs
   float scales[2][TILE_ROWS];  // of the tokens of two tiles
-  Tile drawn[2], starting[STAGES];
+  Tile claimed[2], starting[STAGES];
   u64 barriers[2 * STAGES];
   int loads[1 + EXPERTS];  // tokens of the shared expert, then of each routed one
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// Finds tiles by their number, which only grows. An expert's tokens are cut into even pieces.
+// Finds tiles by their numbers, which must increase. An expert's tokens are split evenly into
+// tiles.
 struct Cursor {
   int group = 0, first_piece = 0, first_row = 0;
 
@@ -41,8 +42,8 @@ INLINE void arrive_after_copies(u32 barrier) {
 INLINE void produce(Shared& shared, const u8* x, const float* x_scales, const int* sources,
                     const Map& weight, u32* counter) {
   Ring<STAGES> ring(shared.barriers);
-  const int part = threadIdx.x % 8, own_row = threadIdx.x / 8;
-  const u32 place = 2 * HALF_BYTES + own_row * LINE + (part ^ own_row % 8) * 16;
+  const int part = threadIdx.x % 8, thread_row = threadIdx.x / 8;
+  const u32 place = 2 * HALF_BYTES + thread_row * LINE + (part ^ thread_row % 8) * 16;
   int tiles = 0;
   for (int group = threadIdx.x % 32; group <= EXPERTS; group += 32)
     tiles += ceil_div(shared.loads[group], TILE_ROWS) * ACROSS;
@@ -51,15 +52,16 @@ INLINE void produce(Shared& shared, const u8* x, const float* x_scales, const in
   Cursor cursor;
   for (int turn = 0;; turn ^= 1) {
     if (threadIdx.x == 0) {
-      // Every block draws one number too many. The last of those leaves the counter at zero.
+      // Every block claims one number past the last tile. The last such claim wraps the counter to
+      // zero.
       u32 number = atomicInc(counter, tiles + gridDim.x - 1);
-      shared.drawn[turn] = number < tiles ? cursor.seek(number, shared.loads) : Tile{};
+      shared.claimed[turn] = number < tiles ? cursor.seek(number, shared.loads) : Tile{};
     }
-    meet(1, 128);
-    const Tile tile = shared.drawn[turn];
+    sync_barrier(1, 128);
+    const Tile tile = shared.claimed[turn];
     u32 tokens[UNITS];
     UNROLL for (int unit = 0; unit < UNITS; unit++) {
-      int row = tile.row + min(16 * unit + own_row, tile.rows - 1);
+      int row = tile.row + min(16 * unit + thread_row, tile.rows - 1);
       tokens[unit] = GATHER && 16 * unit < tile.rows ? __ldg(sources + row) : row;
     }
     ring.await_empty();
@@ -68,10 +70,10 @@ INLINE void produce(Shared& shared, const u8* x, const float* x_scales, const in
     UNROLL for (int unit = 0; unit < UNITS; unit++)
       if (FP8 && part == 0 && 16 * unit < tile.rows)
         asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
-                     ::"r"(address(shared.scales[turn] + 16 * unit + own_row)),
+                     ::"r"(address(shared.scales[turn] + 16 * unit + thread_row)),
                      "l"(x_scales + tokens[unit]) : "memory");
 
-    // A gated matrix is described with each gate's row and its value's row side by side.
+    // A gated matrix's tensor map has each gate row and its value row side by side.
     const int weight_row = ((tile.expert * PARTS + PART) * ACROSS + tile.column) * (GATED ? 128 : 256);
     _Pragma("unroll 1") for (int step = 0; step < STEPS; step++) {
       if (step) ring.await_empty();
@@ -106,17 +108,18 @@ struct Consumer {
   u8* out;
   int turn = 0, buffer = 0;
 
-  // Stores 64 outputs of 16 tokens. Shared memory turns them, for a token's row is a column here.
+  // Stores 64 outputs of 16 tokens, transposed through shared memory: the accumulator has one
+  // column per token.
   INLINE void store(const float (&values)[8], u8* to) {
     const int thread = threadIdx.x % 128, lane = thread % 32, token = lane / 16 * 8 + lane % 8;
-    u8* turned = shared.turned[number][buffer ^= 1];
+    u8* transposed = shared.transposed[number][buffer ^= 1];
     asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
-                 ::"r"(address(turned) + token * LINE + ((thread / 32 * 2 + lane / 8 % 2) ^ lane % 8) * 16),
+                 ::"r"(address(transposed) + token * LINE + ((thread / 32 * 2 + lane / 8 % 2) ^ lane % 8) * 16),
                  "r"(as_bfloat16(values[0], values[1])), "r"(as_bfloat16(values[2], values[3])),
                  "r"(as_bfloat16(values[4], values[5])), "r"(as_bfloat16(values[6], values[7]))
                  : "memory");
-    meet(2 + number, 128);
-    *(uint4*)to = *(uint4*)(turned + thread / 8 * LINE + (thread % 8 ^ thread / 8 % 8) * 16);
+    sync_barrier(2 + number, 128);
+    *(uint4*)to = *(uint4*)(transposed + thread / 8 * LINE + (thread % 8 ^ thread / 8 % 8) * 16);
   }
 
   template <int N> INLINE void run(const Tile& tile) {
@@ -155,7 +158,7 @@ struct Consumer {
         const float scale = FP8 ? shared.scales[turn][token] * weight_scale : 1;
         left[i] = first[8 * unit + i] * (GATED ? 0.5f * scale : scale);
         right[i] = second[8 * unit + i] * scale;
-        if (GATED) left[i] = silu_of_twice(left[i]) * right[i];
+        if (GATED) left[i] = silu_of_2x(left[i]) * right[i];
       }
       store(left, to);
       if (!GATED) store(right, to + 2 * 128);
@@ -182,10 +185,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_experts_kernel(
   __syncthreads();
   int warpgroup = uniform(threadIdx.x / 128);
   if (warpgroup == 0) {
-    give_up_registers<56>();
+    decrease_registers<56>();
     produce(shared, factor_x, x_scales, sources, factor_weight, (u32*)loads);
   } else {
-    take_registers<224>();
+    increase_registers<224>();
     Consumer{shared, Ring<STAGES>(shared.barriers), warpgroup - 1, weight_scales, out}.run();
   }
 }

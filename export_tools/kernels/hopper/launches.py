@@ -1,4 +1,4 @@
-"""Which shapes Hopper's kernels take, and in what tiles. The arguments are their Triton twins'."""
+"""The shapes that Hopper's kernels support, and their tiles. Arguments are as for Triton's."""
 
 from typing import Any
 
@@ -34,10 +34,10 @@ EXPERT_ALIGNMENT = 16  # rows: each expert's tokens start on a multiple of it
 EXPERT_COLUMNS = 256
 MATMUL_TILE = Tile(128, 256, 64, WARPS, 4)
 CHANNELS = 160  # the VAE's widths are multiples of it
-FEWEST_PIXELS = 512  # in a frame
+MIN_PIXELS = 512  # in a frame
 
 
-def takes_attention(queries: Tensor, length: int, width: int) -> bool:
+def supports_attention(queries: Tensor, length: int, width: int) -> bool:
     fits = queries.dtype == torch.bfloat16 and width == 128 and length > 64
     return is_target("attention") and fits
 
@@ -58,14 +58,14 @@ def attention(queries: Tensor, keys_values: Tensor, **arguments: Any) -> None:
     )
 
 
-def takes_matmul(x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
+def supports_matmul(x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
     outputs, inputs = weight.shape
     large = min(len(x), outputs, inputs) >= MATMUL_TILE.columns and outputs % 64 == 0
     return is_target("linear") and dtype == torch.bfloat16 and large
 
 
 def matmul_tile(x: Tensor, weight: Tensor) -> Tile:
-    def duration(columns: int) -> int:  # a narrow tile loads half as much again for its products
+    def duration(columns: int) -> int:  # a narrow tile loads 1.5 times as much per FLOP
         tiles = ceil_div(len(x), MATMUL_TILE.rows) * ceil_div(len(weight), columns)
         return ceil_div(tiles, current_chip().multiprocessors) * max(columns, 160)
 
@@ -90,7 +90,7 @@ def matmul(tile: Tile, **arguments: Any) -> None:
     launch(MATMUL, grid, tile.warps, tile.stages, **unused | sizes | arguments)
 
 
-def takes_experts(weight: Tensor, dtype: torch.dtype, parts: int = 1) -> bool:
+def supports_experts(weight: Tensor, dtype: torch.dtype, parts: int = 1) -> bool:
     _, outputs, inputs = weight.shape
     steps, rest = divmod(inputs * weight.element_size(), LINE_BYTES)
     fits = not (rest or outputs % (parts * EXPERT_COLUMNS)) and steps > EXPERT_STAGES
@@ -115,14 +115,14 @@ def experts(x: Tensor, weight: Tensor, gated: bool, alignment: int, **arguments:
     )
 
 
-def takes_convolution(x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
-    """Never by the number of frames: a clip and its groups must give the same bits."""
+def supports_convolution(x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
+    """Ignores the frame count, so a clip gives the same bits whole as in groups of frames."""
     fits = len(weight) % CHANNELS == 0 and x.shape[-1] * x.element_size() % 32 == 0
-    large = x.shape[1] * x.shape[2] >= FEWEST_PIXELS and weight.shape[1:4] == (3, 3, 3)
+    large = x.shape[1] * x.shape[2] >= MIN_PIXELS and weight.shape[1:4] == (3, 3, 3)
     return is_target("convolution") and dtype == torch.float16 and fits and large
 
 
-def can_norm(outputs: int) -> bool:
+def can_fuse_norm(outputs: int) -> bool:
     return outputs <= 2 * CHANNELS
 
 
@@ -133,14 +133,14 @@ def convolution(x: Tensor, past: Tensor, weight: Tensor, **arguments: Any) -> No
     def patches(across: int) -> int:
         return frames * ceil_div(height, 128 * tall // across) * ceil_div(width, across)
 
-    def duration(span: int) -> int:  # under 80 channels the loads set a tile's time
+    def duration(span: int) -> int:  # below 80 channels a tile is bound by its loads
         return ceil_div(patches(across) * (outputs // span), multiprocessors) * max(span, 80)
 
     across = min((16, 8), key=patches)
-    carries = x.dtype == torch.uint8 and not can_norm(outputs)  # the longest sums
-    widest = CHANNELS if carries else 2 * CHANNELS  # carried sums take a second block's registers
+    split_sum = x.dtype == torch.uint8 and not can_fuse_norm(outputs)  # the longest FP8 sums
+    widest = CHANNELS if split_sum else 2 * CHANNELS  # a split sum needs twice the registers
     spans = (span for span in (320, 160, 128, 64) if span <= widest and outputs % span == 0)
-    span = outputs if can_norm(outputs) else min(spans, key=duration)
+    span = outputs if can_fuse_norm(outputs) else min(spans, key=duration)
     wide, down = ceil_div(span, CHANNELS), 128 * tall // across + 2
     lines, depth = RING_BYTES // LINE_BYTES, LINE_BYTES // x.element_size()
     slots = max(3, lines // (down * across + 3 * span))
@@ -157,7 +157,7 @@ def convolution(x: Tensor, past: Tensor, weight: Tensor, **arguments: Any) -> No
         COLUMNS=span // wide,
         PATCH_WIDTH=across,
         PATCHES=slots,
-        CARRY=carries,
+        SPLIT_SUM=split_sum,
         FACTOR_TYPE=FACTOR_TYPES.index(x.dtype),
         **arguments,
     )

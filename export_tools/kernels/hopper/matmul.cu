@@ -1,5 +1,6 @@
-// A linear layer in tiles of 128 tokens by COLUMNS outputs. Its epilogue adds a residual, gates,
-// or, with a head WIDTH, turns and norms the queries and keys and sorts the heads into three results.
+// A linear layer in tiles of 128 tokens by COLUMNS outputs. Its epilogue adds a residual or applies
+// the gate. With a head WIDTH, it rotates and norms the queries and keys, and splits the heads into
+// three outputs.
 
 constexpr int STEPS = ceil_div(INPUTS * VALUE_BYTES, LINE), ACROSS = ceil_div(OUTPUTS, COLUMNS);
 constexpr int TOKEN_BYTES = 128 * LINE, STAGE_BYTES = TOKEN_BYTES + COLUMNS * LINE;
@@ -48,7 +49,7 @@ INLINE void round_part(const float* sums, int h, u32* pairs) {
 
 #if WIDTH
 INLINE void store_head(float* sums, int head, int row, const Tensors& tensors) {
-  constexpr int HIGH = WIDTH / 4;  // registers from a channel to the one that it turns with
+  constexpr int HIGH = WIDTH / 4;  // registers between the two channels of a rotary pair
   const int quarter = threadIdx.x % 4;
   if (head < HEADS + KEY_HEADS) {
     float inverse[2];
@@ -59,8 +60,8 @@ INLINE void store_head(float* sums, int head, int row, const Tensors& tensors) {
         const float2 cos = __ldg(angles + 4 * j + quarter), sin = __ldg(angles + WIDTH / 4 + 4 * j + quarter);
         UNROLL for (int i = 0; i < 2; i++) {
           float &low = sums[4 * j + 2 * h + i], &high = sums[HIGH + 4 * j + 2 * h + i];
-          const float c = i ? cos.y : cos.x, s = i ? sin.y : sin.x, turned = low * c - high * s;
-          high = high * c + low * s, low = turned;
+          const float c = i ? cos.y : cos.x, s = i ? sin.y : sin.x, rotated = low * c - high * s;
+          high = high * c + low * s, low = rotated;
           squares = fmaf(low, low, fmaf(high, high, squares));
         }
       }
@@ -92,7 +93,7 @@ INLINE void store_gated(const float (&total)[COLUMNS / 2], int row, int column, 
     u32 spaced[4];
     UNROLL for (int j = 0; j < 4; j++) {
       const float* sums = total + 32 * part + 8 * j + 2 * h;
-      spaced[j] = as_bfloat16(silu_of_twice(0.5f * sums[0]) * sums[1], silu_of_twice(0.5f * sums[4]) * sums[5]);
+      spaced[j] = as_bfloat16(silu_of_2x(0.5f * sums[0]) * sums[1], silu_of_2x(0.5f * sums[4]) * sums[5]);
     }
     make_adjacent(spaced);
     const u32 pairs[4] = {__byte_perm(spaced[0], spaced[1], 0x5410), __byte_perm(spaced[2], spaced[3], 0x5410),
@@ -105,15 +106,15 @@ INLINE void store_gated(const float (&total)[COLUMNS / 2], int row, int column, 
 
 INLINE void store_plain(const float (&total)[COLUMNS / 2], int row, int column, const Tensors& tensors) {
   column += threadIdx.x % 4 * 8;
-  uint4 skipped[2][COLUMNS / 32];
+  uint4 residuals[2][COLUMNS / 32];
   UNROLL for (int h = 0; h < 2; h++) UNROLL for (int part = 0; ADD && part < COLUMNS / 32; part++) {
     const int own = RAGGED ? min(column + 32 * part, OUTPUTS - 8) : column + 32 * part;
-    skipped[h][part] = __ldg((const uint4*)(tensors.residual + 2 * (u64(min(row + 8 * h, tensors.rows - 1)) * OUTPUTS + own)));
+    residuals[h][part] = __ldg((const uint4*)(tensors.residual + 2 * (u64(min(row + 8 * h, tensors.rows - 1)) * OUTPUTS + own)));
   }
   UNROLL for (int h = 0; h < 2; h++) UNROLL for (int part = 0; part < COLUMNS / 32; part++) {
     u32 pairs[4];
     round_part(total + 16 * part, h, pairs);
-    const uint4& other = skipped[h][part];
+    const uint4& other = residuals[h][part];
     UNROLL for (int i = 0; ADD && i < 4; i++)
       asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(pairs[i])
           : "r"(i == 0 ? other.x : i == 1 ? other.y : i == 2 ? other.z : other.w));
@@ -185,10 +186,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_matmul_kernel(
   __syncthreads();
   int warpgroup = uniform(threadIdx.x / 128);
   if (warpgroup == 0) {
-    give_up_registers<40>();
+    decrease_registers<40>();
     if (threadIdx.x == 0) produce(shared, factor_x, factor_weight, tensors);
   } else {
-    take_registers<232>();
+    increase_registers<232>();
     consume(shared, warpgroup - 1, tensors);
   }
 }
