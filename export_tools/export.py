@@ -21,7 +21,7 @@ from export_tools.common.progress import log
 from export_tools.pipeline import preflight
 from export_tools.pipeline.network import build_network
 from export_tools.pipeline.resume import ResumeFolder
-from export_tools.targets.target import Target, choose_target
+from export_tools.targets.target import Target, choose_target, local_chip
 from export_tools.verify import check
 from export_tools.verify.expectation import LeRobot, choose_device, expectation
 from export_tools.verify.self_test import write_self_test
@@ -107,7 +107,10 @@ def export_bundle(
         lerobot = LeRobot(tasks[0], device, work.runs) if device else None
         with resume.saving_on_failure(work):
             manifest = _tested(writer, manifest, checkpoint, chosen, lerobot, tolerance, published)
-        bundle = writer.commit(manifest)
+        gpu = chosen.chip
+        if chosen.cross_compiling:  # then only LeRobot may have used this machine's GPU
+            gpu = local_chip() if device == "cuda" else None
+        bundle = writer.commit(manifest, gpu_used=gpu.name if gpu else None)
         resume.delete()
         return bundle
 

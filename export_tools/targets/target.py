@@ -9,7 +9,7 @@ from export_tools.common.options import Format
 from export_tools.targets.backends import CPU, GRAPH, BackendInfo, choose_backend
 from export_tools.targets.chips import DEFAULT_TILES, VARIANTS, Tile
 from praxis_ros.bundle.chips import TARGETS, Chip
-from praxis_ros.bundle.manifest import DENSE_PREFIX, Backend, Gpu, Runtime
+from praxis_ros.bundle.manifest import Backend, Gpu, Runtime, precision_name
 from praxis_ros.errors import PraxisError
 
 GPU_DTYPE = torch.bfloat16
@@ -63,8 +63,7 @@ class Target:
 
     @property
     def precision(self) -> str:
-        dense = self.dense and f"{DENSE_PREFIX}{self.dense}"
-        return "+".join(filter(None, (str(self.dtype).removeprefix("torch."), self.experts, dense)))
+        return precision_name(str(self.dtype).removeprefix("torch."), self.experts, self.dense)
 
 
 def choose_target(

@@ -2,7 +2,6 @@
 
 import gc
 import math
-import sys
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
@@ -18,6 +17,7 @@ from tqdm import tqdm
 from export_tools.checkpoint import Checkpoint
 from export_tools.checkpoint.stored import Shape
 from export_tools.common.options import Format
+from export_tools.common.progress import log
 from export_tools.quantization.quantize import is_routed, rounded
 from export_tools.targets.target import Target, device_for
 from export_tools.verify.cpu_products import CpuProducts
@@ -72,7 +72,7 @@ def choose_device(target: Target, shapes: Mapping[str, Shape]) -> str:
             return "cuda"
         except Exception as error:  # from PyTorch, Triton or the compiler
             reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-            _say(f"LeRobot cannot use this GPU ({reason}), so the check will use the CPU.")
+            log(f"LeRobot cannot use this GPU ({reason}), so the check will use the CPU.")
     held = sum(math.prod(shape) for name, shape in shapes.items() if not is_routed(name))
     needed, free = HOST_BYTES_PER_WEIGHT * held, psutil.virtual_memory().available
     if needed > free:
@@ -105,7 +105,7 @@ class LeRobot:
             except torch.OutOfMemoryError:
                 if self._device == "cpu":
                     raise
-                _say("LeRobot does not fit this GPU, so the check goes on with the CPU.")
+                log("LeRobot does not fit this GPU, so the check goes on with the CPU.")
                 self._device, self._weights, weights = "cpu", None, None
         return [np.array(chunk, np.float32) for chunk in self._runs[name]]
 
@@ -125,6 +125,8 @@ class LeRobot:
         self, title: str, checkpoint: Checkpoint, precision: Precision, weights: StreamedWeights
     ) -> list[Rows]:
         release_memory()
+        place = "CPU" if self._device == "cpu" else "GPU"
+        log(f"Running {title} on the {place}.")
         started, count = time.monotonic(), chunk_count(checkpoint.settings)
         policy = LeRobotPolicy(
             checkpoint, self._task, precision, self._device, weights=weights.tensors()
@@ -135,8 +137,7 @@ class LeRobot:
             block.register_forward_pre_hook(lambda *_, name=name: bar.set_postfix_str(name))
         with CpuProducts() if self._device == "cpu" else nullcontext():  # type: ignore[no-untyped-call]
             played = list(bar)
-        place = "CPU" if self._device == "cpu" else "GPU"
-        _say(f"Ran {title} on the {place} in {time.monotonic() - started:.0f} s.")
+        log(f"Ran {title} on the {place} in {time.monotonic() - started:.0f} s.")
         return played
 
 
@@ -191,7 +192,3 @@ def expectation(
 def release_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()  # does nothing without a GPU
-
-
-def _say(message: str) -> None:
-    print(message, file=sys.stderr)

@@ -26,7 +26,10 @@ from praxis_ros.policy.playback import Observation, time_chunks, time_reactions
 from praxis_ros.runtime.graphs import GraphRuntime
 from praxis_ros.runtime.stopwatch import Stopwatch
 
-EXAMPLE = "praxis tune bundle"
+EXAMPLE = """
+# Run it as the node's user: the tuning is kept in $PRAXIS_STATE (~/.local/state/praxis_ros).
+praxis tune bundle
+"""
 
 ROUNDS = 3  # each plays every variant once, so that a GPU that heats up favours none
 TIMED_CHUNKS, TIMED_REACTIONS = 5, 3
@@ -98,10 +101,9 @@ def _check_variants(bundle: Bundle) -> VariantSelector:
     results = check_kernels(bundle, None)
     selector = VariantSelector(bundle.manifest, results)
     refuse_failures(bundle, selector.unavoidable_failures(), can_tune=False)
-    say(
-        "kernels", f"{len(results)} operations and variants checked, {len(selector.failed)} dropped"
-    )
-    for case, result in reversed(selector.failed.values()):
+    dropped = list(selector.failed.values())
+    say("kernels", f"{len(results)} operations and variants checked, {len(dropped)} dropped")
+    for case, result in reversed(dropped):
         say("dropped", f"{case} {result.failure}")
     return selector
 
@@ -109,9 +111,8 @@ def _check_variants(bundle: Bundle) -> VariantSelector:
 def _time_variants(player: BundlePlayer, runtime: GraphRuntime, selector: VariantSelector) -> Times:
     """In the self-test's episode, which runs every program, on the real weights and routing."""
     (test, stored), times = self_test.stored_episode(player.bundle), defaultdict(list)
-    for rank in tqdm(
-        [*range(selector.most_variants)] * ROUNDS, "timing", leave=False, disable=None
-    ):
+    ranks = [*range(selector.most_variants)] * ROUNDS
+    for rank in tqdm(ranks, "timing", leave=False, disable=None):
         selection, stopwatch = selector.at_rank(rank), Stopwatch(runtime.programs.driver)
         runtime.use(selector.tuning(selection), stopwatch)
         self_test.play_stored(player, stored, test.chunks)
@@ -139,18 +140,15 @@ class _RepeatedTicks:
 
 
 def chunk_ms(player: BundlePlayer) -> float:
-    warm_up = player.settings.max_context_chunks + 1
-    return statistics.median(
-        time_chunks(player, _RepeatedTicks(player), warm_up, TIMED_CHUNKS)["chunk_ms"]
-    )
+    ticks, warm_up = _RepeatedTicks(player), player.settings.max_context_chunks + 1
+    return statistics.median(time_chunks(player, ticks, warm_up, TIMED_CHUNKS)["chunk_ms"])
 
 
 def _report_speed(player: BundlePlayer) -> None:
     whole_ms, warm_up = chunk_ms(player), player.settings.max_context_chunks
     say("chunk", f"{whole_ms:.1f} ms from raw frames to actions")
-    reactions, _ = time_reactions(
-        player, _RepeatedTicks(player), warm_up + TIMED_REACTIONS, RATE_HZ
-    )
+    ticks = _RepeatedTicks(player)
+    reactions, _ = time_reactions(player, ticks, warm_up + TIMED_REACTIONS, RATE_HZ)
     reaction_ms = statistics.median(reactions[warm_up:])
     say("reaction", f"{reaction_ms:.1f} ms from the last frame to actions, in synchronous play")
     say("overlap", overlap_verdict(whole_ms))

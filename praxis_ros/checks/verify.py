@@ -15,7 +15,10 @@ from praxis_ros.policy.bundle_player import BundlePlayer
 from praxis_ros.policy.playback import Rows
 from praxis_ros.runtime.opening import loader_for
 
-EXAMPLE = "praxis verify bundle"
+EXAMPLE = """
+# Run it as the node's user: the results are kept in $PRAXIS_STATE (~/.local/state/praxis_ros).
+praxis verify bundle
+"""
 add_arguments = add_bundle_argument
 
 

@@ -75,7 +75,7 @@ def test_a_cold_and_a_warm_chunk_are_those_of_the_plain_definitions(bundle, chec
 
 @pretended
 def test_inspect_and_the_doctor_name_the_runtime(bundle):
-    assert "run as CUDA graphs" in describe(bundle)
+    assert "run as CUDA graphs" in describe(bundle) and bundle.manifest.made_by.gpu == "H100"
     findings = " ".join(map(str, machine.check_machine(bundle)))
     assert "need no ExecuTorch" in findings and "executorch" not in findings
 
