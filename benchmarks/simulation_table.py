@@ -24,10 +24,6 @@ from praxis_ros.sim.scene import TASKS
 
 SECONDS = 20.0
 OVERLAP = {"schedule.mode": "overlap"}
-SWAPPED = {
-    "cameras.exterior.topic": CAMERA_TOPICS["wrist"],
-    "cameras.wrist.topic": CAMERA_TOPICS["exterior"],
-}
 
 
 class Row(NamedTuple):
@@ -75,7 +71,6 @@ def main() -> None:
     for first in [] if options.no_controls else options.bundle[:1]:
         rows[1:1] = [
             Row("told another cube", first, mislead=True),
-            Row("cameras swapped", first, values=SWAPPED),
             Row("overlap, 0.14 s", first, values=OVERLAP, latency=0.14),
             Row("overlap, 0.6 s", first, values=OVERLAP, latency=0.6),
             Row("synchronous, 1.3 s", first, latency=1.3),

@@ -1,4 +1,4 @@
-"""Trains the demo's policy from nothing, on demonstrations that the other cores make meanwhile."""
+"""Trains the demo's policy from scratch, while the other cores generate demonstrations."""
 
 import argparse
 import multiprocessing
@@ -11,7 +11,7 @@ from queue import SimpleQueue
 from training.demonstrations import Demonstration, demonstrate
 
 EXAMPLE = "example:\n  python -m training trained"
-MOST_EPISODES = 8000
+MAX_EPISODES = 8000
 
 
 def main() -> None:
@@ -40,7 +40,7 @@ def main() -> None:
     workers = max(len(os.sched_getaffinity(0)) - 1, 1)
     with multiprocessing.get_context("spawn").Pool(workers, os.nice, (10,)) as pool:
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-        for number in range(MOST_EPISODES):
+        for number in range(MAX_EPISODES):
             pool.apply_async(demonstrate, (number,), callback=arriving.put, error_callback=print)
         from training.train import train  # slow, so the workers start first
 

@@ -1,6 +1,6 @@
-"""The encoder tower and the action expert, batched, trained to give the expert's chunk outright.
+"""The encoder tower and the action expert, batched, trained to regress the expert's chunk.
 
-It takes no noise and has no sampler or decoder: `as_flow_model.py` says how a checkpoint can agree.
+It takes no noise and has no sampler or decoder: `as_flow_model.py` turns it into a checkpoint.
 """
 
 import torch
@@ -12,7 +12,7 @@ from export_tools.checkpoint import Checkpoint
 from export_tools.model.action_expert import positions
 from export_tools.model.sizes import Sizes, rotary_angles, window_positions
 from praxis_ros.sim.scene import TASKS
-from training.demonstrations import FACTS, FACTS_PER_CUBE
+from training.demonstrations import FEATURES, FEATURES_PER_CUBE
 from training.layers import Parameters, rms_norm
 from training.vision import CHANNELS
 
@@ -21,9 +21,9 @@ TEXT, VIDEO = (f"{ENCODER}.input_projections.{n}Tensor.proj" for n in ("TextEnco
 TEXT_TOKENS = 28  # with padding; it makes the window's length a multiple of 16
 WIDTH, BLOCKS, EXPERTS, TAPS = 64, 3, 8, (0, 2)
 ACTION_WIDTH, LAYERS, FUTURE, ACTIONS = 128, 4, 8, 40
-HINTS = FACTS_PER_CUBE + len(TASKS) + FACTS
+HINTS = FEATURES_PER_CUBE + len(TASKS) + FEATURES
 
-FREE = 80  # the action expert's channels that are trained: its last
+FREE = 80  # only this many of the action expert's last channels are trained
 HEAD_GAIN = 1 / 8  # slows the learning of the last layer, whose input has no norm
 
 
@@ -40,7 +40,7 @@ class Actor(Parameters):
     def act(
         self, latents: Tensor, depth: Tensor, task: Tensor, state: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """(n, 6, 16, CHANNELS) latents to (n, 24, 10) rows, and each tap's guess at the hints.
+        """(n, 6, 16, CHANNELS) latents to (n, 24, 10) rows, and each tap's auxiliary outputs.
 
         Where `depth` is 0, only the first latent frame is read.
         """
@@ -70,18 +70,20 @@ class Actor(Parameters):
         return self._expert(sources, depth, state, mask[:, :, -1:]), torch.stack(hints).float()
 
     def loss(
-        self, inputs: tuple[Tensor, ...], chunk: Tensor, facts: Tensor, hinting: Tensor
+        self, inputs: tuple[Tensor, ...], chunk: Tensor, features: Tensor, auxiliary_weight: Tensor
     ) -> Tensor:
-        """Left alone, it goes for any cube. So the encoder must also tell the named one's place."""
+        """With an auxiliary loss on the named cube's pose. Without it, the task is ignored."""
         depth, task = inputs[1:3]
         rows, hints = self.act(*inputs)
         wanted = chunk.gather(1, self._slots[depth][..., None].expand_as(chunk))
         errors = functional.smooth_l1_loss(rows, wanted, reduction="none", beta=0.01)
         chosen = (task[:, None] == torch.arange(len(TASKS), device=task.device)).float()
-        named = (torch.unflatten(facts[:, :-1], 1, (len(TASKS), -1)) * chosen[..., None]).sum(1)
-        told = torch.cat([named, chosen, facts], dim=1)[:, None].expand_as(hints)
-        misses = functional.smooth_l1_loss(hints, told, reduction="none", beta=0.05)
-        return (errors * self._row_weights).mean() + hinting * (misses * self._hint_weights).mean()
+        named = (torch.unflatten(features[:, :-1], 1, (len(TASKS), -1)) * chosen[..., None]).sum(1)
+        targets = torch.cat([named, chosen, features], dim=1)[:, None].expand_as(hints)
+        hint_errors = functional.smooth_l1_loss(hints, targets, reduction="none", beta=0.05)
+        return (errors * self._row_weights).mean() + auxiliary_weight * (
+            hint_errors * self._hint_weights
+        ).mean()
 
     def _add_encoder(self) -> None:
         self.add_layer(f"{TEXT}.0", 4 * WIDTH, WIDTH, bias=True)
@@ -159,7 +161,9 @@ class Actor(Parameters):
             device
         )
         self._row_weights = torch.tensor([3.0] * 3 + [0.8] * 6 + [0.4], device=device)
-        self._hint_weights = torch.tensor([2.0] * FACTS_PER_CUBE + [0.4] * (HINTS - FACTS_PER_CUBE))
+        self._hint_weights = torch.tensor(
+            [2.0] * FEATURES_PER_CUBE + [0.4] * (HINTS - FEATURES_PER_CUBE)
+        )
         self._hint_weights = self._hint_weights.to(device)
 
     def _block(self, name: str, x: Tensor, angles: Tensor, mask: Tensor) -> Tensor:
@@ -169,7 +173,7 @@ class Actor(Parameters):
             for part in "qkv"
         )
         queries, keys = (
-            _turn(heads, angles) * (1 + self[f"{name}.mha.{part}_norm.weight"]).to(x.dtype)
+            _rotary(heads, angles) * (1 + self[f"{name}.mha.{part}_norm.weight"]).to(x.dtype)
             for part, heads in (("q", queries), ("k", keys))
         )
         attended = _attend(queries, keys.repeat(1, 2, 1, 1), values.repeat(1, 2, 1, 1), mask)
@@ -204,13 +208,13 @@ class Actor(Parameters):
         x, angles = torch.cat(parts, dim=1), self._action_angles[depth]
         for index in range(LAYERS):
             name, normed = f"{EXPERT}.blocks.{index}", rms_norm(x)
-            queries = _turn(_heads(self.linear(f"{name}.to_q.weight", normed), width), angles)
+            queries = _rotary(_heads(self.linear(f"{name}.to_q.weight", normed), width), angles)
             source = normed if index % 2 else sources[index // 2]
             keys, values = _heads(self.linear(f"{name}.to_kv.weight", source), width).chunk(2, 1)
             if index % 2:
-                attended = _attend(queries, _turn(keys, angles), values, None)
+                attended = _attend(queries, _rotary(keys, angles), values, None)
             else:
-                keys = _turn(keys, self._context_angles[depth])
+                keys = _rotary(keys, self._context_angles[depth])
                 attended = _attend(queries.to(self.dtype), keys, values, mask).float()
             x = x + self.linear(f"{name}.to_out.weight", attended.flatten(2))
             gate, value = self.linear(f"{name}.mlp_in", rms_norm(x)).chunk(2, dim=-1)
@@ -224,7 +228,7 @@ def _heads(x: Tensor, width: int) -> Tensor:
     return torch.unflatten(x, 2, (-1, width)).transpose(1, 2)
 
 
-def _turn(heads: Tensor, angles: Tensor) -> Tensor:
+def _rotary(heads: Tensor, angles: Tensor) -> Tensor:
     (low, high), (cos, sin) = heads.chunk(2, dim=-1), angles.chunk(2, dim=-1)
     return rms_norm(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
 

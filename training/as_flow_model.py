@@ -1,7 +1,7 @@
 """Lays an `Actor` out as a flow model whose last sampler step lands on its chunk, from any noise.
 
 The encoder multiplies the noisy video by zero. The action expert carries the noisy actions past
-its blocks in channels of their own, and its head takes them away again.
+its blocks in channels of their own, and its head subtracts them again.
 """
 
 import torch
@@ -26,7 +26,7 @@ from training.actor import (
 type Tensors = dict[str, Tensor]
 
 ZEROS, ANCHORS = ACTIONS, ACTIONS + 2  # the first of two channels each, after those of the noise
-NOISE_GAIN = 1 / 16  # too faint to change a block's norms
+NOISE_GAIN = 1 / 16  # too small to change a block's norms
 ANCHOR = 1024.0  # so large that the last norm divides by a constant
 SILU_INPUT = 2.0**-13  # so small that silu(x) is x / 2
 
@@ -81,7 +81,7 @@ def _cancel_noise(tensors: Tensors, last_time: float) -> None:
     first, second, third = (tensors[f"{EXPERT}.action_encoder.w{n}.weight"] for n in (1, 2, 3))
     rounded = (
         torch.tensor(1 / last_time).bfloat16().item()
-    )  # the file's type; a second row mends it
+    )  # the file's type; a second row corrects it
     first[noise, noise], first[ACTIONS + noise, noise] = rounded, 1 / last_time - rounded
     second[noise, noise] = second[noise, ACTIONS + noise] = SILU_INPUT
     third[noise, noise] = 2 * NOISE_GAIN / SILU_INPUT
@@ -92,6 +92,6 @@ def _cancel_noise(tensors: Tensors, last_time: float) -> None:
     head *= -HEAD_GAIN * divisor / last_time
     tensors[f"{EXPERT}.head.bias"] *= -HEAD_GAIN / last_time
     head[noise, noise] = divisor / NOISE_GAIN
-    # The last norm also takes the mean away. Rows that sum to zero, once rounded, do not see that.
+    # The last norm also subtracts the mean, which has no effect if each rounded row sums to zero.
     head[:, ZEROS] = -head[noise, noise]
     head[:, ZEROS + 1] = -head.bfloat16().float().sum(dim=1)

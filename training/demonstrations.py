@@ -1,6 +1,6 @@
-"""Episodes of a clumsy demonstrator, labelled with what the expert would do. No PyTorch here.
+"""Episodes of a noisy demonstrator, labelled with the expert's actions. No PyTorch here.
 
-They run through the real controller, in both schedules, so their history is timed as a robot's.
+They run through the real controller, in both schedules, so their history has a robot's timing.
 """
 
 import functools
@@ -23,7 +23,7 @@ from praxis_ros.settings import make_settings
 from praxis_ros.sim.cell import Cell
 from praxis_ros.sim.loop import closed_loop
 from praxis_ros.sim.scene import SEEDS, TASKS
-from training.expert import Truth, flange_of, plan, read_truth
+from training.expert import GroundTruth, flange_of, plan, read_ground_truth
 
 REACH = 0.25  # m along an axis in one chunk
 NORMALIZATION = Normalization(
@@ -47,32 +47,32 @@ SETTINGS = PolicySettings(
     normalization=NORMALIZATION,
     sampler=Sampler(steps=2, time_shift=12.5, action_guidance=1.0, video_guidance=4.0),
 )
-FACTS_PER_CUBE = 4
-FACTS = len(TASKS) * FACTS_PER_CUBE + 1
-NEARBY = 0.04  # m; beyond this a distance is told more and more coarsely
-MOST_TICKS = 11 * RATE_HZ
+FEATURES_PER_CUBE = 4
+FEATURES = len(TASKS) * FEATURES_PER_CUBE + 1
+NEARBY = 0.04  # m; distances are encoded linearly up to this, and logarithmically beyond
+MAX_TICKS = 11 * RATE_HZ
 
 
 class Demonstration(NamedTuple):
     """A row for each tick that went into the history."""
 
     canvases: Frame
-    facts: NDArray[np.float32]  # each cube's place and yaw from the hand, and whether one is held
+    features: NDArray[np.float32]  # each cube's pose in the hand's frame, and 1 if one is held
     states: NDArray[np.float32]  # normalised
-    chunks: NDArray[np.float32]  # normalised (tasks, 24, 10): the expert's answer to every task
+    chunks: NDArray[np.float32]  # normalised (tasks, 24, 10): the expert's chunk for every task
     tasks: NDArray[np.int64]  # the one that was being played
     ages: NDArray[np.int64]  # ticks before this one
 
 
 class Demonstrator:
-    """The expert behind a policy's calls. With `clumsiness` 1, it errs as training needs."""
+    """The expert with `Policy`'s interface. Training uses a `noise_scale` of 1."""
 
     tasks = TASKS
 
-    def __init__(self, cell: Cell, seed: int, clumsiness: float) -> None:
-        self._cell, self._clumsiness = cell, clumsiness
+    def __init__(self, cell: Cell, seed: int, noise_scale: float) -> None:
+        self._cell, self._noise_scale = cell, noise_scale
         self._random = np.random.default_rng([seed, 2])
-        self.seen: list[tuple[Mapping[str, Frame], Truth, int]] = []
+        self.seen: list[tuple[Mapping[str, Frame], GroundTruth, int]] = []
 
     def set_task(self, task: Task) -> None:
         self.colour = TASKS.index(task)
@@ -81,55 +81,55 @@ class Demonstrator:
         self._ticks = 0
 
     def observe(self, frames: Mapping[str, Frame], state: Values) -> None:
-        self.seen.append((frames, read_truth(self._cell), self.colour))
+        self.seen.append((frames, read_ground_truth(self._cell), self.colour))
         self._ticks += 1
 
     def predict(self) -> Values:
-        random, truth = self._random, Truth(*(part[None] for part in self.seen[-1][1]))
-        slip = self._clumsiness * random.choice([0.3, 1.0, 2.5], p=[0.55, 0.3, 0.15])
-        misjudged = truth.cubes + slip * random.normal(0, (0.009, 0.009, 0.005, 0.07))
+        random, truth = self._random, GroundTruth(*(part[None] for part in self.seen[-1][1]))
+        error_scale = self._noise_scale * random.choice([0.3, 1.0, 2.5], p=[0.55, 0.3, 0.15])
+        misjudged = truth.cubes + error_scale * random.normal(0, (0.009, 0.009, 0.005, 0.07))
         flanges, grips = plan(truth._replace(cubes=misjudged), self.colour)
         rows = np.column_stack([pose.transform_to_pose(flanges[0]), grips[0]])
-        drift = slip * random.normal(0, (0.003, 0.003, 0.003, 0.025, 0.025, 0.025))
+        drift = error_scale * random.normal(0, (0.003, 0.003, 0.003, 0.025, 0.025, 0.025))
         rows[:, :6] += np.linspace(0, drift, len(rows))
-        rows[:, :3] += self._clumsiness * random.normal(0, 0.001, (len(rows), 3))
-        if random.random() < 0.07 * self._clumsiness:
+        rows[:, :3] += self._noise_scale * random.normal(0, 0.001, (len(rows), 3))
+        if random.random() < 0.07 * self._noise_scale:
             rows[random.integers(len(rows)) :, 6] = random.choice([0, random.random(), 1])
         return rows if self._ticks > history_ticks(1) else rows[: history_ticks(1)]
 
 
 @functools.cache
-def _workshop() -> tuple[Cell, Canvas]:
+def _cell_and_canvas() -> tuple[Cell, Canvas]:
     cv2.setNumThreads(1)
     return Cell(), Canvas(SETTINGS)
 
 
 def demonstrate(number: int) -> Demonstration:
     """Picks up a cube. Sometimes the task then changes, so that it must be put down again."""
-    (cell, canvas), seed = _workshop(), SEEDS + number
+    (cell, canvas), seed = _cell_and_canvas(), SEEDS + number
     cell.reset(seed)
     random, demonstrator = np.random.default_rng([seed, 3]), Demonstrator(cell, seed, 1.0)
     overlap = random.random() < 0.35
     values = {"schedule.mode": "overlap" if overlap else "synchronous"}
     inference = LocalInference(demonstrator, random.uniform(0, 0.6 if overlap else 0.2))
     controller = Controller(make_settings(values | {"task": TASKS[cell.scene.wanted]}), inference)
-    switches, linger = int(random.random() < 0.35), int(random.integers(10))
-    for tick in itertools.islice(closed_loop(cell, controller, SETTINGS.views), MOST_TICKS):
-        linger -= cell.picked == demonstrator.colour
-        if tick.stop or (linger < 0 and not switches):
+    switches, ticks_left = int(random.random() < 0.35), int(random.integers(10))
+    for tick in itertools.islice(closed_loop(cell, controller, SETTINGS.views), MAX_TICKS):
+        ticks_left -= cell.picked == demonstrator.colour
+        if tick.stop or (ticks_left < 0 and not switches):
             break
-        if linger < 0:
+        if ticks_left < 0:
             controller.set_task(TASKS[(demonstrator.colour + random.integers(1, 3)) % len(TASKS)])
-            switches, linger = 0, 0
+            switches, ticks_left = 0, 0
 
     frames, truths, tasks = zip(*demonstrator.seen, strict=True)
-    truth = Truth(*map(np.array, zip(*truths, strict=True)))
+    truth = GroundTruth(*map(np.array, zip(*truths, strict=True)))
     flange = flange_of(truth.hand)
     chunks = [_chunks(flange, *plan(truth, colour)) for colour in range(len(TASKS))]
     states = _rows(flange[:, :3, 3], flange[:, :3, :3], truth.closure.clip(0, 1))
     return Demonstration(
         np.stack([canvas.compose([each[view] for view in SETTINGS.views]) for each in frames]),
-        _float32(_facts(truth)),
+        _float32(_features(truth)),
         _float32((states - NORMALIZATION.proprio_mean) / NORMALIZATION.proprio_std),
         _float32(np.stack(chunks, axis=1)),
         np.array(tasks),
@@ -137,10 +137,12 @@ def demonstrate(number: int) -> Demonstration:
     )
 
 
-def _facts(truth: Truth) -> Values:
-    ways = (truth.cubes[..., :3] - truth.hand[:, None, :3]) @ pose.rpy_to_matrix(truth.hand[:, 3:])
+def _features(truth: GroundTruth) -> Values:
+    offsets = (truth.cubes[..., :3] - truth.hand[:, None, :3]) @ pose.rpy_to_matrix(
+        truth.hand[:, 3:]
+    )
     turns = truth.cubes[..., 3:] - truth.hand[:, None, 5:]
-    cubes = np.concatenate([np.arcsinh(ways / NEARBY), turns], axis=-1)
+    cubes = np.concatenate([np.arcsinh(offsets / NEARBY), turns], axis=-1)
     return np.column_stack([cubes.reshape(len(cubes), -1), truth.held.max(axis=1)])
 
 

@@ -1,7 +1,7 @@
-"""The scripted demonstrator. It has no memory, so it has an answer for any state, mistakes too.
+"""The scripted demonstrator. It has no memory, so it can label any state, also after a mistake.
 
-It grips only what it has seen close by, lifts only what it has seen held, and leaves only what it
-has seen let go: overlap blends arm and gripper at different rates, so no chunk can time the two.
+Gripping, lifting and leaving each begin only once the step before has been observed: overlap blends
+the arm and the gripper at different rates, so a chunk cannot rely on their relative timing.
 """
 
 from typing import NamedTuple
@@ -23,7 +23,7 @@ GRIPPING = (0.36, 0.6)  # the closure with a cube between the fingers
 DOWN = pose.rpy_to_matrix((np.pi, 0, 0))
 
 
-class Truth(NamedTuple):
+class GroundTruth(NamedTuple):
     """What the simulator knows at one tick or, with a leading axis, at many."""
 
     hand: Values  # x, y, z of the fingertips, then roll, pitch and yaw from pointing down
@@ -32,13 +32,13 @@ class Truth(NamedTuple):
     held: Values  # 1 or 0 for each colour
 
 
-def read_truth(cell: Cell) -> Truth:
+def read_ground_truth(cell: Cell) -> GroundTruth:
     hand, (centres, rotations) = cell.flange() @ FLANGE_TO_FINGERTIPS, cell.cubes()
     closure = 1 - cell.joints()[0][-2] / FINGER_OPEN
     # Whichever face is up, four times the heading of a level edge is the same.
     yaws = np.angle(((rotations[:, 0] + 1j * rotations[:, 1]) ** 4).sum(axis=1)) / 4
     between = np.abs((centres - hand[:3, 3]) @ hand[:3, :3]) < (0.028, 0.01, 0.028)
-    return Truth(
+    return GroundTruth(
         np.concatenate([hand[:3, 3], pose.matrix_to_rpy(hand[:3, :3] @ DOWN.T)]),
         np.array(closure),
         np.column_stack([centres, yaws]),
@@ -46,28 +46,34 @@ def read_truth(cell: Cell) -> Truth:
     )
 
 
-def plan(truth: Truth, colour: int) -> tuple[Values, Values]:
+def plan(truth: GroundTruth, colour: int) -> tuple[Values, Values]:
     """For (n,) ticks: the flange's next targets (n, ROWS, 4, 4), and the gripper's (n, ROWS)."""
     hand, closure, cube = truth.hand.copy(), truth.closure.copy(), truth.cubes[:, colour]
     lifting, carrying = truth.held[:, colour] > 0, truth.held.any(axis=1)
     put_height = CUBE_SIDE / 2 + 0.003
-    # From below the funnel it only backs off. Overlap would drop a retreat that ends in the chunk.
+    # If too low, retreat for the whole chunk: overlap would skip a retreat that ends within it.
     height = hand[:, 2] - cube[:, 2]
-    retreat = HOVER * _ramp(np.minimum(_funnel(hand, closure, cube), 0.06) - height, 0.015, 0.035)
+    retreat = HOVER * _ramp(
+        np.minimum(_approach_height(hand, closure, cube), 0.06) - height, 0.015, 0.035
+    )
     hands, grips = [], []
     for _ in range(ROWS):
-        way, turn = cube[:, :3] - hand[:, :3], cube[:, 3] - hand[:, 5]
-        aside = np.linalg.norm(way[:, :2], axis=1)
-        above = np.maximum(_funnel(hand, closure, cube), retreat)
-        grip = _ramp(aside + above + np.abs(way[:, 2]), 0.02, 0.008) * _ramp(height, 0.04, 0.025)
-        way[:, 2] += above
-        clear = np.maximum(_ramp(hand[:, 2], 0.045, 0.08), _ramp(aside, 0.035, 0.02))
-        way[:, :2] *= (clear * ~carrying)[:, None]
-        way[:, 2] = np.where(carrying, np.where(lifting, CARRY, put_height) - hand[:, 2], way[:, 2])
+        offset, turn = cube[:, :3] - hand[:, :3], cube[:, 3] - hand[:, 5]
+        offset_xy = np.linalg.norm(offset[:, :2], axis=1)
+        above = np.maximum(_approach_height(hand, closure, cube), retreat)
+        grip = _ramp(offset_xy + above + np.abs(offset[:, 2]), 0.02, 0.008) * _ramp(
+            height, 0.04, 0.025
+        )
+        offset[:, 2] += above
+        clear = np.maximum(_ramp(hand[:, 2], 0.045, 0.08), _ramp(offset_xy, 0.035, 0.02))
+        offset[:, :2] *= (clear * ~carrying)[:, None]
+        offset[:, 2] = np.where(
+            carrying, np.where(lifting, CARRY, put_height) - hand[:, 2], offset[:, 2]
+        )
         grip = np.where(carrying, _ramp(hand[:, 2] - put_height, 0.004, 0.012), grip)
         grip = np.maximum(grip, lifting)
 
-        hand[:, :3] += _step(way, SPEED)
+        hand[:, :3] += _step(offset, SPEED)
         hand[:, 3:5] -= _step(hand[:, 3:5], TURN_SPEED)
         hand[:, 5:] += _step((turn * clear * ~carrying)[:, None], TURN_SPEED)
         reach = CLOSING_SPEED / RATE_HZ
@@ -83,17 +89,17 @@ def flange_of(hand: Values) -> Values:
     return np.asarray(transform @ np.linalg.inv(FLANGE_TO_FINGERTIPS))
 
 
-def _funnel(hand: Values, closure: Values, cube: Values) -> Values:
-    """The height above the cube to keep: the hand sinks only as it lines up, and only if open."""
-    aside, turn = np.linalg.norm(cube[:, :2] - hand[:, :2], axis=1), cube[:, 3] - hand[:, 5]
-    amiss = aside + 0.03 * np.abs(turn) + 0.5 * np.maximum(closure - GRIPPING[1], 0)
-    return np.asarray(HOVER * _ramp(amiss, 0.008, 0.04) + 0.4 * np.minimum(aside, 0.25))
+def _approach_height(hand: Values, closure: Values, cube: Values) -> Values:
+    """The height to keep above the cube: the hand descends only when aligned and open."""
+    offset_xy, turn = np.linalg.norm(cube[:, :2] - hand[:, :2], axis=1), cube[:, 3] - hand[:, 5]
+    misalignment = offset_xy + 0.03 * np.abs(turn) + 0.5 * np.maximum(closure - GRIPPING[1], 0)
+    return np.asarray(HOVER * _ramp(misalignment, 0.008, 0.04) + 0.4 * np.minimum(offset_xy, 0.25))
 
 
 def _ramp(value: Values, zero_at: float, one_at: float) -> Values:
     return np.clip((value - zero_at) / (one_at - zero_at), 0, 1)
 
 
-def _step(way: Values, speed: float) -> Values:
-    length = np.linalg.norm(way, axis=1, keepdims=True) + 1e-9
-    return np.asarray(way / length * speed / RATE_HZ * np.tanh(length / (speed * SETTLING)))
+def _step(offset: Values, speed: float) -> Values:
+    length = np.linalg.norm(offset, axis=1, keepdims=True) + 1e-9
+    return np.asarray(offset / length * speed / RATE_HZ * np.tanh(length / (speed * SETTLING)))

@@ -1,4 +1,4 @@
-"""What the two trained halves share."""
+"""Layers that the vision encoder and the actor share."""
 
 import math
 

@@ -46,20 +46,20 @@ class Store:
             self.encoded += block
         self._drawn_from.fill_(self.encoded or self.count)
 
-    def sights(self, size: int) -> tuple[Tensor, Tensor, Tensor]:
-        """The arguments of `Vision.loss`. The history ends a tick before the facts to be told."""
+    def vision_batch(self, size: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The arguments of `Vision.loss`. The clip ends one tick before its target features."""
         now = self._draw(size)
         whole = (self._ticks["ages"][now] >= TICKS_PER_LATENT) & ~self._chance(size, 0.3)
-        return *self._clips(now, whole), self._ticks["facts"][now]
+        return *self._clips(now, whole), self._ticks["features"][now]
 
-    def decisions(self, size: int) -> tuple[tuple[Tensor, ...], Tensor, Tensor]:
+    def actor_batch(self, size: int) -> tuple[tuple[Tensor, ...], Tensor, Tensor]:
         """The first arguments of `Actor.loss`."""
         now = self._draw(size)
         depth = ((self._ticks["ages"][now] >= history_ticks(1)) & ~self._chance(size, COLD)).long()
         other = torch.randint(len(TASKS), (size,), device=self._device)
         task = torch.where(self._chance(size, OTHER_TASK), other, self._ticks["tasks"][now])
         inputs = self.window(now, depth), depth, task, self._ticks["states"][now]
-        return inputs, self._ticks["chunks"][now, task], self._ticks["facts"][now]
+        return inputs, self._ticks["chunks"][now, task], self._ticks["features"][now]
 
     def window(self, now: Tensor, depth: Tensor) -> Tensor:
         first = now - depth * history_ticks(1)
@@ -72,7 +72,7 @@ class Store:
         return self._ticks["canvases"][(now[:, None] + before * whole[:, None]).clamp(min=0)], whole
 
     def _draw(self, size: int) -> Tensor:
-        """Later ticks more often, since the earlier ones have had more turns."""
+        """Later ticks more often, since the earlier ones have been drawn for longer."""
         return (torch.rand(size, device=self._device) ** 0.7 * (self._drawn_from - 1)).long()
 
     def _chance(self, size: int, share: float) -> Tensor:

@@ -22,9 +22,9 @@ STATE_FILE = "state.pt"
 RATE = 3e-3
 WARM_UP = 0.03  # of a stage's time
 VISION_SHARE = 0.42  # of the time
-HINTING = 0.3
+AUXILIARY_WEIGHT = 0.3
 BYTES_PER_TICK = 55_000
-MOST_TICKS = 700_000
+MAX_TICKS = 700_000
 REPORT_SECONDS = 5
 
 
@@ -39,7 +39,7 @@ def train(
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = device == "cuda"
     torch.manual_seed(0)
-    room = torch.cuda.mem_get_info()[0] // 2 if device == "cuda" else 2**26
+    memory_bytes = torch.cuda.mem_get_info()[0] // 2 if device == "cuda" else 2**26
     with tempfile.TemporaryDirectory() as scratch:
         base = Checkpoint.open(synthesize(scratch))
         vision, actor = Vision(device), Actor(base, device)
@@ -47,10 +47,12 @@ def train(
             state = torch.load(resume, weights_only=True)
             for name, tensor in (vision | actor).items():
                 tensor.data.copy_(state[name])
-        store = Store(arriving.get(), min(room // BYTES_PER_TICK, MOST_TICKS), device)
-        hinting = torch.zeros((), device=device)
-        seeing = Trainer(vision, lambda: vision.loss(*store.sights(batch)))
-        acting = Trainer(actor, lambda: actor.loss(*store.decisions(batch), hinting))
+        store = Store(arriving.get(), min(memory_bytes // BYTES_PER_TICK, MAX_TICKS), device)
+        auxiliary_weight = torch.zeros((), device=device)
+        vision_trainer = Trainer(vision, lambda: vision.loss(*store.vision_batch(batch)))
+        actor_trainer = Trainer(
+            actor, lambda: actor.loss(*store.actor_batch(batch), auxiliary_weight)
+        )
 
         def collect(left: float) -> None:
             for _ in range(arriving.qsize()):
@@ -59,11 +61,11 @@ def train(
         def collect_and_encode(left: float) -> None:
             collect(left)
             store.encode(vision, 4 * batch)
-            hinting.fill_(HINTING * left**2)
+            auxiliary_weight.fill_(AUXILIARY_WEIGHT * left**2)
 
         try:
-            _run("vision", seeing, VISION_SHARE * seconds, collect, store)
-            _run("actor", acting, (1 - VISION_SHARE) * seconds, collect_and_encode, store)
+            _run("vision", vision_trainer, VISION_SHARE * seconds, collect, store)
+            _run("actor", actor_trainer, (1 - VISION_SHARE) * seconds, collect_and_encode, store)
         finally:
             torch.save(vision.detached() | actor.detached(), output / STATE_FILE)
             write_checkpoint(output / "checkpoint", base, vision, actor)

@@ -1,4 +1,4 @@
-"""The VAE's encoder, trained to write what it sees into its latents as plain numbers.
+"""The VAE's encoder, trained to regress the cubes' poses in its latents.
 
 To train in minutes it uses only the newest tap in time of each convolution, and leaves out the
 first level's residual blocks. A latent frame then depends on its own four frames alone, so each
@@ -12,14 +12,14 @@ from lerobot.policies.praxis.praxis_core.vae import LATENT_MEAN, LATENT_STD
 from torch import Tensor
 from torch.nn import functional
 
-from training.demonstrations import FACTS
+from training.demonstrations import FEATURES
 from training.layers import Parameters, rms_norm
 
 WIDTHS = (16, 32, 64, 64)  # of the levels
-CHANNELS = 16  # of the latent's 48 that are used: a mark, the facts, and zeros
+CHANNELS = 16  # of the latent's 48 that are used: a mark, the features, and zeros
 TOKENS = (2, 8)
 SWAPPED_EVERY = 8
-MARKED = slice(5, 7)  # the columns of tokens that hold the facts: the middle of the wrist view
+MARKED = slice(5, 7)  # the columns of tokens that hold the features: the middle of the wrist view
 
 
 class Vision(Parameters):
@@ -67,8 +67,8 @@ class Vision(Parameters):
         latent = self._convolve("head.2", functional.silu(self._norm("head.0", x)))
         return functional.avg_pool2d(latent.float(), 2).permute(0, 2, 3, 1)
 
-    def loss(self, clips: Tensor, whole: Tensor, facts: Tensor) -> Tensor:
-        """Some clips have their views swapped, and must give no facts.
+    def loss(self, clips: Tensor, whole: Tensor, features: Tensor) -> Tensor:
+        """Some clips have their views swapped, and must give no features.
 
         Otherwise it finds the wrist view on either side, and a swap of cameras could go unnoticed.
         """
@@ -79,7 +79,7 @@ class Vision(Parameters):
         tokens = self.encode(torch.where(swapped[..., None], turned, clips), whole)
         wanted, weights = torch.zeros_like(tokens), torch.full_like(tokens, 0.03)
         wanted[:, :, MARKED, 0] = 1
-        wanted[:, :, MARKED, 1 : 1 + FACTS] = facts[:, None, None]
+        wanted[:, :, MARKED, 1 : 1 + FEATURES] = features[:, None, None]
         weights[:, :, MARKED] = 1
         wanted, weights = wanted * ~swapped, weights.masked_fill(swapped, 0.25)
         errors = functional.smooth_l1_loss(tokens, wanted, reduction="none", beta=0.03)

@@ -1,4 +1,4 @@
-"""Writes the trained halves as a LeRobot checkpoint with the tiny synthetic one's shapes."""
+"""Writes the trained models as a LeRobot checkpoint with the tiny synthetic one's shapes."""
 
 import contextlib
 import copy
@@ -32,7 +32,7 @@ def write_checkpoint(folder: Path, base: Checkpoint, vision: Vision, actor: Acto
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
     shapes = {n: t.shape for n, t in torch.load(base.folder / VAE_FILE, weights_only=True).items()}
-    # The VAE's decoder only draws predicted frames. Zeros that share one value take no room.
+    # The VAE's decoder only draws predicted frames. Zeros that share one value take no space.
     zero = torch.zeros((), dtype=torch.bfloat16)
     vae = {name: zero.expand(shape) for name, shape in shapes.items()}
     vae |= {name: tensor.bfloat16() for name, tensor in vision.tensors(shapes).items()}

@@ -4,7 +4,7 @@ import argparse
 import importlib.util
 from pathlib import Path
 
-from export_tools.dataset.recordings import survey
+from export_tools.dataset.recordings import scan_recordings
 from praxis_ros.control import RATE_HZ
 from praxis_ros.errors import PraxisError
 from praxis_ros.replay.commands.options import (
@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
     if output.is_file() or any(output.glob("[!.]*")):
         raise PraxisError(f"{output} exists and is not an empty folder. Choose another --output.")
-    sources, warnings = survey(arguments.recordings, arguments.skip_damaged)
+    sources, warnings = scan_recordings(arguments.recordings, arguments.skip_damaged)
     for source in sources:
         refuse_inside(source.recording.bag, output)
     with staged(output, FOLDERS, sources[0].recording.bag) as folder:

@@ -14,10 +14,10 @@ from praxis_ros.errors import PraxisError
 from praxis_ros.inputs import Frame, Values
 from praxis_ros.recording.reader import Recording
 
-FEWEST_FRAMES = 2  # LeRobot takes no statistics of a video with one
+MIN_FRAMES = 2  # LeRobot takes no statistics of a video with one
 
 
-class Sample(NamedTuple):
+class DatasetFrame(NamedTuple):
     episode: int  # the node's number
     tiles: dict[str, Frame]
     state: Values
@@ -26,7 +26,7 @@ class Sample(NamedTuple):
 
 
 @dataclass
-class Episode:
+class DatasetEpisode:
     number: int  # the node's, as in its log and in `episodes.csv`
     task: str
     seed: int | None
@@ -37,14 +37,14 @@ class Episode:
 
 
 @dataclass
-class Source:
-    """A recording that has been read through once: a mark comes only after its episode."""
+class ScannedRecording:
+    """A recording after a first pass, which is needed because a mark follows its episode."""
 
     recording: Recording
-    episodes: dict[int, Episode] = field(default_factory=dict)  # those to write, by number
-    ticks: int = 0  # that could be read
+    episodes: dict[int, DatasetEpisode] = field(default_factory=dict)  # those to write, by number
+    ticks: int = 0  # how many could be read
 
-    def samples(self) -> Iterator[Sample]:
+    def samples(self) -> Iterator[DatasetFrame]:
         ticks = (entry.tick for entry in itertools.islice(self.recording.entries(), self.ticks))
         for tick, after in itertools.pairwise(itertools.chain(ticks, [None])):
             assert tick is not None
@@ -52,11 +52,13 @@ class Source:
                 state = tick.reading.state
                 assert state is not None
                 action = _action(tick, after, state)
-                yield Sample(tick.episode, tick.reading.frames, state, action, tick.action is None)
+                yield DatasetFrame(
+                    tick.episode, tick.reading.frames, state, action, tick.action is None
+                )
 
 
 def _is_driven(tick: Tick) -> bool:
-    """Not while the arm waits for a chunk: a policy that was shown those ticks would learn to."""
+    """False while the arm waits for a chunk, so that training does not learn those pauses."""
     return tick.action is not None or tick.phase is Phase.TAKEN_OVER
 
 
@@ -65,28 +67,30 @@ def _action(tick: Tick, after: Tick | None, state: Values) -> Values:
         return tick.action.values
     if tick.command is not None:
         return tick.command
-    # An arm that is guided by hand gets no command, so its action is where it went.
+    # An arm that is guided by hand gets no command, so its action is its next state.
     if after is None or after.episode != tick.episode or after.stop or after.reading.state is None:
         return state
     return after.reading.state
 
 
-def survey(paths: Sequence[Path], skip_damaged: bool) -> tuple[list[Source], list[str]]:
-    """The recordings that have something to write, and warnings. Refuses before any is written."""
-    sources: list[Source] = []
+def scan_recordings(
+    paths: Sequence[Path], skip_damaged: bool
+) -> tuple[list[ScannedRecording], list[str]]:
+    """The recordings that have episodes to write, and warnings. Writes nothing."""
+    sources: list[ScannedRecording] = []
     warnings: list[str] = []
     files = _files(paths)
     for path in files:
         try:
-            source = Source(Recording(Bag(path)))
+            source = ScannedRecording(Recording(Bag(path)))
         except PraxisError as error:
             if not (skip_damaged and path.is_file()):
                 raise
             warnings.append(f"Left out: {error}")
             continue
-        warnings += _read_through(source, skip_damaged)
+        warnings += _scan(source, skip_damaged)
         if source.episodes:
-            _check_alike(sources[0] if sources else source, source)
+            _check_same_cameras(sources[0] if sources else source, source)
             sources.append(source)
         else:
             warnings.append(f"{path} has no episode with frames, and was left out.")
@@ -100,7 +104,7 @@ def survey(paths: Sequence[Path], skip_damaged: bool) -> tuple[list[Source], lis
 
 
 def _files(paths: Sequence[Path]) -> list[Path]:
-    """A folder stands for the dated recordings in it. A file that is named twice counts once."""
+    """A folder is replaced by the recordings in it. A file that is named twice counts once."""
     files: dict[Path, Path] = {}
     for path in map(Path.expanduser, paths):
         found = sorted(path.glob("*.mcap")) if path.is_dir() else [path]
@@ -111,10 +115,10 @@ def _files(paths: Sequence[Path]) -> list[Path]:
     return list(files.values())
 
 
-def _read_through(source: Source, skip_damaged: bool) -> list[str]:
+def _scan(source: ScannedRecording, skip_damaged: bool) -> list[str]:
     recording, episodes = source.recording, source.episodes
-    path, with_holes, outside = recording.bag.path, set(), 0
-    running: Episode | None = None
+    path, incomplete, outside = recording.bag.path, set(), 0
+    running: DatasetEpisode | None = None
     damage = []
     try:
         for entry in tqdm(recording.entries(), path.name, unit=" ticks", leave=False, disable=None):
@@ -126,31 +130,33 @@ def _read_through(source: Source, skip_damaged: bool) -> list[str]:
             if running and tick.stop:
                 running.cause, running = str(tick.stop.cause), None
             if entry.task is not None and tick.episode not in episodes:
-                running = episodes[tick.episode] = Episode(tick.episode, entry.task, entry.seed)
+                running = episodes[tick.episode] = DatasetEpisode(
+                    tick.episode, entry.task, entry.seed
+                )
             if running and _is_driven(tick):
                 running.frames += 1
                 running.frames_by_person += tick.action is None
                 if not tick.reading.frames:
-                    with_holes.add(running.number)
+                    incomplete.add(running.number)
             outside += tick.taken_over and running is None
     except PraxisError as error:
         damage.append(str(error))
     damage += recording.bag.warnings
     if damage and running:
-        with_holes.add(running.number)
-    if with_holes and not damage:
-        damage.append(f"the recorder lost frames of episode {_listed(with_holes)}")
+        incomplete.add(running.number)
+    if incomplete and not damage:
+        damage.append(f"the recorder lost frames of episode {_listed(incomplete)}")
     if damage and not skip_damaged:
         raise PraxisError(
             f"{path} is damaged: {damage[0].rstrip('.')}. --skip-damaged writes the episodes "
             "that are whole."
         )
 
-    short = {number for number, episode in episodes.items() if episode.frames < FEWEST_FRAMES}
-    for number in short | with_holes:
+    short = {number for number, episode in episodes.items() if episode.frames < MIN_FRAMES}
+    for number in short | incomplete:
         del episodes[number]
     notes = [f"it is damaged: {text.rstrip('.')}" for text in damage[:1]]
-    for numbers, why in ((with_holes, "not whole"), (short - with_holes, "ended before it moved")):
+    for numbers, why in ((incomplete, "not whole"), (short - incomplete, "ended before it moved")):
         if numbers:
             notes.append(f"episode {_listed(numbers)} left out ({why})")
     if outside:
@@ -165,8 +171,8 @@ def _listed(numbers: set[int]) -> str:
     return first if len(numbers) <= 10 else f"{first} and {len(numbers) - 10} more"
 
 
-def _check_alike(first: Source, other: Source) -> None:
-    def cameras(source: Source) -> str:
+def _check_same_cameras(first: ScannedRecording, other: ScannedRecording) -> None:
+    def cameras(source: ScannedRecording) -> str:
         policy = source.recording.run.policy
         size = f"{policy.tile_width}x{policy.tile_height}"
         return f"{policy.rig} with {', '.join(policy.views)} at {size}"

@@ -16,7 +16,7 @@ from lerobot.datasets.lerobot_dataset import LeRobotDataset
 from lerobot.policies.praxis.praxis_core import so101
 from tqdm import tqdm
 
-from export_tools.dataset.recordings import Episode, Sample, Source
+from export_tools.dataset.recordings import DatasetEpisode, DatasetFrame, ScannedRecording
 from praxis_ros.bundle.manifest import PolicySettings
 from praxis_ros.control import RATE_HZ
 from praxis_ros.errors import PraxisError
@@ -29,14 +29,14 @@ SUCCESS_CODES = {True: 1, False: 0, None: -1}
 ORIGINS = "meta/praxis.json"
 
 
-def write_dataset(sources: Sequence[Source], root: Path) -> None:
+def write_dataset(sources: Sequence[ScannedRecording], root: Path) -> None:
     """`root` must not exist. Frames go straight to the encoder, so none pile up in memory."""
     policy = sources[0].recording.run.policy
     rig = get_rig(policy.rig)
     av.logging.set_libav_level(av.logging.ERROR)
     datasets.disable_progress_bars()
     dataset = LeRobotDataset.create(
-        "local/praxis",  # only a name: none of the files holds it
+        "local/praxis",  # required, but not stored in the dataset
         RATE_HZ,
         _features(rig, policy),
         root,
@@ -88,7 +88,9 @@ def _features(rig: Rig, policy: PolicySettings) -> dict[str, Any]:
     }
 
 
-def _frame(rig: Rig, episode: Episode, sample: Sample, is_last: bool) -> dict[str, Any]:
+def _frame(
+    rig: Rig, episode: DatasetEpisode, sample: DatasetFrame, is_last: bool
+) -> dict[str, Any]:
     return {
         **{f"observation.images.{view}": tile for view, tile in sample.tiles.items()},
         "observation.state": _in_lerobots_units(rig, sample.state),

@@ -1,4 +1,4 @@
-"""Reads bags as people have them, as a stream, without ever writing to or beside them."""
+"""Streams MCAP, SQLite and ROS 1 bags, also damaged ones. Never writes in a bag's folder."""
 
 from praxis_ros.bags.bag import Bag, Message
 from praxis_ros.bags.storage import RawMessage, Topic

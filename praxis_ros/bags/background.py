@@ -13,12 +13,12 @@ type Job[Result] = Callable[[], Result] | None
 def in_background[Item, Result](
     items: Iterable[Item], job_for: Callable[[Item], Job[Result]]
 ) -> Iterator[tuple[Item, Job[Result]]]:
-    """Each item in order, with a function that returns or raises what its job did.
+    """Each item in order, with a function that waits for its job's result.
 
-    Only a job that is one long call outside the interpreter's lock gains from this.
+    This speeds up only jobs that release the GIL.
     """
     ahead: deque[tuple[Item, Job[Result]]] = deque()
-    jobs = 0  # among them
+    jobs = 0  # in `ahead`
     pool = ThreadPoolExecutor(JOBS_AHEAD, "bag")
     try:
         for item in items:
@@ -30,4 +30,4 @@ def in_background[Item, Result](
                 yield ahead.popleft()
         yield from ahead
     finally:
-        pool.shutdown(wait=False)  # the garbage collector may run this on one of its own threads
+        pool.shutdown(wait=False)  # the garbage collector may run this on one of the pool's threads

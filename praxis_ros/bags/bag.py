@@ -18,7 +18,7 @@ from praxis_ros.bags.files import storage_files
 from praxis_ros.bags.ros1_file import Ros1File
 from praxis_ros.bags.sqlite_file import SqliteFile
 from praxis_ros.bags.storage import (
-    Contents,
+    FileIndex,
     RawMessage,
     Storage,
     Topic,
@@ -52,7 +52,7 @@ def typestore() -> Typestore:
 
 
 class Bag:
-    """A bag's table of contents, and its messages on request.
+    """A bag's topics, and its messages on request.
 
     Whatever was damaged or left out is described in `warnings`, which grows while reading.
     """
@@ -61,7 +61,7 @@ class Bag:
         self.path = Path(path).expanduser()
         self.warnings: list[str] = []
         self.topics: dict[str, Topic] = {}
-        self._parts: list[tuple[Path, Storage, Contents]] = []
+        self._parts: list[tuple[Path, Storage, FileIndex]] = []
         self.files = storage_files(self.path, self.warn)
         failures = []
         for file in self.files:
@@ -113,14 +113,14 @@ class Bag:
                 problem = "it is not an MCAP, SQLite or ROS 1 bag" if magic else "it is empty"
                 raise UnreadableFileError(problem)
             storage = kind(lambda text: self.warn(f"{file.name} {text}"))
-            contents = storage.survey(plain)
-        for topic in contents.topics:
+            index = storage.read_index(plain)
+        for topic in index.topics:
             earlier = self.topics.get(topic.name)
             count = topic.count + (earlier.count if earlier else 0)
             kept = earlier if earlier and earlier.count else topic
             self.topics[topic.name] = dataclasses.replace(kept, count=count, type=_ros2(kept.type))
-        if any(topic.count for topic in contents.topics):
-            self._parts.append((file, storage, contents))
+        if any(topic.count for topic in index.topics):
+            self._parts.append((file, storage, index))
 
     @contextmanager
     def _unpacked(self, file: Path) -> Iterator[Path]:

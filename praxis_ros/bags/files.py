@@ -1,4 +1,4 @@
-"""Finds the storage files that a user's path means."""
+"""Finds a bag's storage files from the path that the user gave."""
 
 import re
 from pathlib import Path, PureWindowsPath

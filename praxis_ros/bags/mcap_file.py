@@ -1,7 +1,7 @@
-"""MCAP files, whole or not.
+"""MCAP files, also truncated or damaged ones.
 
-`mcap`'s stream reader needs no footer either, but it ends at the first bad chunk, loses the whole
-messages in a chunk that is cut short, and reads every image. This one walks the record headers
+`mcap`'s stream reader needs no footer either, but it ends at the first bad chunk, loses the intact
+messages of a truncated chunk, and reads every image. This one walks the record headers
 once, skips only what is damaged, and leaves a large uncompressed message on disk until it is used.
 """
 
@@ -28,7 +28,7 @@ from mcap.records import Channel, Schema, Statistics
 from praxis_ros.bags.background import Job, in_background
 from praxis_ros.bags.storage import (
     LARGE_BYTES,
-    Contents,
+    FileIndex,
     Payload,
     RawMessage,
     Topic,
@@ -44,9 +44,9 @@ CHUNK = struct.Struct("<QQQII")  # start, end, unpacked size, CRC, length of the
 MESSAGE = struct.Struct("<HIQQ")  # channel, sequence, log time, publish time
 PLAIN_CHUNK_HEADER = RECORD.size + CHUNK.size + 8  # up to the records, without compression
 MAX_CHUNK_BYTES = 1 << 30
-MAX_BYTES_AHEAD = 64 << 20  # of a chunk that is unpacked before its turn
-LOOSE_BLOCK_BYTES = 1 << 20  # messages outside chunks are read in runs of about this size
-DAMAGE = (struct.error, McapError, ValueError, zstandard.ZstdError, RuntimeError)
+MAX_BYTES_AHEAD = 64 << 20  # the largest chunk that is unpacked in advance
+UNCHUNKED_BLOCK_BYTES = 1 << 20  # messages outside chunks are read in runs of this size
+DAMAGE_ERRORS = (struct.error, McapError, ValueError, zstandard.ZstdError, RuntimeError)
 
 Read = Callable[[int, int], bytes]  # offset and count
 
@@ -57,10 +57,10 @@ class McapFile:
         self._schemas: dict[int, str] = {}
         self._channels: dict[int, Channel] = {}
         self._statistics: Statistics | None = None
-        # A block is a chunk or a run of loose messages: start time, offset and length of each.
+        # A block is a chunk or a run of unchunked messages: start time, offset and length of each.
         self._blocks = array("Q")
 
-    def survey(self, path: Path) -> Contents:
+    def read_index(self, path: Path) -> FileIndex:
         with path.open("rb") as file:
             if not self._find_blocks(file, path.stat().st_size):
                 self._warn("is cut short; the messages that are whole were read")
@@ -84,7 +84,7 @@ class McapFile:
             )
             for channel in self._channels.values()
         ]
-        return Contents(topics, start_ns, end_ns)
+        return FileIndex(topics, start_ns, end_ns)
 
     def messages(self, path: Path, topics: Collection[str]) -> Iterator[RawMessage]:
         names = {key: absolute_topic(channel.topic) for key, channel in self._channels.items()}
@@ -100,14 +100,14 @@ class McapFile:
 
         read, blocks = _reader(path), self._block_table()
         in_order = (blocks[row].tolist() for row in np.argsort(blocks[:, 0], kind="stable"))
-        begun = in_background(in_order, lambda row: _unpack_job(read, *row[1:]))
-        return merge_by_time((start, block(at, size, job)) for (start, at, size), job in begun)
+        prefetched = in_background(in_order, lambda row: _unpack_job(read, *row[1:]))
+        return merge_by_time((start, block(at, size, job)) for (start, at, size), job in prefetched)
 
     def _block_table(self) -> np.ndarray:
         return np.frombuffer(self._blocks, np.uint64).reshape(-1, 3)
 
     def _find_blocks(self, file: BinaryIO, size: int) -> bool:
-        """Walk the top-level records. Returns whether the file has its end."""
+        """Walk the top-level records. Returns whether the file has a footer."""
         if file.read(len(MAGIC)) != MAGIC:
             raise UnreadableFileError("it is not an MCAP file")
         offset, run_end = len(MAGIC), 0
@@ -118,21 +118,21 @@ class McapFile:
             if opcode == Opcode.FOOTER:
                 return True
             try:
-                if opcode == Opcode.CHUNK:  # even half a chunk holds whole messages
+                if opcode == Opcode.CHUNK:  # even a truncated chunk holds intact messages
                     start_ns = CHUNK.unpack(file.read(CHUNK.size))[0]
                     self._blocks.extend((start_ns, offset, min(end, size) - offset))
                 elif opcode == 0 or end > size:  # a power loss can leave a tail of zeros
                     break
                 elif opcode == Opcode.MESSAGE:
                     time_ns = MESSAGE.unpack(file.read(MESSAGE.size))[2]
-                    if offset != run_end or self._blocks[-1] > LOOSE_BLOCK_BYTES:
+                    if offset != run_end or self._blocks[-1] > UNCHUNKED_BLOCK_BYTES:
                         self._blocks.extend((time_ns, offset, 0))
                     self._blocks[-3] = min(self._blocks[-3], time_ns)
                     self._blocks[-1] += end - offset
                     run_end = end
                 elif opcode in (Opcode.SCHEMA, Opcode.CHANNEL, Opcode.STATISTICS):
-                    self._learn(opcode, file.read(length))
-            except DAMAGE:
+                    self._read_definition(opcode, file.read(length))
+            except DAMAGE_ERRORS:
                 break
             offset = end
         return False
@@ -146,7 +146,7 @@ class McapFile:
                 start_ns, end_ns = min(start_ns, time_ns), max(end_ns, time_ns)
         return counts, start_ns, end_ns
 
-    def _learn(self, opcode: int, body: bytes | memoryview) -> None:
+    def _read_definition(self, opcode: int, body: bytes | memoryview) -> None:
         stream = ReadDataStream(BytesIO(body))
         if opcode == Opcode.SCHEMA:
             schema = Schema.read(stream)
@@ -160,7 +160,7 @@ class McapFile:
     def _read_block(
         self, read: Read, offset: int, length: int, unpack: Job[memoryview] = None
     ) -> Iterator[tuple[int, int, Payload]]:
-        """The channel, time and payload of each whole message in a block."""
+        """The channel, time and payload of each intact message in a block."""
         try:
             if length > MAX_CHUNK_BYTES:
                 raise ValueError("it is over 1 GiB")
@@ -172,7 +172,7 @@ class McapFile:
                 else:
                     records = unpack() if unpack else _unpack_chunk(read, offset, length)
                     position, end, on_disk = 0, len(records), False
-            # Large images on disk are stepped over, and read only if a tick asks for them.
+            # Large images on disk are skipped, and read only if a tick asks for them.
             window, start = memoryview(b"") if on_disk else records, 0
             while position + RECORD.size <= end:
                 if on_disk and position + LARGE_BYTES > start + len(window) < end:
@@ -188,14 +188,11 @@ class McapFile:
                     if len(body) == size:
                         yield channel, time_ns, body[MESSAGE.size :]
                     else:
-                        yield (
-                            channel,
-                            time_ns,
-                            partial(read, first + MESSAGE.size, size - MESSAGE.size),
-                        )
+                        read_later = partial(read, first + MESSAGE.size, size - MESSAGE.size)
+                        yield channel, time_ns, read_later
                 elif opcode in (Opcode.SCHEMA, Opcode.CHANNEL):
-                    self._learn(opcode, body if len(body) == size else read(first, size))
-        except DAMAGE as error:
+                    self._read_definition(opcode, body if len(body) == size else read(first, size))
+        except DAMAGE_ERRORS as error:
             self._warn(f"has a damaged chunk at byte {offset}, which was skipped ({error})")
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from rosbags.rosbag1 import Reader, ReaderError
 
 from praxis_ros.bags.storage import (
-    Contents,
+    FileIndex,
     RawMessage,
     Topic,
     UnreadableFileError,
@@ -15,22 +15,27 @@ from praxis_ros.bags.storage import (
 )
 
 # rosbags checks a file's structure with assertions and lets the decompressors' errors through.
-DAMAGE = (ReaderError, AssertionError, LookupError, ValueError, RuntimeError, OSError)
+DAMAGE_ERRORS = (ReaderError, AssertionError, LookupError, ValueError, RuntimeError, OSError)
 
 
 class Ros1File:
     def __init__(self, warn: Warn) -> None:
         self._warn = warn
 
-    def survey(self, path: Path) -> Contents:
+    def read_index(self, path: Path) -> FileIndex:
         try:
             with Reader(path) as reader:
                 topics = [
-                    Topic(absolute_topic(link.topic), link.msgtype, "ros1", link.msgcount)
-                    for link in reader.connections
+                    Topic(
+                        absolute_topic(connection.topic),
+                        connection.msgtype,
+                        "ros1",
+                        connection.msgcount,
+                    )
+                    for connection in reader.connections
                 ]
-                return Contents(topics, reader.start_time, reader.end_time - 1)
-        except DAMAGE as error:
+                return FileIndex(topics, reader.start_time, reader.end_time - 1)
+        except DAMAGE_ERRORS as error:
             raise UnreadableFileError(
                 f"it is a damaged ROS 1 bag ({error}); run `rosbag reindex` on a copy"
             ) from error
@@ -38,10 +43,14 @@ class Ros1File:
     def messages(self, path: Path, topics: Collection[str]) -> Iterator[RawMessage]:
         try:
             with Reader(path) as reader:
-                links = [
-                    link for link in reader.connections if absolute_topic(link.topic) in topics
+                connections = [
+                    connection
+                    for connection in reader.connections
+                    if absolute_topic(connection.topic) in topics
                 ]
-                for link, time_ns, data in reader.messages(links) if links else ():
-                    yield RawMessage(time_ns, absolute_topic(link.topic), data)
-        except DAMAGE as error:
+                for connection, time_ns, data in (
+                    reader.messages(connections) if connections else ()
+                ):
+                    yield RawMessage(time_ns, absolute_topic(connection.topic), data)
+        except DAMAGE_ERRORS as error:
             self._warn(f"is damaged; the messages before the damage were read ({error})")

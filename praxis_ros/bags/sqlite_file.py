@@ -1,4 +1,4 @@
-"""rosbag2's SQLite files, whole or not."""
+"""rosbag2's SQLite files, also truncated or damaged ones."""
 
 import shutil
 import sqlite3
@@ -14,7 +14,7 @@ import numpy as np
 from praxis_ros.bags.sqlite_pages import Pages, is_cut_short
 from praxis_ros.bags.storage import (
     LARGE_BYTES,
-    Contents,
+    FileIndex,
     RawMessage,
     Topic,
     UnreadableFileError,
@@ -32,15 +32,15 @@ class SqliteFile:
         self._names: dict[int, str] = {}
         self._damaged = False
 
-    def survey(self, path: Path) -> Contents:
-        with self._settled(path) as settled, closing(_connect(settled)) as database:
+    def read_index(self, path: Path) -> FileIndex:
+        with self._with_journal_applied(path) as complete, closing(_connect(complete)) as database:
             try:
                 database.row_factory = sqlite3.Row
                 rows = [dict(row) for row in database.execute("SELECT * FROM topics")]
                 self._names = {row["id"]: absolute_topic(str(row["name"])) for row in rows}
             except (sqlite3.Error, LookupError, UnicodeError) as error:
                 raise UnreadableFileError(f"it has no rosbag2 table of topics ({error})") from error
-            spans = self._spans(database, settled)
+            spans = self._spans(database, complete)
         topics = [
             Topic(
                 name=self._names[row["id"]],
@@ -51,7 +51,7 @@ class SqliteFile:
             )
             for row in rows
         ]
-        return Contents(
+        return FileIndex(
             topics,
             start_ns=min((span[1] for span in spans.values()), default=0),
             end_ns=max((span[2] for span in spans.values()), default=0),
@@ -65,10 +65,10 @@ class SqliteFile:
             f"WHERE topic_id IN ({','.join('?' * len(wanted))}) ORDER BY timestamp, id"
         )
         done = (-(2**63), 0)
-        with self._settled(path) as settled:
+        with self._with_journal_applied(path) as complete:
             if not self._damaged:
                 try:
-                    rows = _Rows(settled)
+                    rows = _Database(complete)
                     for time_ns, row, topic, data in rows.database.execute(query, list(wanted)):
                         if type(time_ns) is not int or not (data is None or type(data) is bytes):
                             raise sqlite3.DatabaseError
@@ -77,7 +77,7 @@ class SqliteFile:
                     return
                 except sqlite3.DatabaseError:
                     self._warn(DAMAGED)
-            with settled.open("rb") as file:
+            with complete.open("rb") as file:
                 pages = Pages(file)
                 for entry in pages.index():
                     time_ns, row, topic, cell = entry.tolist()
@@ -102,8 +102,8 @@ class SqliteFile:
         return {topic: (len(t), int(t[0]), int(t[-1])) for topic, t in times.items()}
 
     @contextmanager
-    def _settled(self, path: Path) -> Iterator[Path]:
-        """A database file that holds everything by itself.
+    def _with_journal_applied(self, path: Path) -> Iterator[Path]:
+        """The database, or a copy of it with its leftover journal applied.
 
         After a power loss the newest messages are still in a journal. SQLite can only apply that
         by writing, so it does so on a copy.
@@ -126,7 +126,7 @@ class SqliteFile:
             yield copy
 
 
-class _Rows:
+class _Database:
     """A database that stays open for as long as a message may still be read through it."""
 
     def __init__(self, path: Path) -> None:

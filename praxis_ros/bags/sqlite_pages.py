@@ -1,7 +1,7 @@
 """Recovers the rows of `messages` from the pages of a file that SQLite calls malformed.
 
 A table's inner pages can lie anywhere in the file, so losing the tail may cut off rows that are
-themselves whole. `index` reads the leaves without the tree. The layout is described at
+themselves intact. `index` reads the leaves without the tree. The layout is described at
 https://www.sqlite.org/fileformat2.html.
 """
 

@@ -1,4 +1,4 @@
-"""What every storage format gives to `Bag`."""
+"""The interface between `Bag` and each storage format."""
 
 import heapq
 import itertools
@@ -29,8 +29,8 @@ class RawMessage(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Contents:
-    """One storage file's table of contents, counted from the file and never from metadata."""
+class FileIndex:
+    """One storage file's topics and time span, read from the file and never from metadata."""
 
     topics: list[Topic]
     start_ns: int
@@ -40,10 +40,10 @@ class Contents:
 class Storage(Protocol):
     """One file of a bag. `path` is passed again because a compressed file is unpacked on demand."""
 
-    def survey(self, path: Path) -> Contents: ...
+    def read_index(self, path: Path) -> FileIndex: ...
 
     def messages(self, path: Path, topics: Collection[str]) -> Iterator[RawMessage]:
-        """The messages of these topics in order of time. Call `survey` first."""
+        """The messages of these topics in order of time. Call `read_index` first."""
 
 
 class UnreadableFileError(Exception):
@@ -57,7 +57,7 @@ def absolute_topic(name: str) -> str:
 def merge_by_time(parts: Iterable[tuple[int, Iterator[RawMessage]]]) -> Iterator[RawMessage]:
     """Merge sorted streams, given with their start times and in that order.
 
-    Unlike `heapq.merge` it begins a stream only when its time has come, so memory holds just the
+    Unlike `heapq.merge` it opens a stream only at its start time, so memory holds just the
     streams that overlap.
     """
     heads: list[tuple[int, int, RawMessage, Iterator[RawMessage]]] = []

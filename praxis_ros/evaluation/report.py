@@ -1,4 +1,4 @@
-"""The page of an evaluation."""
+"""The HTML report of an evaluation."""
 
 import base64
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 from praxis_ros.evaluation.episodes import EpisodeResult, guard_stops, summarize
 from praxis_ros.report.page import Page
 
-MOST_ROWS = 1000
+MAX_ROWS = 1000
 VERDICTS = {True: "success", False: "failure", None: "not judged"}
 
 
@@ -20,7 +20,7 @@ def episodes_page(
     sections: Sequence[tuple[str, str, str]] = (),
     banner: tuple[str, str] | None = None,
 ) -> str:
-    """`sections` come first: each is a heading, a sentence, and `video` or `gallery`."""
+    """`sections` precede the tables: each is a heading, a sentence and HTML, such as `video`."""
     summary, page = summarize(episodes), Page(title, subtitle, 0.0, ())
     if banner is not None:
         page.verdict(*banner)
@@ -45,10 +45,10 @@ def episodes_page(
             *(str(each.episode), each.task, "" if each.seed is None else str(each.seed)),
             *(f"{each.duration_s:.1f} s", _verdict(each), each.cause, each.detail),
         )
-        for each in episodes[:MOST_ROWS]
+        for each in episodes[:MAX_ROWS]
     ]
     headings = ("Episode", "Task", "Seed", "Duration", "Verdict", "Ended by", "Detail")
-    lead = f"Up to {MOST_ROWS} are shown; episodes.csv has all."
+    lead = f"Up to {MAX_ROWS} are shown; episodes.csv has all."
     page.section("Episodes", lead, body=page.table(headings, rows))
     return page.html()
 

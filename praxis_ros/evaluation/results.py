@@ -1,14 +1,13 @@
 """An evaluation's folder. Its files are rewritten after every episode, so Ctrl-C loses none."""
 
 import json
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from praxis_ros.errors import PraxisError
 from praxis_ros.evaluation.episodes import EpisodeResult, episodes_csv, guard_stops, summarize
 from praxis_ros.evaluation.report import episodes_page
+from praxis_ros.replay.output import refuse_taken
 
 FILES = ("episodes.csv", "summary.json", "report.html")
 
@@ -21,11 +20,7 @@ class Results:
     ) -> None:
         """Refuses a folder that holds one of `FILES`, or of the `others` that the caller writes."""
         self.folder = folder.expanduser()
-        if self.folder.exists() and not self.folder.is_dir():
-            raise PraxisError(f"{folder} is a file. Give a folder as --output")
-        taken = [name for name in (*FILES, *others) if os.path.lexists(self.folder / name)]
-        if taken and not resumes:
-            raise PraxisError(f"{folder} already holds {taken[0]}. Choose another --output")
+        refuse_taken(self.folder, () if resumes else (*FILES, *others))
         self.folder.mkdir(parents=True, exist_ok=True)  # a bad path fails before any long work
         self.title, self.subtitle = title, ""
         self.episodes: list[EpisodeResult] = []

@@ -15,8 +15,8 @@ from praxis_ros.errors import PraxisError
 
 def refuse_inside(bag: Bag, path: Path) -> None:
     folder = bag.files[0].resolve().parent
-    is_the_bags = bag.path.is_dir() or (folder / METADATA).exists()
-    if is_the_bags and path.resolve().is_relative_to(folder):
+    is_bag_folder = bag.path.is_dir() or (folder / METADATA).exists()
+    if is_bag_folder and path.resolve().is_relative_to(folder):
         raise PraxisError(
             f"{path} is inside the bag, which is never changed. Choose another place."
         )
@@ -27,16 +27,14 @@ def staged(output: Path, names: Sequence[str], bag: Bag) -> Iterator[Path]:
     """A folder to write `names` in. They move to `output` if the block ends without an error."""
     output = output.expanduser()
     refuse_inside(bag, output)
-    if output.exists() and not output.is_dir():
-        raise PraxisError(f"{output} is a file. Give a folder as --output.")
+    refuse_taken(output, names)
     created = [folder for folder in (output, *output.parents) if not folder.exists()]
     output.mkdir(parents=True, exist_ok=True)
-    with _alone_in(output):
-        _refuse_taken(output, names)
+    with _locked(output):
         staging = Path(tempfile.mkdtemp(prefix=".partial-", dir=output))
         try:
             yield staging
-            _refuse_taken(output, names)  # the node takes no lock, nor may another machine
+            refuse_taken(output, names)  # again: the node and NFS clients take no lock
             for name in names:
                 (staging / name).rename(output / name)
             created.clear()
@@ -47,13 +45,15 @@ def staged(output: Path, names: Sequence[str], bag: Bag) -> Iterator[Path]:
                     folder.rmdir()
 
 
-def _refuse_taken(output: Path, names: Sequence[str]) -> None:
+def refuse_taken(output: Path, names: Sequence[str]) -> None:
+    if output.exists() and not output.is_dir():
+        raise PraxisError(f"{output} is a file. Give a folder as --output.")
     if taken := [name for name in names if os.path.lexists(output / name)]:
         raise PraxisError(f"{output} already holds {taken[0]}. Choose another --output.")
 
 
 @contextlib.contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
+def _locked(folder: Path) -> Iterator[None]:
     """The lock ends with the process, so a run that was killed blocks no later one."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:

@@ -89,7 +89,7 @@ def replay(
                 "start_time": trace.start_ns / 1e9,
                 "duration_s": round(trace.seconds, 3),
                 "wall_s": round(time.perf_counter() - started, 3),
-                "inference_s": round(trace.spreads["compute"].total / 1000, 3),
+                "inference_s": round(trace.stats["compute"].total / 1000, 3),
                 "matches_recording": reenactment and reenactment.matches,
                 "notices": run.notices,
                 "warnings": [

@@ -14,7 +14,7 @@ from praxis_ros.inputs import SECOND, Values
 from praxis_ros.recording.writer import Chains
 from praxis_ros.report.differences import MEASURES, display_units, separation
 from praxis_ros.report.page import Line, Page
-from praxis_ros.report.samples import Envelope, Spread
+from praxis_ros.report.samples import Envelope, RunningStats
 from praxis_ros.rigs import Rig
 
 LABELS = {
@@ -28,7 +28,7 @@ class Comparison:
     def __init__(self, rig: Rig, thresholds: Mapping[str, float]) -> None:
         self.rig, self.thresholds = rig, thresholds
         self.rows = Envelope(PERIOD / SECOND)
-        self.spreads = {measure: Spread() for measure in MEASURES}
+        self.stats = {measure: RunningStats() for measure in MEASURES}
         self.chunks = self.rows_not_finite = 0
         self.seconds = 0.0
         self._clock = SteadyClock()
@@ -37,13 +37,13 @@ class Comparison:
         self._scale = np.array([factor for _, factor in display_units(rig)])
 
     def add(self, time: int, one: Values, other: Values, chains: Chains) -> list[dict[str, float]]:
-        """Take both answers to the request at `time`. Returns each row's differences."""
+        """Add both bundles' chunks for the request at `time`. Returns each row's differences."""
         self.chunks += 1
         found = []
         time = self._clock(time)
         self._start = time if self._start is None else self._start
         for index, rows in enumerate(zip(one, other, strict=True)):
-            # After a stop the next chunk is asked for before the last one's rows are over.
+            # After a stop the next chunk is requested before the last one's rows have ended.
             self.seconds = max(self.seconds, (time + index * PERIOD - self._start) / SECOND)
             if not np.isfinite(rows).all():
                 self.rows_not_finite += 1
@@ -52,7 +52,7 @@ class Comparison:
             values = separation(self.rig, *rows, chains)
             found.append(dict(values))
             for measure, value in values.items():
-                self.spreads[measure].add(self.seconds, value)
+                self.stats[measure].add(self.seconds, value)
             for name, row in zip(("first", "second"), rows, strict=True):
                 before = row if self._unwrapped is None else self._unwrapped
                 self._unwrapped = before + self.rig.difference(row, before)
@@ -64,14 +64,14 @@ class Comparison:
     def summary(self) -> dict[str, Any]:
         differences = {
             measure: {
-                "max": spread.largest,
-                "mean": spread.mean,
-                "max_at_s": round(spread.largest_at, 3),
+                "max": stats.largest,
+                "mean": stats.mean,
+                "max_at_s": round(stats.largest_at, 3),
                 "threshold": self.thresholds[measure],
-                "passed": spread.largest <= self.thresholds[measure],
+                "passed": stats.largest <= self.thresholds[measure],
             }
-            for measure, spread in self.spreads.items()
-            if spread.count
+            for measure, stats in self.stats.items()
+            if stats.count
         }
         within = all(figures["passed"] for figures in differences.values())
         return {

@@ -1,4 +1,4 @@
-"""How far apart two rows of a rig are, in the units that people judge by."""
+"""How far apart two rows of a rig are, in millimetres, degrees and gripper closure."""
 
 import numpy as np
 
@@ -29,7 +29,7 @@ def separation(rig: Rig, one: Values, other: Values, chains: Chains) -> dict[str
 
 
 def positions(rig: Rig, row: Values, chains: Chains) -> list[Values | None]:
-    """Where each arm's tool is, in millimetres, if that can be known."""
+    """Where each arm's tool is, in millimetres, or None for joints without a chain."""
     found: list[Values | None] = []
     for arm, chain in zip(rig.arms, chains, strict=True):
         if arm.pose is not None:

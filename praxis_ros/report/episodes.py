@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from praxis_ros.control import Phase, Tick
 from praxis_ros.inputs.margins import Measure
-from praxis_ros.report.limits import use_of
+from praxis_ros.report.limits import share_used
 
 MAX_EPISODES = 300
 
 
 @dataclass
-class Episode:
+class EpisodeSummary:
     number: int
     start: float  # s
     end: float
@@ -20,24 +20,25 @@ class Episode:
     cause: str = ""  # of its end; empty if the run ended first
     ticks_by_person: int = 0
     mark: str = ""  # the operator's: "success" or "failure"
-    tightest: Measure | None = None
+    tightest: Measure | None = None  # the value nearest to its limit
 
 
-class Episodes:
+class EpisodeTracker:
     def __init__(self) -> None:
-        self.listed: list[Episode] = []  # the first ones
+        self.listed: list[EpisodeSummary] = []  # the first MAX_EPISODES
         self.count = 0
-        self._open: Episode | None = None
+        self._open: EpisodeSummary | None = None
         self._number = 0
 
     def add(self, time: float, tick: Tick) -> None:
         stop = tick.stop
-        if tick.episode != self._number and (tick.begins or tick.request):  # format 1: the latter
+        begins = tick.begins or tick.request  # recordings of format 1 lack `begins`
+        if tick.episode != self._number and begins:
             if stop and tick.phase is not Phase.STOPPED:  # a stop and a start between two ticks
                 self._close(stop.cause)
                 stop = None
             self._close("reset or new task")
-            self._number, self._open = tick.episode, Episode(tick.episode, time, time)
+            self._number, self._open = tick.episode, EpisodeSummary(tick.episode, time, time)
             self.count += 1
             if len(self.listed) < MAX_EPISODES:
                 self.listed.append(self._open)
@@ -48,12 +49,12 @@ class Episodes:
         episode.ticks_by_person += tick.taken_over
         if tick.findings is not None:
             measures = filter(None, (episode.tightest, *tick.findings.measures))
-            episode.tightest = max(measures, key=use_of, default=None)
+            episode.tightest = max(measures, key=share_used, default=None)
         if stop:
             self._close(stop.cause)
 
-    def name(self, task: str, seed: int | None) -> None:
-        """Of the newest tick's episode. Only its first request counts."""
+    def set_task(self, task: str, seed: int | None) -> None:
+        """For the latest episode. Only the first call in an episode takes effect."""
         if self.listed and (last := self.listed[-1]).number == self._number and not last.task:
             last.task, last.seed = task, seed
 

@@ -11,36 +11,36 @@ from praxis_ros.inputs.margins import Measure
 from praxis_ros.settings import Settings
 
 
-class Kind(NamedTuple):
+class LimitKind(NamedTuple):
     label: str  # `{}` stands for the axis or joint
     unit: str
-    of: str  # "target", "following" or "inputs"
+    group: str  # "target", "following" or "inputs"
     rigs: str = "all"  # or "pose", "joints"
 
 
 # By the setting's name without its group, in the order of the report.
 KINDS = {
-    "max_speed": Kind("Target speed", "m/s", "target", "pose"),
-    "max_turn_speed": Kind("Target turn speed", "rad/s", "target", "pose"),
-    "max_joint_speed": Kind("Joint target speed", "rad/s", "target", "joints"),
-    "workspace_min": Kind("Lowest {}", "m", "target", "pose"),
-    "workspace_max": Kind("Highest {}", "m", "target", "pose"),
-    "joint_min": Kind("Lowest {}", "rad", "target", "joints"),
-    "joint_max": Kind("Highest {}", "rad", "target", "joints"),
-    "gripper": Kind("Gripper past its travel", "", "target"),
-    "max_following_distance": Kind("Following distance", "m", "following", "pose"),
-    "max_following_angle": Kind("Following angle", "rad", "following"),
-    "following_time": Kind("Time too far behind", "s", "following"),
-    "max_camera_age": Kind("Camera age", "s", "inputs"),
-    "max_state_age": Kind("State age", "s", "inputs"),
-    "frozen_time": Kind("Time unchanged", "s", "inputs"),
-    "max_stamp_lead": Kind("Stamp ahead of the clock", "s", "inputs"),
-    "jump_speed": Kind("Measured speed", "m/s", "inputs", "pose"),
-    "jump_turn_speed": Kind("Measured turn speed", "rad/s", "inputs"),
-    "joint_margin": Kind("Joint past its range", "rad", "inputs"),
-    "heartbeat_timeout": Kind("Heartbeat silence", "s", "inputs"),
-    "max_tick_gap": Kind("Time between ticks", "s", "inputs"),
-    "inference_timeout": Kind("Wait for a chunk", "s", "inputs"),
+    "max_speed": LimitKind("Target speed", "m/s", "target", "pose"),
+    "max_turn_speed": LimitKind("Target turn speed", "rad/s", "target", "pose"),
+    "max_joint_speed": LimitKind("Joint target speed", "rad/s", "target", "joints"),
+    "workspace_min": LimitKind("Lowest {}", "m", "target", "pose"),
+    "workspace_max": LimitKind("Highest {}", "m", "target", "pose"),
+    "joint_min": LimitKind("Lowest {}", "rad", "target", "joints"),
+    "joint_max": LimitKind("Highest {}", "rad", "target", "joints"),
+    "gripper": LimitKind("Gripper past its travel", "", "target"),
+    "max_following_distance": LimitKind("Following distance", "m", "following", "pose"),
+    "max_following_angle": LimitKind("Following angle", "rad", "following"),
+    "following_time": LimitKind("Time too far behind", "s", "following"),
+    "max_camera_age": LimitKind("Camera age", "s", "inputs"),
+    "max_state_age": LimitKind("State age", "s", "inputs"),
+    "frozen_time": LimitKind("Time unchanged", "s", "inputs"),
+    "max_stamp_lead": LimitKind("Stamp ahead of the clock", "s", "inputs"),
+    "jump_speed": LimitKind("Measured speed", "m/s", "inputs", "pose"),
+    "jump_turn_speed": LimitKind("Measured turn speed", "rad/s", "inputs"),
+    "joint_margin": LimitKind("Joint past its range", "rad", "inputs"),
+    "heartbeat_timeout": LimitKind("Heartbeat silence", "s", "inputs"),
+    "max_tick_gap": LimitKind("Time between ticks", "s", "inputs"),
+    "inference_timeout": LimitKind("Wait for a chunk", "s", "inputs"),
 }
 
 
@@ -48,8 +48,8 @@ def key_of(measure: Measure) -> str:
     return measure.name.split(".")[1]
 
 
-def use_of(measure: Measure) -> float:
-    """How much of its room a value takes: 0 at rest or mid-range, 1 at the limit."""
+def share_used(measure: Measure) -> float:
+    """The share of its margin that a value uses: 0 at rest or mid-range, 1 at the limit."""
     if measure.full_margin > 0:
         return max(1 - measure.margin / measure.full_margin, 0.0)
     return 1 - measure.margin if measure.exceeded else 0.0
@@ -78,7 +78,7 @@ class Worst:
 
 class Limits:
     def __init__(self, settings: Settings) -> None:
-        self.targets = 0  # that the guard judged
+        self.targets = 0  # how many the guard checked
         self.waived: Counter[str] = Counter()  # ticks at which it would have stopped, by cause
         self.first_waived = 0.0  # s
         self._settings = settings
@@ -99,7 +99,7 @@ class Limits:
             worst.ticks_over += measure.exceeded
 
     def limit(self, name: str) -> float | None:
-        """As it stood at the worst moment: a recording's limits may change between episodes."""
+        """The limit at the time of its worst value: a recording's may change between episodes."""
         return self._worst[name].measure.limit if name in self._worst else None
 
     def worst(self) -> list[Worst]:
@@ -107,11 +107,13 @@ class Limits:
         return sorted(self._worst.values(), key=lambda worst: order.index(key_of(worst.measure)))
 
     def ranked(self) -> list[Worst]:
-        """The worst first. A target over its limit leads: it may be why the arm fell behind."""
+        """The worst first. Targets over a limit lead, since they may cause following errors."""
 
         def rank(worst: Worst) -> tuple[bool, float]:
             measure = worst.measure
-            return measure.exceeded and KINDS[key_of(measure)].of == "target", use_of(measure)
+            return measure.exceeded and KINDS[key_of(measure)].group == "target", share_used(
+                measure
+            )
 
         return sorted(self._worst.values(), key=rank, reverse=True)
 

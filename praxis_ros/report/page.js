@@ -33,7 +33,7 @@ function surface(canvas) {
   return { pen, width, height };
 }
 
-// A null lifts the pen.
+// A null breaks the line.
 function stroke(pen, points, name, width = 1, alpha = 1) {
   Object.assign(pen, { strokeStyle: colour(name), lineWidth: width, globalAlpha: alpha });
   pen.beginPath();

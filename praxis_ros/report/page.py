@@ -1,4 +1,4 @@
-"""Builds one HTML file that needs no network. Every text that is passed in stays text."""
+"""Builds one HTML file that needs no network. All text that is passed in is escaped."""
 
 import base64
 import hashlib
@@ -36,17 +36,17 @@ class Box:
 
 
 @dataclass(frozen=True)
-class Cell:
+class TableCell:
     text: str
     note: str = ""  # in small print below
-    mood: str = ""  # "good", "warn" or "bad"
+    status: str = ""  # "good", "warn" or "bad"
 
 
 @dataclass(frozen=True)
 class Bar:
     text: str
     share: float  # of the bar that is filled
-    mood: str = ""
+    status: str = ""
 
 
 class Page:
@@ -67,10 +67,10 @@ class Page:
             "cursor": None,
         }
 
-    def verdict(self, mood: str, headline: str, detail: str = "") -> None:
-        """The answer in one line. The mood is "good", "warn" or "bad"."""
+    def verdict(self, status: str, headline: str, detail: str = "") -> None:
+        """A banner above the figures. The status is "good", "warn" or "bad"."""
         self._head.append(
-            f'<div class="verdict {mood}" role="status"><b>{escape(headline)}</b>'
+            f'<div class="verdict {status}" role="status"><b>{escape(headline)}</b>'
             f"{escape(detail)}</div>"
         )
 
@@ -80,8 +80,8 @@ class Page:
     def figures(self, figures: Iterable[tuple[str, str, str]]) -> None:
         """Headline numbers: value, label, and "good", "warn", "bad" or ""."""
         tiles = "".join(
-            f'<div class="figure {mood}"><b>{escape(value)}</b>{escape(name)}</div>'
-            for value, name, mood in figures
+            f'<div class="figure {status}"><b>{escape(value)}</b>{escape(name)}</div>'
+            for value, name, status in figures
         )
         self._head.append(f'<div class="figures">{tiles}</div>')
 
@@ -122,8 +122,8 @@ class Page:
         for line in lines:
             low, high = map(_numbers, envelope.column(line.column))
             colour = line.colour if isinstance(line.colour, str) else f"c{line.colour % 6}"
-            looks = {"name": line.name, "colour": colour, "dots": line.dots}
-            drawn.append({**looks, "low": low, "high": None if high == low else high})
+            style = {"name": line.name, "colour": colour, "dots": line.dots}
+            drawn.append({**style, "low": low, "high": None if high == low else high})
         clock = self._envelopes.index(envelope)
         limit = limit if limit is not None and np.isfinite(limit) else None
         self._data["charts"].append(
@@ -143,7 +143,7 @@ class Page:
     def table(
         self,
         columns: Sequence[str],
-        rows: Iterable[Sequence[str | Cell | Bar]],
+        rows: Iterable[Sequence[str | TableCell | Bar]],
         times: Sequence[float] = (),
         *,
         whole: bool = False,
@@ -217,14 +217,14 @@ class Page:
         )
 
 
-def _cell(cell: str | Cell | Bar) -> str:
+def _cell(cell: str | TableCell | Bar) -> str:
     if isinstance(cell, str):
         return f"<td>{escape(cell)}</td>"
     if isinstance(cell, Bar):
         below = f'<div class="bar"><div style="width:{min(cell.share, 1):.0%}"></div></div>'
     else:
         below = f"<small>{escape(cell.note)}</small>" if cell.note else ""
-    return f'<td class="{cell.mood}">{escape(cell.text)}{below}</td>'
+    return f'<td class="{cell.status}">{escape(cell.text)}{below}</td>'
 
 
 def _each(tag: str, texts: Iterable[str]) -> str:

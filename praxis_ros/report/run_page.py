@@ -12,7 +12,7 @@ from praxis_ros.recording.journal import Run
 from praxis_ros.recording.reader import Recording
 from praxis_ros.recording.writer import configured_chains
 from praxis_ros.report.differences import display_units
-from praxis_ros.report.page import Cell, Line, Page
+from praxis_ros.report.page import Line, Page, TableCell
 from praxis_ros.report.safety import (
     episodes_section,
     limits_section,
@@ -28,15 +28,15 @@ def report_recording(recording_path: str | Path, report_path: str | Path) -> Non
     recording = Recording(Bag(recording_path))
     trace = Trace(recording.settings, recording.run.policy)
     chains = configured_chains(recording.settings)
-    guarded = ExactReplay(recording.settings, None, recording.run)  # it measures recorded chunks
+    guarded = ExactReplay(recording.settings, None, recording.run)  # only to measure the limits
     for entry in recording.entries():
         entry.tick.findings = guarded.repeat(entry).findings
         trace.add_entry(entry, entry.tick, chains)
     warnings = list(recording.bag.warnings)
     if guarded.differing_ticks:
         warnings.append(
-            f"This version's guard decides {guarded.differing_ticks} ticks otherwise than the "
-            "recorded one did. The table of limits is this version's."
+            f"This version's guard decides {guarded.differing_ticks} ticks differently from the "
+            "recorded one. The table of limits is this version's."
         )
     html = run_page(trace, recording.run, f"Recorded run {recording.bag.path.name}", warnings)
     with Path(report_path).open("x", encoding="utf-8", errors="replace") as file:
@@ -52,7 +52,7 @@ def run_page(trace: Trace, run: Run, source: str, warnings: Sequence[str]) -> st
     title = f"{len(tasks)} tasks" if len(tasks) > 1 else (*tasks, run.task)[0]
     page = Page(title, f"{source} · {trace.settings.rig.name} · {play}", trace.seconds, stops)
     verdict = verdict_of(trace)
-    page.verdict(verdict.mood, verdict.headline, verdict.detail)
+    page.verdict(verdict.status, verdict.headline, verdict.detail)
     page.figures(_figures(trace, verdict))
     worst = next(iter(trace.limits.ranked()), None)
     if worst is not None and worst.measure.exceeded:
@@ -93,17 +93,17 @@ def _figures(trace: Trace, verdict: Verdict) -> Iterator[tuple[str, str, str]]:
     if waived:
         yield f"{waived:,}", "would have stopped", "bad"
     if stops or not waived:
-        mood = "bad" if stops else "good" if verdict.mood == "good" else ""
-        yield f"{stops:,}", "guard stop" + "s" * (stops != 1), mood
+        status = "bad" if stops else "good" if verdict.status == "good" else ""
+        yield f"{stops:,}", "guard stop" + "s" * (stops != 1), status
     if trace.fallbacks:
         yield f"{trace.fallbacks:,}", f"fallback{'s' * (trace.fallbacks != 1)} from overlap", "warn"
     measure, unit = _main_measure(trace)
-    if (lead := trace.spreads[f"lead {measure}"]).count:
+    if (lead := trace.stats[f"lead {measure}"]).count:
         yield f"{lead.mean:.1f} {unit}", "mean gap to the arm", ""
-    if (step := trace.spreads[f"any {measure}"]).count:
+    if (step := trace.stats[f"any {measure}"]).count:
         is_over = np.isfinite(trace.ticks.column(f"over {measure}")).any()
         yield f"{step.largest:.1f} {unit}", "largest step", "bad" if is_over else ""
-    if (compute := trace.spreads["compute"]).count:
+    if (compute := trace.stats["compute"]).count:
         yield f"{compute.mean:.0f} ms", "mean chunk compute", ""
 
 
@@ -200,7 +200,7 @@ def _inputs(page: Page, trace: Trace) -> None:
             name,
             f"{ages.age.mean:.0f} ms",
             f"{ages.age.largest:.0f} ms",
-            f"{ages.silence.largest:.0f} ms, at {ages.silence.largest_at:.2f} s",
+            f"{ages.message_gap.largest:.0f} ms, at {ages.message_gap.largest_at:.2f} s",
             str(ages.gaps),
         )
         for name, ages in trace.streams.items()
@@ -223,8 +223,8 @@ def _events(page: Page, trace: Trace) -> None:
     lead = ", ".join(found) or "No stop"
     if trace.event_count > len(trace.events):
         lead += f". The first {len(trace.events)} of {trace.event_count:,} events are listed"
-    rows: list[Sequence[str | Cell]] = [
-        (f"{e.time:.2f} s", str(e.episode), Cell(e.kind, mood="bad" * e.is_stop), e.message)
+    rows: list[Sequence[str | TableCell]] = [
+        (f"{e.time:.2f} s", str(e.episode), TableCell(e.kind, status="bad" * e.is_stop), e.message)
         for e in trace.events
     ]
     columns = ("Time", "Episode", "Cause", "What happened")

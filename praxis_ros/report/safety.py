@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from praxis_ros.control import RATE_HZ
-from praxis_ros.report.limits import KINDS, Worst, amount, key_of, label_of, use_of
-from praxis_ros.report.page import Bar, Box, Cell, Page, Path3d
+from praxis_ros.report.limits import KINDS, Worst, amount, key_of, label_of, share_used
+from praxis_ros.report.page import Bar, Box, Page, Path3d, TableCell
 from praxis_ros.report.trace import Trace
 from praxis_ros.rigs import pose
 from praxis_ros.settings.declaration import NO_OFFSET
@@ -16,16 +16,16 @@ COLUMNS = ("Worst", "Limit", "Margin", "When")
 
 
 def limits_section(page: Page, trace: Trace) -> None:
-    shown = list(_nearer_ends(trace.limits.worst()))
+    shown = list(_one_row_per_range(trace.limits.worst()))
     tables = []
     for title, groups in (("Motion", ("target", "following")), ("Inputs and timing", ("inputs",))):
-        rows = [worst for worst in shown if KINDS[key_of(worst.measure)].of in groups]
+        rows = [worst for worst in shown if KINDS[key_of(worst.measure)].group in groups]
         rows.sort(key=lambda worst: not worst.measure.exceeded)
         times = [worst.time for worst in rows]
         tables.append(page.table((title, *COLUMNS), map(_limit_row, rows), times, whole=True))
     lead = (
         "As the guard measured them, at every tick of every episode. A full bar is the limit. "
-        "Click a row to see that moment."
+        "Click a row to zoom to its time."
     )
     if trace.guard_stops:
         lead += " The rows that a stop withheld were not measured."
@@ -34,8 +34,8 @@ def limits_section(page: Page, trace: Trace) -> None:
     page.section("Limits", lead, body=f'<div class="limits">{"".join(tables)}</div>')
 
 
-def _nearer_ends(limits: list[Worst]) -> Iterator[Worst]:
-    """One row for a range, unless both of its ends were passed."""
+def _one_row_per_range(limits: list[Worst]) -> Iterator[Worst]:
+    """Of a range's two bounds, those that were exceeded, or else the nearer one."""
     ranges: dict[str, list[Worst]] = {}
     for worst in limits:
         name = worst.measure.name.replace("_min.", ".", 1).replace("_max.", ".", 1)
@@ -45,18 +45,18 @@ def _nearer_ends(limits: list[Worst]) -> Iterator[Worst]:
         yield from passed or [min(ends, key=lambda end: end.measure.margin)]
 
 
-def _limit_row(worst: Worst) -> list[str | Cell | Bar]:
+def _limit_row(worst: Worst) -> list[str | TableCell | Bar]:
     measure = worst.measure
-    mood = "bad" if measure.exceeded else ""
+    status = "bad" if measure.exceeded else ""
     subject = "" if measure.subject in ("", "arm") else f" · {measure.subject}"
     over = f"over at {worst.ticks_over:,} tick{'s' * (worst.ticks_over != 1)}"
     moved = measure.exceeded or abs(measure.value) >= 5e-4 or measure.full_margin != measure.limit
     return [
-        Cell(label_of(measure), measure.name + subject, mood),
-        Cell(amount(measure, measure.value), mood=mood),
+        TableCell(label_of(measure), measure.name + subject, status),
+        TableCell(amount(measure, measure.value), status=status),
         amount(measure, measure.limit),
-        Bar(amount(measure, measure.margin), use_of(measure), mood),
-        Cell(f"{worst.time:.2f} s" if moved else "", over if worst.ticks_over else ""),
+        Bar(amount(measure, measure.margin), share_used(measure), status),
+        TableCell(f"{worst.time:.2f} s" if moved else "", over if worst.ticks_over else ""),
     ]
 
 
@@ -64,25 +64,25 @@ def episodes_section(page: Page, trace: Trace) -> None:
     episodes, total = trace.episodes.listed, trace.episodes.count
     if total < 2:
         return
-    rows: list[list[str | Cell | Bar]] = []
+    rows: list[list[str | TableCell | Bar]] = []
     for episode in episodes:
-        tightest, nearest = episode.tightest, Cell("")
+        tightest, nearest = episode.tightest, TableCell("")
         if tightest is not None:
             text = f"{label_of(tightest)} {amount(tightest, tightest.value)}"
-            nearest = Cell(text, mood="bad" if tightest.exceeded else "")
+            nearest = TableCell(text, status="bad" if tightest.exceeded else "")
         is_fault = episode.cause in trace.guard_stops
         rows.append(
             [
                 str(episode.number),
-                Cell(episode.task, _by_person(episode.ticks_by_person)),
+                TableCell(episode.task, _by_person(episode.ticks_by_person)),
                 "" if episode.seed is None else str(episode.seed),
                 f"{episode.start:.2f} s",
                 f"{episode.end - episode.start:.2f} s",
                 f"{episode.actions:,}",
-                Cell(
+                TableCell(
                     episode.cause or "end of the run",
                     episode.mark and f"marked {episode.mark}",
-                    mood="bad" if is_fault else "",
+                    status="bad" if is_fault else "",
                 ),
                 nearest,
             ]
@@ -105,7 +105,9 @@ def path_section(page: Page, trace: Trace) -> None:
         episode = 0
         for rows in trace.rows.items:
             row = getattr(rows, kind)
-            for line, point in zip(lines, [] if row is None else trace.place(row), strict=False):
+            for line, point in zip(
+                lines, [] if row is None else trace.points_3d(row), strict=False
+            ):
                 if kind == "predicted" and rows.episode != episode:
                     line.append(None)
                 line.append(_point(rows.time, point))
@@ -114,13 +116,13 @@ def path_section(page: Page, trace: Trace) -> None:
             name = kind if len(arms) == 1 else f"{arm.name} {kind}"
             paths.append(Path3d(name, colours[index % 2], line))
     steps = [
-        [_point(breach.time, trace.place(row)[breach.arm]) for row in breach.step]
-        for breach in sorted(trace.breaches, key=lambda breach: -breach.use)
+        [_point(violation.time, trace.points_3d(row)[violation.arm]) for row in violation.step]
+        for violation in sorted(trace.violations, key=lambda violation: -violation.share)
     ]
     lead = "Drag to turn it."
     if steps:
-        worst = "The worst steps" if trace.breach_count > len(steps) else "Steps"
-        lead += f" {worst} that broke a limit are red; the boldest went furthest over."
+        worst = "The worst steps" if trace.violation_count > len(steps) else "Steps"
+        lead += f" {worst} that broke a limit are red; the thickest exceeded it most."
     if trace.has_positions:
         body = page.space(("x", "y", "z"), "mm", paths, list(_workspaces(trace)), steps)
     else:
@@ -132,7 +134,7 @@ def path_section(page: Page, trace: Trace) -> None:
 
 
 def value_bounds(trace: Trace) -> dict[int, tuple[float, float]]:
-    """The range that the guard held each of the rig's values to, by column, where it is one."""
+    """The guard's lower and upper bound for each column of the rig's values that has both."""
     bounds, settings = {}, trace.settings
     for (group, arm), layout in zip(settings.arms.items(), settings.rig.arms, strict=True):
         if layout.joints is not None:

@@ -63,8 +63,8 @@ class Envelope:
         self.stride *= 2
 
 
-class Thinned[Item]:
-    """Evenly spaced items, at most `size`. An item that is not kept is never made."""
+class Subsample[Item]:
+    """Evenly spaced items, at most `size`. `make` is called only for an item that is kept."""
 
     def __init__(self, size: int, stride: int = 1) -> None:
         self.items: list[Item] = []
@@ -79,8 +79,8 @@ class Thinned[Item]:
         self._count += 1
 
 
-class Spread:
-    """Count, mean and largest of a quantity."""
+class RunningStats:
+    """The count, mean and maximum of a quantity."""
 
     def __init__(self) -> None:
         self.count = 0

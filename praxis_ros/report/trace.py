@@ -18,9 +18,9 @@ from praxis_ros.policy.canvas import Canvas
 from praxis_ros.recording.journal import Entry
 from praxis_ros.recording.writer import Chains
 from praxis_ros.report.differences import display_units, positions, separation
-from praxis_ros.report.episodes import Episodes
-from praxis_ros.report.limits import KINDS, Limits, key_of, use_of
-from praxis_ros.report.samples import Envelope, Spread, Thinned
+from praxis_ros.report.episodes import EpisodeTracker
+from praxis_ros.report.limits import KINDS, Limits, key_of, share_used
+from praxis_ros.report.samples import Envelope, RunningStats, Subsample
 from praxis_ros.settings import Settings
 from praxis_ros.settings.changes import changed
 
@@ -29,10 +29,10 @@ MAX_PATH_POINTS = 2048
 MAX_EVENTS = 300
 MAX_STREAMS = 12
 LARGEST_SEAMS = 5
-WORST_BREACHES = 8
+MAX_VIOLATIONS = 8
 
 
-class Event(NamedTuple):
+class ReportEvent(NamedTuple):
     time: float
     episode: int
     kind: str
@@ -43,33 +43,33 @@ class Event(NamedTuple):
 class Seam(NamedTuple):
     """The step from the last row played of one chunk to the first of the next."""
 
-    size: tuple[float, ...]  # millimetres, degrees: orders the seams
+    size: tuple[float, ...]  # millimetres, degrees: the sort key
     time: float
     chunk: int
     step: dict[str, float]
 
 
-class Breach(NamedTuple):
+class Violation(NamedTuple):
     """A step to a target that broke a limit."""
 
-    use: float  # of the limit, so above 1: orders the breaches
+    share: float  # of the limit, so above 1: the sort key
     time: float
     arm: int
     step: tuple[Values, Values]
 
 
-class Rows(NamedTuple):
+class PathSample(NamedTuple):
     time: float
     episode: int
     recorded: Values | None
     predicted: Values | None
 
 
-class Ages:
+class InputAges:
     def __init__(self, is_camera: bool) -> None:
         self.is_camera = is_camera
-        self.age = Spread()  # ms
-        self.silence = Spread()  # ms since a message arrived
+        self.age = RunningStats()  # ms
+        self.message_gap = RunningStats()  # ms since the last message
         self.gaps = 0  # times that the age went over its limit
         self.too_old = False
 
@@ -81,29 +81,29 @@ class Trace:
         self.settings, self.views = settings, policy.views
         self.statistics = Statistics()
         self.limits = Limits(settings)
-        self.episodes = Episodes()
-        self.guard_stops: Counter[str] = Counter()  # by cause, without those that were asked for
-        self.fallbacks = 0  # from overlap
-        self.breaches: list[Breach] = []  # the worst
-        self.breach_count = 0
+        self.episodes = EpisodeTracker()
+        self.guard_stops: Counter[str] = Counter()  # by cause, without requested stops
+        self.fallbacks = 0  # from overlap to synchronous play
+        self.violations: list[Violation] = []  # the worst
+        self.violation_count = 0
         self.start_ns = 0
         self.seconds = 0.0
         self.ticks = Envelope(PERIOD / SECOND)
         self.chunks = Envelope(period=1e9, size=512)
-        self.pictures: Thinned[tuple[float, bytes]] = Thinned(MAX_PICTURES, stride=4)
-        self.rows: Thinned[Rows] = Thinned(MAX_PATH_POINTS)
-        self.events: list[Event] = []
+        self.pictures: Subsample[tuple[float, bytes]] = Subsample(MAX_PICTURES, stride=4)
+        self.rows: Subsample[PathSample] = Subsample(MAX_PATH_POINTS)
+        self.events: list[ReportEvent] = []
         self.event_count = 0
         self.seams: list[Seam] = []  # the largest, as a heap
-        self.streams: dict[str, Ages] = {}
-        self.spreads: dict[str, Spread] = defaultdict(Spread)
+        self.streams: dict[str, InputAges] = {}
+        self.stats: dict[str, RunningStats] = defaultdict(RunningStats)
         self.chains: Chains = [None] * len(settings.arms)
         self._canvas = Canvas(policy)
-        self._in_force, self._guard = settings, InputGuard(settings.guard)
+        self._current_settings, self._guard = settings, InputGuard(settings.guard)
         self._taken_over = False
         self._clock = SteadyClock()
         self._scale = np.array([factor for _, factor in display_units(settings.rig)])
-        self._unwrapped: Values | None = None  # the last state, with angles that never jump
+        self._unwrapped: Values | None = None  # the last state, with unwrapped angles
         self._last_action: tuple[int, Action] | None = None  # with its episode
         self._upcoming = np.empty((0, 0))  # the newest plan's rows from this tick on
         self._last_cause: Cause | None = None
@@ -115,10 +115,10 @@ class Trace:
         return all(arm.pose is not None or chain is not None for arm, chain in pairs)
 
     def add_entry(self, entry: Entry, tick: Tick, chains: Chains) -> None:
-        """As `add`, with what the tick's record says of its episode."""
+        """Like `add`, and also takes the episode's task, seed and marks from the record."""
         self.add(tick, chains)
         if entry.task is not None:
-            self.episodes.name(entry.task, entry.seed)
+            self.episodes.set_task(entry.task, entry.seed)
         for call in entry.calls:
             if call.name == "mark":
                 self.episodes.mark(call.episode, call.argument)
@@ -129,7 +129,7 @@ class Trace:
             self.start_ns = now
         self.statistics.add(tick)
         self.seconds, self.chains = (now - self.start_ns) / SECOND, chains
-        self._operator(tick)
+        self._add_operator_events(tick)
         values = {"lateness": tick.lateness / 1e6 + tick.missed * PERIOD / 1e6}
         values |= self._motion(tick) | self._steps(tick) | self._ages(tick)
         if self._events(tick):
@@ -145,8 +145,8 @@ class Trace:
             except PraxisError:
                 return  # the policy refuses these frames too, and its stop says why
 
-    def place(self, row: Values) -> list[Values]:
-        """Each arm's point in the 3D view: its tool, or failing that its first three joints."""
+    def points_3d(self, row: Values) -> list[Values]:
+        """Each arm's point in the 3D view: its tool, or else its first three joints."""
         rig = self.settings.rig
         return [
             np.degrees(row[arm.joints][:3]) if position is None else position
@@ -167,7 +167,7 @@ class Trace:
         planned = self._upcoming[0] if len(self._upcoming) else None
         self._upcoming = self._upcoming[1:]
         action = tick.action.values if tick.action else None
-        self.rows.offer(lambda: Rows(self.seconds, tick.episode, state, action))
+        self.rows.offer(lambda: PathSample(self.seconds, tick.episode, state, action))
 
         values: dict[str, float] = {}
         withheld = planned if action is None else None
@@ -185,16 +185,18 @@ class Trace:
                 values |= {f"{name} {index}": value for index, value in enumerate(shown.tolist())}
         if action is not None and state is not None:
             for measure, value in separation(rig, action, state, self.chains).items():
-                self.spreads[f"lead {measure}"].add(self.seconds, value)
+                self.stats[f"lead {measure}"].add(self.seconds, value)
         return values
 
     def _steps(self, tick: Tick) -> dict[str, float]:
         if tick.findings is None or tick.findings.step is None:
             return {}
         step = separation(self.settings.rig, *tick.findings.step, self.chains)
-        over = [m for m in tick.findings.measures if m.exceeded and KINDS[key_of(m)].of == "target"]
+        over = [
+            m for m in tick.findings.measures if m.exceeded and KINDS[key_of(m)].group == "target"
+        ]
         if over:
-            self._breach(max(over, key=use_of), tick.findings.step)
+            self._add_violation(max(over, key=share_used), tick.findings.step)
         too_fast = {
             "millimetres" if key_of(m) == "max_speed" else "degrees"
             for m in over
@@ -202,7 +204,7 @@ class Trace:
         }
         values = {f"over {measure}": step[measure] for measure in too_fast}
         for measure, value in step.items():
-            self.spreads[f"any {measure}"].add(self.seconds, value)
+            self.stats[f"any {measure}"].add(self.seconds, value)
         if tick.action is None:
             return values
         last, self._last_action = self._last_action, (tick.episode, tick.action)
@@ -215,14 +217,18 @@ class Trace:
             if len(self.seams) > LARGEST_SEAMS:
                 heapq.heappop(self.seams)
         for measure, value in step.items():
-            self.spreads[f"{kind} {measure}"].add(self.seconds, value)
+            self.stats[f"{kind} {measure}"].add(self.seconds, value)
         return values | {f"{kind} {measure}": value for measure, value in step.items()}
 
-    def _breach(self, measure: Measure, step: tuple[Values, Values]) -> None:
+    def _add_violation(self, measure: Measure, step: tuple[Values, Values]) -> None:
         group = measure.subject or measure.name.partition(".")[0]
-        breach = Breach(use_of(measure), self.seconds, list(self.settings.arms).index(group), step)
-        self.breach_count += 1
-        self.breaches = heapq.nlargest(WORST_BREACHES, [*self.breaches, breach], lambda b: b.use)
+        violation = Violation(
+            share_used(measure), self.seconds, list(self.settings.arms).index(group), step
+        )
+        self.violation_count += 1
+        self.violations = heapq.nlargest(
+            MAX_VIOLATIONS, [*self.violations, violation], lambda b: b.share
+        )
 
     def _ages(self, tick: Tick) -> dict[str, float]:
         values = {}
@@ -231,11 +237,11 @@ class Trace:
             if stream.stamp is None or (not known and len(self.streams) >= MAX_STREAMS):
                 continue
             if not known:
-                self.streams[stream.name] = Ages(stream.is_camera)
+                self.streams[stream.name] = InputAges(stream.is_camera)
             ages = self.streams[stream.name]
             age = values[f"age {stream.name}"] = 1000 * self._guard.age(tick.time, stream)
             ages.age.add(self.seconds, age)
-            ages.silence.add(self.seconds, (tick.time - stream.arrival) / 1e6)
+            ages.message_gap.add(self.seconds, (tick.time - stream.arrival) / 1e6)
             was_too_old, ages.too_old = ages.too_old, bool(self._guard.stale(tick.time, stream))
             ages.gaps += ages.too_old and not was_too_old
         return values
@@ -247,12 +253,12 @@ class Trace:
                 times["wait"] = (tick.time - tick.result.request.time) / 1e6
             self.chunks.add(self.seconds, times)
             for name, value in times.items():
-                self.spreads[name].add(self.seconds, value)
+                self.stats[name].add(self.seconds, value)
 
-    def _operator(self, tick: Tick) -> None:
+    def _add_operator_events(self, tick: Tick) -> None:
         if tick.changes:
-            self._in_force = changed(self._in_force, tick.changes)
-            self._guard = InputGuard(self._in_force.guard)
+            self._current_settings = changed(self._current_settings, tick.changes)
+            self._guard = InputGuard(self._current_settings.guard)
             text = ", ".join(f"{name} = {value}" for name, value in tick.changes.items())
             self._event(tick, "settings", text)
         if tick.taken_over != self._taken_over:
@@ -266,7 +272,7 @@ class Trace:
             self.fallbacks += 1
             self._event(tick, "overlap_fallback", tick.note)
         waived = tick.findings.waived if tick.findings else None
-        if waived and waived.cause is not self._last_waived:  # one event for a stretch of ticks
+        if waived and waived.cause is not self._last_waived:  # one event per run of ticks
             self._event(tick, waived.cause, f"would have stopped: {waived.text}")
         self._last_waived = waived.cause if waived else None
         is_guard = tick.stop is not None and tick.stop.cause.is_fault
@@ -275,7 +281,7 @@ class Trace:
             self.guard_stops.update([str(tick.stop.cause)] * is_guard)
             self._event(tick, tick.stop.cause, tick.stop.text, is_stop=is_guard)
         elif tick.phase is Phase.STARTING:
-            # A second fault can begin while the first still keeps the next episode from starting.
+            # While one fault delays the next start, another can begin.
             fault = self._guard.check(tick.time, tick.reading)
             if fault is not None and fault.cause is not self._last_cause:
                 self._last_cause = fault.cause
@@ -287,7 +293,9 @@ class Trace:
     def _event(self, tick: Tick, kind: str, message: str, *, is_stop: bool = False) -> None:
         self.event_count += 1
         if len(self.events) < MAX_EVENTS:
-            self.events.append(Event(self.seconds, tick.episode, kind, message[:500], is_stop))
+            self.events.append(
+                ReportEvent(self.seconds, tick.episode, kind, message[:500], is_stop)
+            )
 
 
 def _jpeg(canvas: Frame) -> bytes:

@@ -9,8 +9,8 @@ from praxis_ros.report.trace import Trace
 
 
 class Verdict(NamedTuple):
-    passed: bool  # targets were judged, and nothing stopped the arm or would have
-    mood: str  # "good", "warn" or "bad"
+    passed: bool  # targets were checked, and nothing stopped the arm or would have
+    status: str  # "good", "warn" or "bad"
     headline: str
     detail: str
 
@@ -19,19 +19,19 @@ def verdict_of(trace: Trace) -> Verdict:
     limits, stops = trace.limits, trace.guard_stops
     ranked = limits.ranked()
     over = [worst for worst in ranked if worst.measure.exceeded]
-    faults = []
+    reasons = []
     if limits.waived:
-        faults.append(
+        reasons.append(
             f"would have stopped the arm at {counted(limits.waived.total(), 'tick')} "
             f"({_causes(limits.waived)})"
         )
     if stops:
         times = "once" if stops.total() == 1 else f"{stops.total():,} times"
-        faults.append(f"stopped the arm {times} ({_causes(stops)})")
+        reasons.append(f"stopped the arm {times} ({_causes(stops)})")
 
-    if faults or over:
-        mood = "bad"
-        why = f"the guard {', and '.join(faults)}" if faults else "a limit was exceeded"
+    if reasons or over:
+        status = "bad"
+        why = f"the guard {', and '.join(reasons)}" if reasons else "a limit was exceeded"
         headline = f"{'Outside the limits' if over else 'Stopped'}: {why}"
         first = next((event for event in trace.events if event.is_stop), None)
         detail = f"First, at {first.time:.2f} s: {first.message.rstrip('.')}." if first else ""
@@ -39,10 +39,10 @@ def verdict_of(trace: Trace) -> Verdict:
         if limits.waived:
             detail += f" The first stop would have come at {limits.first_waived:.2f} s."
     elif not limits.targets:
-        mood, headline = "warn", "Nothing was checked: no target reached the guard"
+        status, headline = "warn", "Nothing was checked: no target reached the guard"
         detail = "The run ended before a chunk was played. Give a longer one, or less latency."
     else:
-        mood = "warn" if trace.fallbacks else "good"
+        status = "warn" if trace.fallbacks else "good"
         headline = f"Within the limits: all {counted(limits.targets, 'target')} passed the guard"
         detail = f"Nearest to its limit: {_described(ranked[0])}"
         if trace.settings.dry_run:
@@ -50,7 +50,7 @@ def verdict_of(trace: Trace) -> Verdict:
     if trace.fallbacks:
         times = f" {trace.fallbacks:,} times" if trace.fallbacks > 1 else ""
         headline += f"; overlap fell back to synchronous play{times}"
-    return Verdict(mood != "bad" and limits.targets > 0, mood, f"{headline}.", detail)
+    return Verdict(status != "bad" and limits.targets > 0, status, f"{headline}.", detail)
 
 
 def counted(number: int, noun: str) -> str:
@@ -72,6 +72,6 @@ def _described(worst: Worst) -> str:
     value, limit = amount(measure, measure.value), amount(measure, measure.limit)
     relation = "just beyond" if value == limit and measure.exceeded else "against"
     text += f", {value} at {worst.time:.2f} s, {relation} a limit of {limit}"
-    if kind.of == "target" and kind.unit == "m/s":
+    if kind.group == "target" and kind.unit == "m/s":
         text += f". That is a step of {1000 * measure.value / RATE_HZ:.0f} mm in one tick"
     return f"{text}."

@@ -1,4 +1,4 @@
-"""The cell's physics, the arm's controller, and the judge of success."""
+"""The cell's physics, the arm's controller, and the test of success."""
 
 import mujoco
 import numpy as np
@@ -17,7 +17,7 @@ SENSOR_NOISE = 3  # at most, in levels of 255
 LIFT_HEIGHT = 0.08  # m
 LIFT_SECONDS = 0.5
 
-POSTURE = np.array([0.0, -0.1, 0.0, -2.2, 0.0, 2.1, np.pi / 4])  # rad; the elbow is drawn to it
+POSTURE = np.array([0.0, -0.1, 0.0, -2.2, 0.0, 2.1, np.pi / 4])  # rad; the null-space target
 POSTURE_GAIN = 0.1
 DAMPING = 0.03  # of the least squares; it keeps steps finite near a singularity
 LEAD_SECONDS = 0.06  # a servo's set point leads its joint by at most this long at full speed
@@ -58,27 +58,27 @@ class Cell:
         self.target: Values = fingertips @ np.linalg.inv(FLANGE_TO_FINGERTIPS)  # of the flange
         self.finger_target = FINGER_OPEN  # m
         for _ in range(20):
-            self._locate()
+            self._update_kinematics()
             data.qpos[_ARM] = self._set_point()
-        self._locate()
-        self._owed = 0.0  # s that `advance` was given and has not simulated yet
-        self._aloft: tuple[int | None, float] = (None, 0.0)  # which cube, and since when
+        self._update_kinematics()
+        self._time_left_over = 0.0  # s, less than a step, for the next `advance`
+        self._lifted: tuple[int | None, float] = (None, 0.0)  # which cube, and since when
 
     def advance(self, seconds: float) -> None:
-        steps = round((self._owed + seconds) * CONTROL_HZ)
-        self._owed += seconds - steps / CONTROL_HZ
+        steps = round((self._time_left_over + seconds) * CONTROL_HZ)
+        self._time_left_over += seconds - steps / CONTROL_HZ
         for _ in range(steps):
             self._data.ctrl[_ARM] = self._set_point()
             self._data.ctrl[_FINGER] = min(max(self.finger_target, 0.0), FINGER_OPEN)
             mujoco.mj_step(self._model, self._data, round(1 / (CONTROL_HZ * TIMESTEP)))
-            self._locate()
-            if (aloft := self._cube_aloft()) != self._aloft[0]:
-                self._aloft = (aloft, self._data.time)
+            self._update_kinematics()
+            if (lifted := self._lifted_cube()) != self._lifted[0]:
+                self._lifted = (lifted, self._data.time)
 
     @property
     def picked(self) -> int | None:
         """The colour of the cube that is picked up now."""
-        colour, since = self._aloft
+        colour, since = self._lifted
         return colour if self._data.time - since >= LIFT_SECONDS else None
 
     def joints(self) -> tuple[Values, Values]:
@@ -107,35 +107,37 @@ class Cell:
         return self._renderer.draw(view, size)
 
     def snapshot(self) -> Values:
-        """All that `draw` depends on."""
+        """The positions, which are all that `draw` depends on."""
         return np.array(self._data.qpos)
 
     def restore(self, snapshot: Values) -> None:
         self._data.qpos[:] = snapshot
-        self._locate()
+        self._update_kinematics()
 
-    def _locate(self) -> None:
+    def _update_kinematics(self) -> None:
         for stage in (mujoco.mj_kinematics, mujoco.mj_comPos, mujoco.mj_camlight):
             stage(self._model, self._data)
 
     def _set_point(self) -> Values:
-        """For the joints' servos, which makes the flange a damped spring about its target."""
+        """The servos' next set points, by damped least-squares inverse kinematics."""
         joints, flange = self._data.qpos[_ARM], self.flange()
         turn, quaternion = np.empty(3), np.empty(4)
         mujoco.mju_mat2Quat(quaternion, (self.target[:3, :3] @ flange[:3, :3].T).ravel())
         mujoco.mju_quat2Vel(turn, quaternion, 1.0)
         error = np.concatenate([self.target[:3, 3] - flange[:3, 3], turn])
-        whole = np.empty((6, self._model.nv))
-        mujoco.mj_jacSite(self._model, self._data, whole[:3], whole[3:], self._flange.id)
-        jacobian, drift = whole[:, _ARM], POSTURE_GAIN * (POSTURE - joints)
+        full_jacobian = np.empty((6, self._model.nv))
+        mujoco.mj_jacSite(
+            self._model, self._data, full_jacobian[:3], full_jacobian[3:], self._flange.id
+        )
+        jacobian, drift = full_jacobian[:, _ARM], POSTURE_GAIN * (POSTURE - joints)
         inverse = np.linalg.inv(jacobian @ jacobian.T + DAMPING**2 * np.eye(6))
-        # Twice, so that what the damping leaves of the drift does not move the flange.
+        # A second iteration removes the flange motion that damping leaves in the posture term.
         step = drift + jacobian.T @ inverse @ (error - jacobian @ drift)
         step += jacobian.T @ inverse @ (error - jacobian @ step)
         step /= max(1.0, np.abs(step / (self._limits.velocity * LEAD_SECONDS)).max())
         return np.asarray(np.clip(joints + step, self._limits.lower, self._limits.upper))
 
-    def _cube_aloft(self) -> int | None:
+    def _lifted_cube(self) -> int | None:
         for colour, cube in enumerate(self._cubes):
             if self._data.xpos[cube, 2] >= CUBE_SIDE / 2 + LIFT_HEIGHT:
                 pairs = self._model.geom_bodyid[self._data.contact.geom]

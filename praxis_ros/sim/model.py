@@ -54,12 +54,12 @@ def cell_xml() -> str:
     """Positions are ordered: the arm's joints, the two fingers, then the cubes by colour."""
     cubes = "".join(
         f'<body name="{colour}"><freejoint/><geom class="solid" mass="0.06" rgba="{rgb} 1" '
-        f'size="{_words([CUBE_SIDE / 2] * 3)}"/></body>'
+        f'size="{_spaced([CUBE_SIDE / 2] * 3)}"/></body>'
         for colour, rgb in zip(COLOURS, CUBE_RGB, strict=True)
     )
     servos = "".join(
-        f'<position joint="{name}" kp="{stiffness}" kv="{damping}" forcerange="-{most} {most}"/>'
-        for name, (stiffness, damping, most) in zip(ARM_JOINTS, SERVOS, strict=True)
+        f'<position joint="{name}" kp="{stiffness}" kv="{damping}" forcerange="-{top} {top}"/>'
+        for name, (stiffness, damping, top) in zip(ARM_JOINTS, SERVOS, strict=True)
     )
     return f"""
 <mujoco>
@@ -100,7 +100,7 @@ def _arm() -> str:
     for link, name in reversed(list(enumerate(ARM_JOINTS, 1))):
         joint = joints[name]
         inner = (
-            f'<body pos="{_words(joint.origin[:3])}" euler="{_words(joint.origin[3:])}" '
+            f'<body pos="{_spaced(joint.origin[:3])}" euler="{_spaced(joint.origin[3:])}" '
             f'gravcomp="1"><joint name="{name}" range="{joint.lower} {joint.upper}"/>'
             f"{_capsules(link)}{inner}</body>"
         )
@@ -114,5 +114,5 @@ def _capsules(link: int) -> str:
     )
 
 
-def _words(numbers: Iterable[float]) -> str:
+def _spaced(numbers: Iterable[float]) -> str:
     return " ".join(map(str, numbers))

@@ -15,9 +15,9 @@ from praxis_ros.inputs import Frame, Values
 
 NEAR = 0.015  # m
 SUBPIXEL_BITS = 4
-LIGHT = np.array([0.3, -0.2, 0.93])  # towards it
+LIGHT = np.array([0.3, -0.2, 0.93])  # the direction towards the light
 AMBIENT, DIFFUSE, HEADLIGHT = 0.5, 0.36, 0.2
-SHADOW = (34, 34, 30)  # taken from the table's colour
+SHADOW = (34, 34, 30)  # subtracted from the table's colour
 BACKDROP = (46, 54, 68)
 ROWS_PER_SHADE = 45  # a capsule is shaded in more steps in a larger image
 
@@ -86,7 +86,7 @@ class Renderer:
         return shapes
 
     def _capsule_shades(self, camera: "_Camera", ends: Values, shades: int) -> dict[int, Any]:
-        """A round look: each capsule is drawn again, thinner, brighter and nearer the light."""
+        """Shading: each capsule is drawn repeatedly, thinner, brighter and nearer the light."""
         seen = camera.from_world(ends)
         in_front = seen[..., 2].min(axis=1) > self._model.geom_size[self._capsules, 0] + NEAR
         geoms, seen = self._capsules[in_front], seen[in_front]

@@ -1,4 +1,4 @@
-"""What a seed stands for: where the cubes lie, where the hand starts, and the task."""
+"""The scene of a seed: the cubes' poses, the hand's start pose and the task."""
 
 import itertools
 import math

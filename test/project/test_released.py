@@ -12,7 +12,8 @@ import yaml
 from praxis_ros import Policy, cli
 from praxis_ros.settings import flatten, load_settings
 
-RELEASES = ("524d0f8",)
+# For each release, its GPU bundle's format and precision.
+RELEASES = {"524d0f8": (2, "bfloat16+nvfp4"), "fd72ce0": (3, "bfloat16+nvfp4+dense-fp8")}
 
 
 @pytest.fixture(scope="module", params=RELEASES)
@@ -31,10 +32,10 @@ def test_the_cpu_bundle_passes_its_self_test(files):
     assert Policy.load(files / "cpu").tasks
 
 
-def test_the_graph_bundle_is_whole(files, capsys):
+def test_the_gpu_bundle_is_intact(release, files, capsys):
     assert cli.main(["inspect", str(files / "cuda-sm90-nvfp4"), "--json"]) == 0
     facts = json.loads(capsys.readouterr().out)
-    assert (facts["format_version"], facts["precision"]) == (2, "bfloat16+nvfp4")
+    assert (facts["format_version"], facts["precision"]) == RELEASES[release.name]
 
 
 def test_the_recording_replays_to_its_actions(files, tmp_path):

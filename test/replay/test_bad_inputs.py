@@ -32,7 +32,7 @@ def other_camera(message, time):
 @pytest.mark.parametrize(
     ("topic", "make"), [("/joint_states", other_joints), ("/wrist/image_raw", other_camera)]
 )
-def test_a_rival_shows_although_it_is_never_the_last_of_a_tick(
+def test_a_second_publisher_is_detected_although_its_message_is_never_a_ticks_last(
     tmp_path, replay, capsys, topic, make
 ):
     bag = bags.write_bag(tmp_path / "bag", with_rival(topic, make))
@@ -45,7 +45,7 @@ def test_a_rival_shows_although_it_is_never_the_last_of_a_tick(
 
 
 @pytest.mark.parametrize("row", [90, 91])  # a joint message, and an image
-def test_bytes_that_are_no_message_are_bad_input(tmp_path, replay, capsys, row):
+def test_undecodable_bytes_are_bad_input(tmp_path, replay, capsys, row):
     bag = bags.write_bag(tmp_path / "bag", bags.episode_messages(bags.made_up_rows(60)), "sqlite3")
     with closing(sqlite3.connect(next(bag.glob("*.db3")))) as file, file:
         file.execute("UPDATE messages SET data = substr(data, 1, 40) WHERE id = ?", (row,))
@@ -55,7 +55,7 @@ def test_bytes_that_are_no_message_are_bad_input(tmp_path, replay, capsys, row):
     assert "bytes are not a whole sensor_msgs" in capsys.readouterr().out
 
 
-def test_a_recorded_tick_holds_all_that_the_guard_judged():
+def test_a_recorded_tick_holds_all_that_the_guard_checked():
     cell = Cell(cell_settings("so101", {"cameras.wrist.use_stamps": False}))
     cell.state[1] = 95.0
     late = messages.image(1, np.zeros((2, 2, 3), np.uint8))

@@ -66,7 +66,7 @@ def test_replay_passes_on_the_settings_warnings(bag, replay):
     assert "centimetres" in summary_of(output)["warnings"][0]
 
 
-def test_any_path(tmp_path, bag, bundle):
+def test_unusual_paths_give_a_result_or_one_error(tmp_path, bag, bundle):
     (tmp_path / "loop").symlink_to("loop")
     (tmp_path / "dangling").symlink_to("nowhere")
     (tmp_path / "file").write_text("text")
@@ -88,7 +88,7 @@ def test_any_path(tmp_path, bag, bundle):
 
 
 @pytest.mark.parametrize("number", ["1e300", "nan", "1e-300", "86400", "9" * 400, "1,5"], ids=len)
-def test_any_number(bag, bundle, number):
+def test_unusual_numbers_give_a_result_or_one_error(bag, bundle, number):
     for name, flag in enumerate(("--latency=", "--seed=", "--set=seed=", "--namespace=")):
         words = ("replay", bag, "--bundle", bundle.path, "--output", name, flag + number)
         assert status_of(*words) in (0, 2)
@@ -104,7 +104,7 @@ def test_a_bag_from_after_2038_is_refused(tmp_path, replay, capsys):
 @pytest.mark.parametrize(
     "topic", ["/joint_states", "/wrist/image_raw", "/praxis/stop_request", "/praxis/run"]
 )
-def test_any_type_on_a_topic(tmp_path, bundle, topic):
+def test_a_wrong_type_on_a_topic_is_refused(tmp_path, bundle, topic):
     for name, other in enumerate((bags.text("{}"), bags.header(START_NS))):
         kept = [message for message in messages() if message[1] != topic]
         bag = write_bag(tmp_path / f"bag{name}", [(START_NS, topic, other), *kept])
@@ -118,7 +118,7 @@ def test_a_damaged_topic_that_the_config_does_not_name_is_no_error(tmp_path):
 
 
 @pytest.mark.parametrize("storage", ["mcap", "sqlite3"])
-def test_any_damage(tmp_path, bundle, storage):
+def test_random_damage_gives_a_result_or_one_error(tmp_path, bundle, storage):
     whole = write_bag(tmp_path / "whole", messages(), storage)
     statuses = set()
     for seed in range(int(os.environ.get("PRAXIS_DAMAGE_RUNS", "15"))):

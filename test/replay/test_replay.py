@@ -185,7 +185,7 @@ def test_progress_stays_out_of_a_log(bag, replay, capsys):
     assert "%|" not in capsys.readouterr().err
 
 
-def test_a_year_of_silence_takes_no_time(tmp_path, replay):
+def test_a_year_without_messages_is_skipped(tmp_path, replay):
     year = 365 * 86400 * 10**9
     later = list(episode_messages(made_up_rows(30)))
     for _, _, message in later:

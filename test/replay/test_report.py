@@ -13,7 +13,7 @@ from praxis_ros.bundle.writer import add_tasks
 from praxis_ros.inference.endpoint import Description
 from praxis_ros.recording.journal import Run
 from praxis_ros.report import Trace, run_page
-from praxis_ros.report.samples import Envelope, Thinned
+from praxis_ros.report.samples import Envelope, Subsample
 
 MARKUP = '</script><img src=x onerror="document.title=1"><!-- & <b>bold</b>'
 
@@ -23,7 +23,7 @@ def line(data, chart, name):
     return np.array(found["low"], float)
 
 
-def test_a_browser_draws_the_report_and_users_text_stays_text(tmp_path, bundle, replay):
+def test_a_browser_draws_the_report_and_users_text_is_escaped(tmp_path, bundle, replay):
     add_tasks(bundle.path, [encoded_task(MARKUP)])
 
     def messages():
@@ -97,8 +97,8 @@ def test_an_envelope_keeps_every_extreme():
         assert np.isnan(envelope.column("b")).all()
 
 
-def test_thinning_keeps_evenly_spaced_items():
-    thinned = Thinned(size=10)
+def test_a_subsample_keeps_evenly_spaced_items():
+    subsample = Subsample(size=10)
     for number in range(1000):
-        thinned.offer(lambda number=number: number)
-    assert thinned.items == list(range(0, 1000, 128))
+        subsample.offer(lambda number=number: number)
+    assert subsample.items == list(range(0, 1000, 128))

@@ -40,7 +40,7 @@ def test_the_arm_reaches_a_target_where_the_nodes_kinematics_say_it_is():
     assert joints[7:] == pytest.approx([0.01, 0.01], abs=3e-4)
 
 
-def test_wild_targets_leave_the_arm_within_the_fr3s_range_and_speed():
+def test_unreachable_targets_leave_the_arm_within_the_fr3s_range_and_speed():
     cell, random, limits = Cell(), np.random.default_rng(0), FR3.limits(CHAIN.joint_names)
     for _ in range(12):
         cell.target = pose.pose_to_transform(random.uniform(-1, 1, 6) * (1, 1, 1, 3, 3, 3))

@@ -22,7 +22,7 @@ def play(tmp_path):
     return play
 
 
-def test_it_picks_up_each_colour_under_the_default_guard(play):
+def test_the_policy_picks_up_each_colour_under_the_default_guard(play):
     summary, rows = play("--episodes", "3", "--seed", "1000")
     assert (summary["episodes"], summary["successes"], summary["stop_counts"]) == (3, 3, {})
     assert [(row["seed"], row["task"].split()[3]) for row in rows] == [
@@ -34,7 +34,7 @@ def test_it_picks_up_each_colour_under_the_default_guard(play):
     assert "Do not let it move a real arm" in summary["notices"][0]
 
 
-def test_it_succeeds_in_overlap_on_a_slow_computer(play):
+def test_the_policy_succeeds_in_overlap_on_a_slow_computer(play):
     summary, _ = play("--episodes=1", "--seed=1003", "--latency=0.6", "--set=schedule.mode=overlap")
     assert summary["successes"] == 1 and summary["median_time_to_success_s"] > 4.5
 
@@ -47,7 +47,7 @@ def test_it_succeeds_in_overlap_on_a_slow_computer(play):
         (["--set", "guard.max_speed=0.05"], "speed"),
     ],
 )
-def test_it_can_fail(play, words, cause):
+def test_each_kind_of_failure_is_counted(play, words, cause):
     summary, (row,) = play("--episodes", "1", "--seed", "1000", *words)
     assert (summary["successes"], row["cause"], row["success"]) == (0, cause, "0")
     assert summary["stop_counts"] == ({"speed": 1} if cause == "speed" else {})

@@ -19,7 +19,7 @@ def test_the_interval_is_wilsons(successes, trials):
     assert wilson_interval(successes, trials) == pytest.approx(tuple(expected), abs=1e-4)
 
 
-def test_the_files_are_whole_after_every_episode_and_text_stays_text(tmp_path):
+def test_the_files_are_complete_after_every_episode_and_text_is_escaped(tmp_path):
     results = Results(tmp_path / "out", "Title")
     for count, episode in enumerate(
         [

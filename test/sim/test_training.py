@@ -1,6 +1,9 @@
 """Training: what it computes is what its checkpoint computes."""
 
 import contextlib
+import subprocess
+import sys
+from pathlib import Path
 from queue import SimpleQueue
 
 import numpy as np
@@ -39,7 +42,7 @@ def trained(demonstration, tmp_path_factory):
     return output
 
 
-def test_lerobot_runs_the_checkpoint_as_training_ran_its_halves(trained, demonstration):
+def test_lerobot_runs_the_checkpoint_as_training_ran_its_models(trained, demonstration):
     checkpoint = Checkpoint.open(trained / "checkpoint")
     assert checkpoint.settings == SETTINGS
     vision, actor = Vision("cpu"), Actor(checkpoint, "cpu")
@@ -74,6 +77,12 @@ def test_lerobot_agrees_with_itself_on_the_shipped_checkpoint_in_its_16_bit_type
         reference.observe(frames, STATE)
         chunks.append(reference.predict()[:, :3])
     assert np.abs(chunks[0] - chunks[1]).max() < 0.01
+
+
+def test_the_command_starts_from_a_clone_and_refuses_an_existing_folder(tmp_path):
+    command = [sys.executable, "-m", "training", tmp_path]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 2 and "exists already" in done.stderr
 
 
 def test_lerobots_own_loader_takes_the_checkpoint(trained, monkeypatch):
