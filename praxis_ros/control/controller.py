@@ -1,46 +1,33 @@
-"""The control loop: readings in, guarded actions out. Its caller supplies the time."""
+"""The state machine that decides whether the arm may move.
 
+Requests and ticks go in; guarded actions and a `Snapshot` come out. The node, replay and simulation
+all drive this one class. A `request_...` method checks a request and may refuse it. Each change of
+state between two ticks is an `Event`, which a recording keeps and `apply` repeats.
+"""
+
+import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
 from praxis_ros.control.clock import RATE_HZ, TickClock
-from praxis_ros.control.events import Cause, Findings, Permit, Phase, Progress, Stop, Tick
-from praxis_ros.control.inference import Inference, InferenceError, LinkError, Request, Result
+from praxis_ros.control.environment import Environment, PendingEncoding
+from praxis_ros.control.episode import Episode
+from praxis_ros.control.events import Cause, Event, Findings, Permit, Phase, Progress, Stop, Tick
+from praxis_ros.control.inference import Inference
 from praxis_ros.control.input_guard import InputGuard
-from praxis_ros.control.motion_guard import MotionGuard, first
-from praxis_ros.control.scheduler import Scheduler, Step
+from praxis_ros.control.motion_guard import outside_limits
 from praxis_ros.control.sent_targets import SentTargets
-from praxis_ros.control.slow_motion import SlowMotion
-from praxis_ros.inputs import SECOND, Reading, Values
+from praxis_ros.control.snapshot import Goal, Snapshot
+from praxis_ros.control.stop_history import LAUNCH, Receipt, StopHistory
+from praxis_ros.errors import PraxisError
+from praxis_ros.inputs import SECOND, Reading, Values, resolve_at_root
 from praxis_ros.inputs.margins import MarginTracker
+from praxis_ros.inputs.stops import StopTopics
 from praxis_ros.policy.tasks import Encoding
 from praxis_ros.settings import Settings
-from praxis_ros.settings.changes import changed
+from praxis_ros.settings.changes import changed, changes_in
 from praxis_ros.settings.declaration import MAX_SEED
-
-# After a hand-back. The shortest wait lets a controller find the node's publisher again.
-SETTLING_TICKS, MAX_HAND_BACK_TICKS = 5, 5 * RATE_HZ
-
-
-class Episode:
-    """All that a start, a reset, a change of task or a takeover throws away."""
-
-    def __init__(self, settings: Settings, margins: MarginTracker, requests: int = 0) -> None:
-        self.scheduler = Scheduler(settings)
-        self.pace = SlowMotion(settings, self.scheduler)
-        self.arms = [
-            MotionGuard(settings, group, layout, margins)
-            for group, layout in zip(settings.arms, settings.rig.arms, strict=True)
-        ]
-        self.target: Values | None = None  # that the guards measure the next step from
-        self.requests = requests
-        self.handed_back = 0  # ticks ago
-        self.open_request: Request | None = None
-        self.previous: Reading | None = None  # the last tick's
-        self.phase = Phase.WAITING
 
 
 class Controller:
@@ -49,77 +36,355 @@ class Controller:
     def __init__(
         self,
         settings: Settings,
-        inference: Inference,
+        inference: Inference | None,
         *,
         enforce_limits: bool = True,
         bundle_seed: int | None = None,
+        instant_answers: bool = False,
+        clock: Callable[[], Receipt] = lambda: LAUNCH,
     ) -> None:
-        """Only a replay leaves limits unenforced: the motion guard's stops are then just noted."""
-        self.settings = settings
-        self.task = settings.task
-        self.encoding: Encoding | None = None  # of `task`, if that is free text
+        """Without `inference` it is unconfigured. `clock` dates a stop that has no receipt.
+
+        Only a replay leaves limits unenforced: the motion guard's stops are then just noted. With
+        `instant_answers`, a chunk's first row is played in the tick that asked for it.
+        """
+        self._enforce_limits, self._instant_answers = enforce_limits, instant_answers
+        # These outlive a cleanup.
+        self._clock, self._stops = clock, StopHistory()
+        self.stop_topics = StopTopics(settings.guard, resolve_at_root)
+        self.taken_over = False
+        self.starts = 0  # that were granted
+        self.configure(settings, inference, Environment(), bundle_seed)
+
+    def configure(
+        self,
+        settings: Settings,
+        inference: Inference | None,
+        environment: Environment,
+        bundle_seed: int | None = None,
+        encoding: Encoding | None = None,
+    ) -> None:
+        self.settings, self._inference, self._environment = settings, inference, environment
         self.permit = Permit.NONE
+        self.task, self.encoding = settings.task, encoding  # the second only for free text
+        self.next_task: str | None = None  # chosen, and not yet in effect
+        self._next_encoding: PendingEncoding | None = None
+        self._task_failure: str | None = None  # why `next_task` never will be
         self.episode = 0
         self.progress: Progress | None = None  # of the latest episode
         self.next_seed = bundle_seed if settings.seed < 0 else settings.seed
-        self.taken_over = False
+        self.last_tick: Tick | None = None
         self.last_stop: Stop | None = None  # why it is stopped
-        self.input_fault: Stop | None = None  # what was wrong with the last tick's inputs
+        self.input_faults: list[Stop] = []  # of the last tick
         self.margins = MarginTracker()
         self.input_guard = InputGuard(settings.guard, self.margins)
-        self._enforce_limits = enforce_limits
-        self._inference, self._bundle_seed = inference, bundle_seed
-        self._clock = TickClock()
-        self._sent = SentTargets(settings)
+        self._bundle_seed = bundle_seed
+        self._tick_clock, self._sent = TickClock(), SentTargets(settings)
         self._running: Episode | None = None
-        self._start_ticks = 0.0  # that a start may still wait for good inputs
-        self._start_seed: int | None = None
-        self._start_limit: float | None = None
-        self._unreported: Stop | None = None
+        self._goal: Goal | None = None
+        self._start = Event("start")  # the last one that was granted
+        self._start_ticks = 0.0  # that it may still wait for good inputs
+        self._unreported_stop: Stop | None = None
         self._unreported_changes: dict[str, Any] = {}
+        self.stop_topics.forget_released()  # those are in the stop history already
+
+    def cleanup(self, reason: str) -> None:
+        try:
+            self.stop(reason)
+        finally:
+            self.configure(self.settings, None, Environment())
+
+    # The state
 
     @property
     def phase(self) -> Phase:
+        if self._inference is None:
+            return Phase.UNCONFIGURED
         if self.permit is not Permit.GRANTED:
             return Phase.STOPPED
         return self._running.phase if self._running else Phase.STARTING
+
+    @property
+    def input_fault(self) -> Stop | None:
+        return next(iter(self.input_faults), None)
 
     @property
     def fallback(self) -> str | None:
         """Why play is synchronous although overlap was asked for."""
         return self._running.scheduler.fallback if self._running else None
 
+    def snapshot(self, now: int) -> Snapshot:
+        at_rest = self.phase in (Phase.STOPPED, Phase.STARTING)
+        return Snapshot(
+            phase=self.phase,
+            permit=self.permit,
+            starts=self.starts,
+            taken_over=self.taken_over,
+            stop=self.last_stop,
+            task="" if self._inference is None else self._environment.task_name(self.task),
+            next_task=self.next_task or "",
+            task_failure=self._task_failure,
+            episode=self.episode,
+            dry_run=self._inference is not None and self.settings.dry_run,
+            fallback=self.fallback,
+            has_ticked=self.last_tick is not None,
+            input_cause=self.input_fault.cause if self.input_fault else None,
+            progress=self.progress and dataclasses.replace(self.progress),
+            input_faults=tuple(self.input_faults),
+            start_blockers=tuple(self.start_blockers(now)) if at_rest else (),
+        )
+
+    # Requests that are never refused
+
+    def stop(
+        self,
+        message: str = "asked to stop",
+        cause: Cause = Cause.REQUESTED,
+        receipt: Receipt | None = None,
+    ) -> None:
+        """Final, even if the guard has already stopped the arm: only a later start undoes it."""
+        self._remember_stop(message, receipt)
+        self.apply(Event("cancel" if cause is Cause.CANCELLED else "stop", message), cause)
+
+    def take_over(self, receipt: Receipt | None = None) -> None:
+        """No action comes until `hand_back`. The episode goes on, without its plan and history.
+
+        It counts as a stop against every start and hand-back that was sent before it.
+        """
+        self._remember_stop("a person took the arm", receipt)
+        if not self.taken_over:
+            self.apply(Event("take_over"))
+
+    def receive_stop_message(self, topic: str, message: Any, now: int, receipt: Receipt) -> None:
+        """The next tick reads the topic's latch, and ends the episode."""
+        if self.stop_topics.receive(topic, message, now):
+            self._remember_stop(f"{topic} was true", receipt)
+
+    # Requests that are checked. Each raises `PraxisError` with every reason for a refusal.
+
+    def request_start(self, receipt: Receipt, now: int, wait_seconds: float | None = None) -> bool:
+        """False if it had been started already. With no time to wait, all must be well now."""
+        self._require_task()
+        self._check_start(receipt, now, wait_seconds is not None)
+        is_new = self.permit is not Permit.GRANTED
+        self.start(wait_seconds or 0.0)
+        return is_new
+
+    def request_goal(self, goal: Goal, receipt: Receipt, now: int) -> None:
+        """One episode, which begins once its task is encoded. `goal.stop` tells when it is over."""
+        goal.check()
+        self._require_no_goal()
+        self._check_start(receipt, now, alone=True)  # first, so that a refusal keeps the task
+        if goal.task.strip():
+            self.request_change({"task": goal.task}, now)
+        self._goal, goal.receipt = goal, receipt
+        self.poll(now)
+
+    def request_hand_back(self, receipt: Receipt, now: int) -> bool:
+        """True if an episode goes on, which is held to the rules of a start."""
+        resumes = self.permit is Permit.GRANTED
+        if self.taken_over:
+            reasons = self._ordering_problems(receipt, "this")
+            if resumes:  # the episode itself waits for the person's commands to cease
+                found = self.start_blockers(now)
+                reasons += self._policy_problems()
+                reasons += [str(stop) for stop in found if stop.cause is not Cause.OTHER_COMMANDER]
+            if reasons:
+                raise PraxisError(f"the person keeps the arm: {'; '.join(reasons)}")
+            self.hand_back()
+        return resumes
+
+    def request_reset(self) -> None:
+        self._require_configured()
+        self._require_no_goal()
+        self.reset()
+
+    def request_mark(self, success: bool) -> None:
+        self._require_configured()
+        if not self.episode:
+            raise PraxisError("there has been no episode yet. Mark one after its start")
+        self.apply(Event("mark", "success" if success else "failure", episode=self.episode))
+
+    def request_change(self, values: Mapping[str, Any], now: int) -> None:
+        """Change the task or settings, by dotted name: all of them, or none."""
+        self._require_configured()
+        others = {name: value for name, value in values.items() if name != "task"}
+        encoding = None
+        if "task" in values:
+            self._require_no_goal()
+            encoding = self._environment.encode_task(values["task"])
+        if changes := changes_in(self.settings, others, self.phase is Phase.STOPPED):
+            # A start that was meant for a dry run, or for a slow one, must not get these settings.
+            self.stop("the settings were changed")
+            self._environment.change_settings(changed(self.settings, changes), changes)
+            self.change_settings(changes)
+        if encoding is not None:
+            if self._next_encoding is not None:
+                self._next_encoding.cancel()
+            self.next_task, self._next_encoding, self._task_failure = values["task"], encoding, None
+            self.poll(now)
+
+    def poll(self, now: int) -> None:
+        """Call regularly: takes a task that has been encoded, and starts a goal that waited."""
+        if self.next_task is not None and self._next_encoding and self._next_encoding.done():
+            pending, self._next_encoding = self._next_encoding, None
+            try:
+                encoding = pending.result()
+            except (PraxisError, OSError) as error:
+                reason = str(error).rstrip(".")
+                self._task_failure = f"the task cannot be used: {reason}. Set the task again"
+                self.stop(self._task_failure)  # the arm must not go on with a replaced task
+            else:
+                text, self.next_task = self.next_task, None
+                self.set_task(text, encoding)
+        if (goal := self._goal) and goal.episode is None and self._next_encoding is None:
+            try:
+                self._require_task()
+                self._check_start(goal.receipt, now, alone=True)
+            except PraxisError as error:
+                self._goal, goal.refusal = None, str(error)
+            else:
+                goal.episode = self.episode + 1
+                self.start(0.0, goal.seed, goal.time_limit)
+
+    # The rules of a start
+
+    def start_blockers(self, now: int) -> list[Stop]:
+        """All that stands against a start, by the last tick's inputs."""
+        held = self.stop_topics.holding(now)
+        found = [Stop.of(Cause.STOP_TOPIC, held)] if held else []
+        if (tick := self.last_tick) is not None:
+            faults = self.input_guard.faults(tick.time, tick.reading)
+            found += [stop for stop in faults if stop.cause is not Cause.STOP_TOPIC]
+            found += self._vetoes(tick.reading)
+        return found
+
+    def position_blockers(self, reading: Reading) -> list[Stop]:
+        """An episode may begin or resume only inside the workspace and the joint limits."""
+        return list(outside_limits(self.settings, reading)) if self._enforce_limits else []
+
+    def stop_after(self, receipt: Receipt) -> str | None:
+        return self._stops.stop_after(receipt)
+
+    def _vetoes(self, reading: Reading) -> list[Stop]:
+        playing = self.phase in (Phase.WAITING, Phase.MOVING)
+        found = [] if playing else self.position_blockers(reading)
+        return [*found, veto] if (veto := self._environment.veto()) else found
+
+    def _check_start(
+        self, receipt: Receipt, now: int, waits: bool = False, *, alone: bool = False
+    ) -> None:
+        """`waits`: for good inputs. `alone`: it cannot join an episode that is running."""
+        self._require_configured()
+        reasons = self._ordering_problems(receipt, "this start")
+        if self.permit is not Permit.GRANTED:
+            reasons += self._policy_problems()
+        elif alone:
+            reasons.append("an episode is running. Stop it first")
+        if self.taken_over:
+            reasons.append("a person has the arm. Hand it back first")
+        if not waits and self.last_tick is None:
+            reasons.append(
+                "this start came while the node was loading, before its first tick. Start again"
+                + ", once /clock is published" * self.settings.use_sim_time
+            )
+        if not waits:
+            reasons += map(str, self.start_blockers(now))
+        if reasons:
+            waiting = "still waiting to start: " * (self.phase is Phase.STARTING)
+            raise PraxisError(waiting + "; ".join(reasons))
+
+    def _ordering_problems(self, receipt: Receipt, subject: str) -> list[str]:
+        reason = self.stop_after(receipt)
+        return [f"{subject} may be older than a stop ({reason})"] if reason else []
+
+    def _policy_problems(self) -> list[str]:
+        try:
+            self._environment.revive_policy()
+        except PraxisError as error:
+            return [str(error)]
+        return []
+
+    def _require_configured(self) -> None:
+        if self._inference is None:
+            raise PraxisError("the node is not configured")
+
+    def _require_no_goal(self) -> None:
+        if self._goal is not None:
+            raise PraxisError("a goal of run_task is running. Cancel it, or stop the node, first")
+
+    def _require_task(self) -> None:
+        """A start must never run the task before the chosen one."""
+        if self.next_task is not None:
+            raise PraxisError(
+                self._task_failure or "the task is still being encoded. Start again soon"
+            )
+
+    def _remember_stop(self, reason: str, receipt: Receipt | None = None) -> None:
+        self._stops.add(receipt or Receipt(self._clock().taken), reason or "a stop")
+        if (goal := self._goal) and goal.episode is None and self.stop_after(goal.receipt):
+            self._goal, goal.refusal = None, f"a stop came after this goal ({reason})"
+
+    # Changes of state. These skip the checks on a request; the next tick's checks still apply.
+
     def start(
         self, wait_seconds: float = 0.0, seed: int | None = None, time_limit: float | None = None
     ) -> None:
         """Begin an episode at the first tick with good inputs, if that comes in time.
 
-        A start with a time limit (s) of its own is not renewed by a rewind.
+        An episode with a time limit (s) of its own does not restart when `/clock` loops.
         """
         if self.permit is not Permit.GRANTED:
-            self.permit, self.last_stop = Permit.GRANTED, None
-            self._start_ticks = wait_seconds * RATE_HZ
-            self._start_seed, self._start_limit = seed, time_limit
-
-    def stop(self, message: str = "asked to stop", cause: Cause = Cause.REQUESTED) -> None:
-        """Final, even if the guard has already stopped the arm: only `start` undoes it."""
-        if self.permit is Permit.GRANTED:
-            self._halt(Stop(cause, message))
-        self.permit = Permit.NONE
-
-    def take_over(self) -> None:
-        """No action comes until `hand_back`. The episode goes on, without its plan and history."""
-        self.taken_over = True
-        if self._running is not None:
-            self._running = Episode(self.settings, self.margins, self._running.requests)
-            self._running.phase = Phase.TAKEN_OVER
+            self.starts += 1
+            self.apply(Event("start", str(float(wait_seconds)), seed=seed, time_limit=time_limit))
 
     def hand_back(self) -> None:
         """Starts nothing: only an episode that is still going resumes."""
-        self.taken_over = False
+        self.apply(Event("hand_back"))
+
+    def reset(self) -> None:
+        """Drop the plan and the history. A running episode gives way to a new one."""
+        self.apply(Event("reset"))
+
+    def set_task(self, text: str, encoding: Encoding | None = None) -> None:
+        self.apply(Event("set_task", text, encoding))
 
     def change_settings(self, values: Mapping[str, Any]) -> None:
         """While stopped. `values` are by dotted name."""
+        self.apply(Event("set", settings=dict(values)))
+
+    def apply(self, event: Event, cause: Cause = Cause.REQUESTED) -> None:
+        """The only way that the state changes between ticks, so a recording misses nothing."""
+        match event.name:
+            case "start":
+                self._grant(event)
+            case "stop" | "cancel":
+                cause = Cause.CANCELLED if event.name == "cancel" else cause
+                if self.permit is Permit.GRANTED:
+                    self._halt(Stop(cause, event.argument))
+                self.permit = Permit.NONE
+            case "take_over" | "hand_back":
+                self.taken_over = event.name == "take_over"
+                if self.taken_over and self._running is not None:
+                    self._running.pause()
+            case "reset" | "set_task":
+                if event.name == "set_task":
+                    self.task, self.encoding = event.argument, event.encoding
+                if self._running is not None:
+                    self._running, self._start_ticks = None, 0.0
+            case "set":
+                self._set(event.settings)
+        self._environment.on_event(event)
+        has_news = self._unreported_stop or event.name in ("set", "mark")
+        if has_news and self.phase is Phase.STOPPED and self.last_tick is not None:
+            self._environment.tick_now()
+
+    def _grant(self, start: Event) -> None:
+        if self.permit is not Permit.GRANTED:
+            self.permit, self.last_stop = Permit.GRANTED, None
+            self._start, self._start_ticks = start, float(start.argument) * RATE_HZ
+
+    def _set(self, values: Mapping[str, Any]) -> None:
         assert self.permit is not Permit.GRANTED
         self.settings = settings = changed(self.settings, values)
         self.input_guard = InputGuard(settings.guard, self.margins)
@@ -127,216 +392,103 @@ class Controller:
             self.next_seed = self._bundle_seed if settings.seed < 0 else settings.seed
         self._unreported_changes |= values
 
-    def reset(self) -> None:
-        """Drop the plan and the history. A running episode gives way to a new one."""
-        if self._running is not None:
-            self._running, self._start_ticks = None, 0.0
-
-    def set_task(self, text: str, encoding: Encoding | None = None) -> None:
-        self.task, self.encoding = text, encoding
-        self.reset()
-
-    def tick(
-        self, now: int, reading: Reading, veto: Stop | None = None, command: Values | None = None
-    ) -> Tick:
-        """A `veto` ends an episode, or a start whose inputs are good. `command` is a person's."""
-        clock, settings = self._clock, self.settings
-        clock.advance(now, round(settings.guard.max_tick_gap * SECOND))
-        if command is not None:
-            self._sent.add(now, command)
-        reading = self._sent.drop_explained_faults(now, reading)
-        tick = Tick(now, reading, clock.missed, clock.lateness, veto=veto)
-        self.margins.take()  # drops what others have asked the guard between two ticks
-        self.input_fault = self.input_guard.check(now, reading)
-        # A start that is content to wait, as autostart is, also waits out the first `/clock`.
-        waits = self.phase is Phase.STARTING and self._start_ticks >= 1
-        jump = None if waits else self.input_guard.clock_jump(clock.gap)
-        if jump and clock.gap < 0 and self._expects_rewinds:
-            jump = Stop(jump.cause, f"the clock was rewound by {-clock.gap / SECOND:.3f} s")
-
-        findings, was_running = Findings(), self._running is not None
-        if jump and self.phase is not Phase.STOPPED:
-            self._halt(jump)
-        if self.phase is Phase.STARTING:
-            self._try_to_begin(tick, waits)
-        if was_running or self._running:
-            tick.findings = findings
-        if self._running and (stop := self._go_on(self._running, tick)):
-            tick.plan = None
-            self._halt(stop)
-        findings.measures = self.margins.take()
-        if self.input_guard.stop_topic(reading):  # whichever cause came first
-            self.permit = Permit.NONE
-        if clock.gap < 0 and self.permit is Permit.AFTER_REWIND:
-            self.start(float("inf"))
-
-        tick.episode, tick.phase = self.episode, self.phase
-        tick.taken_over = self.taken_over or tick.phase is Phase.TAKEN_OVER
-        tick.command = command if tick.taken_over else None
-        tick.stop, self._unreported = self._unreported, None
-        tick.changes, self._unreported_changes = self._unreported_changes, {}
-        return tick
+    def _halt(self, stop: Stop) -> None:
+        loops = self._expects_rewinds and stop.cause is not Cause.OTHER_COMMANDER
+        loops &= self._start.time_limit is None
+        self._running, self.permit = None, Permit.AFTER_REWIND if loops else Permit.NONE
+        self.last_stop = self._unreported_stop = stop
+        if (goal := self._goal) is not None:
+            self._goal, goal.stop = None, stop
+            goal.task = self._environment.task_name(self.task)
+            goal.progress = self.progress if goal.episode == self.episode else None
 
     @property
     def _expects_rewinds(self) -> bool:
         return self.settings.restart_on_rewind and self.settings.use_sim_time
 
-    def _halt(self, stop: Stop) -> None:
-        loops = self._expects_rewinds and stop.cause is not Cause.OTHER_COMMANDER
-        loops &= self._start_limit is None
-        self._running, self.permit = None, Permit.AFTER_REWIND if loops else Permit.NONE
-        self.last_stop = self._unreported = stop
+    # Ticks
 
-    def _try_to_begin(self, tick: Tick, waits: bool) -> None:
-        if self.input_fault is None and tick.veto is not None:
-            self._halt(tick.veto)
-        elif self.input_fault is None:
-            self._begin(tick)
-        elif waits and self.input_fault.cause is not Cause.STOP_TOPIC:
-            self._start_ticks -= 1
-        else:
-            self._halt(self.input_fault)
+    def tick(
+        self, now: int, reading: Reading, veto: Stop | None = None, command: Values | None = None
+    ) -> Tick:
+        """A `veto` ends an episode, or a start whose inputs are good. `command` is a person's."""
+        clock = self._tick_clock
+        clock.advance(now, round(self.settings.guard.max_tick_gap * SECOND))
+        if command is None and (self.taken_over or self.phase is Phase.TAKEN_OVER):
+            command = self._environment.person_command(now, reading)
+        if command is not None:
+            self._sent.add(now, command)
+        if veto is None and self.permit is Permit.GRANTED and not self.taken_over:
+            veto = next(iter(self._vetoes(reading)), None)
+        reading = self._sent.drop_explained_faults(now, reading)
+        tick = Tick(now, reading, clock.missed, clock.lateness, veto=veto)
+        self.margins.take()  # drops what was measured between two ticks
+        self.input_faults = self.input_guard.faults(now, reading)
+        self._advance(tick)
+        if self.input_guard.stop_topic(reading):  # also if another cause ended the episode first
+            self.permit = Permit.NONE
+        if clock.gap < 0 and self.permit is Permit.AFTER_REWIND:
+            self._grant(Event("start", str(math.inf)))
+        if tick.action is not None and not self.settings.dry_run:
+            self._sent.add(now, tick.action.values)
+
+        tick.episode, tick.phase = self.episode, self.phase
+        tick.taken_over = self.taken_over or tick.phase is Phase.TAKEN_OVER
+        tick.command = command if tick.taken_over else None
+        tick.stop, self._unreported_stop = self._unreported_stop, None
+        tick.changes, self._unreported_changes = self._unreported_changes, {}
+        if tick.stop is not None and tick.stop.cause not in (Cause.REQUESTED, Cause.CANCELLED):
+            # After a stall, requests that were sent during it may still be on their way.
+            stalled = tick.stop.cause is Cause.CLOCK_JUMP
+            self._remember_stop(tick.stop.cause, self._clock() if stalled else None)
+        self.last_tick = tick
+        return tick
+
+    def _advance(self, tick: Tick) -> None:
+        """Begin, play or end an episode."""
+        gap, findings, was_running = self._tick_clock.gap, Findings(), self._running is not None
+        # A start that may wait, as autostart does, also waits through the first `/clock`.
+        waits = self.phase is Phase.STARTING and self._start_ticks >= 1
+        jump = None if waits else self.input_guard.clock_jump(gap)
+        if jump and gap < 0 and self._expects_rewinds:
+            jump = Stop(jump.cause, f"the clock was rewound by {-gap / SECOND:.3f} s")
+        if jump and self.permit is Permit.GRANTED:
+            self._halt(jump)
+        if self.phase is Phase.STARTING:
+            if waits and self.input_fault and self.input_fault.cause is not Cause.STOP_TOPIC:
+                self._start_ticks -= 1
+            elif stop := self.input_fault or tick.veto:
+                self._halt(stop)
+            else:
+                self._begin(tick)
+        if was_running or self._running:
+            tick.findings = findings
+        if episode := self._running:
+            stop = episode.tick(tick, self.input_fault, self.taken_over)
+            if self._instant_answers and tick.request and not stop:
+                stop = episode.play(tick)
+            if stop:
+                tick.plan = None
+                self._halt(stop)
+        findings.measures = self.margins.take()
 
     def _begin(self, tick: Tick) -> None:
-        seed, self._start_seed = self._start_seed, None
+        assert self._inference is not None
+        settings, start = self.settings, self._start
+        seed = start.seed
+        self._start = Event("start", time_limit=start.time_limit)  # a reset draws a new seed
         if seed is None and self.next_seed is not None:
             seed = self.next_seed
-            self.next_seed = min(seed + self.settings.seed_step, MAX_SEED)
-        limit = min(self._start_limit or math.inf, self.settings.max_episode_time or math.inf)
+            self.next_seed = min(seed + settings.seed_step, MAX_SEED)
+        limit = min(start.time_limit or math.inf, settings.max_episode_time or math.inf)
         self.episode += 1
         self.progress = Progress(self.episode, self.task, seed, tick.time, limit)
-        self._running = Episode(self.settings, self.margins)
+        task = self.encoding or self.task or None
+        self._running = episode = Episode(
+            settings, self._inference, task, self.progress, self.margins, self._enforce_limits
+        )
         tick.begins = True
         if self.taken_over:
-            self._running.phase = Phase.TAKEN_OVER
+            episode.pause()
         else:
-            self._inference.begin(self.encoding or self.task or None, seed)
-
-    def _go_on(self, episode: Episode, tick: Tick) -> Stop | None:
-        progress = self.progress
-        assert progress is not None
-        tick.seed, duration = progress.seed, (tick.time - progress.start) / SECOND
-        if episode.phase is Phase.TAKEN_OVER:
-            progress.person_duration += duration - progress.duration
-        progress.duration = duration
-        if stop := self.input_fault or self.time_is_up(progress):
-            return stop
-        if episode.phase is Phase.TAKEN_OVER:
-            episode.handed_back += not self.taken_over
-            if self.person_still_drives(episode, tick.veto):
-                return None
-            seed = None if progress.seed is None else progress.seed + episode.requests
-            self._inference.begin(self.encoding or self.task or None, seed)
-        return tick.veto or self._run(episode, tick)
-
-    def time_is_up(self, progress: Progress) -> Stop | None:
-        if progress.duration < progress.time_limit:
-            return None
-        return Stop(Cause.TIME_LIMIT, f"the episode's {progress.time_limit:g} s are up")
-
-    def person_still_drives(self, episode: Episode, veto: Stop | None) -> bool:
-        """After a hand-back, their commands get some time to cease."""
-        is_sending = veto is not None and veto.cause is Cause.OTHER_COMMANDER
-        return episode.handed_back <= (MAX_HAND_BACK_TICKS if is_sending else SETTLING_TICKS)
-
-    def _run(self, episode: Episode, tick: Tick) -> Stop | None:
-        assert tick.reading.state is not None
-        for arm in episode.arms:
-            arm.measure(tick.reading.state)
-        if not self.settings.dry_run and (
-            stop := self._enforced([arm.check_arm(tick.time) for arm in episode.arms], tick)
-        ):
-            return stop
-
-        scheduler = episode.scheduler
-        fallback, overlapped = scheduler.fallback, scheduler.overlapping
-        if stop := self._collect(episode, tick):
-            return stop
-        step = episode.pace.step(episode.target, tick.reading.state)
-        if fallback is None:
-            tick.note = scheduler.fallback
-
-        if step.action and (stop := self._check_target(episode, tick, step.action.values)):
-            return stop
-        if step.action is None and self.settings.dry_run:
-            episode.target = None  # the arm never went there, and the next chunk starts from it
-            for arm in episode.arms:
-                arm.forget_target()
-        self._feed(
-            episode, tick, step, fill_gap=overlapped and self.settings.schedule.slowdown == 1
-        )
-        tick.action = step.action
-        if step.action and not self.settings.dry_run:
-            self._sent.add(tick.time, step.action.values)
-        episode.phase = Phase.MOVING if step.action else Phase.WAITING
-        return None
-
-    def _check_target(self, episode: Episode, tick: Tick, row: Values) -> Stop | None:
-        assert tick.findings is not None and tick.reading.state is not None
-        tick.findings.step = tick.reading.state if episode.target is None else episode.target, row
-        episode.target = row
-        return self._enforced([arm.check_target(row, tick.reading) for arm in episode.arms], tick)
-
-    def _enforced(self, stops: list[Stop | None], tick: Tick) -> Stop | None:
-        if self._enforce_limits:
-            return first(stops)
-        assert tick.findings is not None
-        tick.findings.waived = first([tick.findings.waived, *stops])
-        return None
-
-    def _collect(self, episode: Episode, tick: Tick) -> Stop | None:
-        try:
-            result = tick.result = self._inference.poll(tick.time)
-        except InferenceError as error:
-            tick.failure = str(error)
-            return self.inference_failed(error)
-        if episode.open_request is None:
-            return None
-        if stop := self.inference_timeout(tick.time, episode.open_request):
-            return stop
-        if result is None or not self.answers(result, episode.open_request):
-            return None
-        if stop := self.chunk_not_finite(result):
-            return stop
-        episode.open_request = None
-        tick.plan = episode.scheduler.accept(result.request.chunk, result.rows)
-        return None
-
-    def _feed(self, episode: Episode, tick: Tick, step: Step, fill_gap: bool) -> None:
-        reading, previous = tick.reading, episode.previous
-        assert reading.state is not None
-        if step.observe:
-            if fill_gap and previous is not None and previous.state is not None:
-                # Overlap's history is by the clock: a missed tick repeats the sample before it.
-                for _ in range(tick.missed):
-                    self._inference.observe(previous.frames, previous.state, None)
-            self._inference.observe(reading.frames, reading.state, step.ticks_left)
-            tick.observed = True
-        if step.request:
-            episode.open_request = tick.request = Request(self.episode, episode.requests, tick.time)
-            episode.requests += 1
-            self._inference.request(tick.request)
-        episode.previous = reading
-
-    # The guard's checks on inference.
-
-    def answers(self, result: Result, request: Request) -> bool:
-        """False for a chunk that an earlier episode asked for."""
-        return result.request == request
-
-    def inference_failed(self, error: InferenceError) -> Stop | None:
-        is_link = isinstance(error, LinkError)
-        return Stop(Cause.LINK_LOST if is_link else Cause.INFERENCE_FAILED, str(error))
-
-    def inference_timeout(self, now: int, request: Request) -> Stop | None:
-        limit = self.settings.guard.inference_timeout
-        if not self.margins.above("guard.inference_timeout", (now - request.time) / SECOND, limit):
-            return None
-        return Stop(
-            Cause.INFERENCE_TIMEOUT, f"no chunk within {limit:g} s (guard.inference_timeout)"
-        )
-
-    def chunk_not_finite(self, result: Result) -> Stop | None:
-        if np.isfinite(result.rows).all():
-            return None
-        return Stop(Cause.NOT_FINITE, "the policy returned NaN or infinity")
+            episode.begin_history()

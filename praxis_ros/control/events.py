@@ -2,16 +2,20 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, Literal
+
+import msgspec
 
 from praxis_ros.control.inference import Request, Result
 from praxis_ros.errors import with_fix
 from praxis_ros.inputs import Reading, Values
 from praxis_ros.inputs.faults import InputFault
 from praxis_ros.inputs.margins import Measure
+from praxis_ros.policy.tasks import Encoding
 
 
 class Phase(StrEnum):
+    UNCONFIGURED = "unconfigured"
     STOPPED = "stopped"
     STARTING = "starting"  # asked to start, and waiting for good inputs
     WAITING = "waiting"  # for a chunk
@@ -78,6 +82,20 @@ class Stop:
         return f"{self.cause}: {self.text}"
 
 
+class Event(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A change of the controller's state between two ticks. Recordings store these fields."""
+
+    name: Literal[
+        "start", "stop", "cancel", "reset", "set_task", "set", "take_over", "hand_back", "mark"
+    ]
+    argument: str = ""  # the wait in seconds, the reason, the task, or "success" or "failure"
+    encoding: Encoding | None = None  # of a task in free text
+    seed: int | None = None  # of a start
+    time_limit: float | None = None  # of a start, s
+    settings: dict[str, Any] = {}  # to set, by dotted name
+    episode: int = 0  # to mark
+
+
 @dataclass(frozen=True, slots=True)
 class Action:
     values: Values  # one row of the rig's values
@@ -123,10 +141,10 @@ class Tick:
     action: Action | None = None  # has passed the guard
     stop: Stop | None = None  # happened at this tick or since the last one
     note: str | None = None  # why overlap has just fallen back to synchronous play
-    veto: Stop | None = None  # what the node had against moving, besides the reading
+    veto: Stop | None = None  # what stood against moving, besides a fault of the inputs
     findings: Findings | None = None
     begins: bool = False  # the first tick of its episode
     seed: int | None = None  # the episode's; its chunk k draws noise from seed + k
     taken_over: bool = False  # a person has the arm, within an episode or not
-    command: Values | None = None  # that person's newest, as a row; the node does not send it
+    command: Values | None = None  # that person's newest command, as a row
     changes: dict[str, Any] = field(default_factory=dict)  # settings that hold from this tick on

@@ -72,22 +72,36 @@ class MotionGuard:
         self._target = target
         return first(stops)
 
-    def check_position(self, reading: Reading) -> Stop | None:
-        """Whether the arm itself is outside the limits that its targets must keep."""
-        measured = self._measured
-        return self.workspace(measured, "the arm's") or self.joint_limits(measured, reading, "")
+    def check_position(self, reading: Reading, margin: float = 0.0) -> Iterator[Stop]:
+        """Whether the arm itself is outside its targets' limits. `margin` is the workspace's, m."""
+        if stop := self.joint_limits(self._measured, reading, ""):
+            fix = "Move it inside, or raise guard.joint_margin"
+            yield Stop(stop.cause, stop.message, setting="guard.joint_margin", fix=fix)
+        group = self._group
+        for axis, value, low, high in self._box(self._measured):
+            if not low - margin <= value <= high + margin:
+                yield Stop(
+                    Cause.WORKSPACE,
+                    f"the {group} is outside the workspace: its {axis} is {value:.3f} m, not "
+                    f"within {low:g} to {high:g}",
+                    setting=f"{group}.workspace_{'min' if value < low else 'max'}",
+                    fix=f"Move it inside, or change {group}.workspace_min and workspace_max",
+                )
 
-    def workspace(self, target: ArmPosition, subject: str = "the target's") -> Stop | None:
-        if target.rotation is None:
-            return None
-        position = (self._to_base @ (*target.values[:3], 1.0)).tolist()
-        box = zip("xyz", position, self._arm.workspace_min, self._arm.workspace_max, strict=True)
+    def _box(self, flange: ArmPosition) -> Iterator[tuple[str, float, float, float]]:
+        """Each axis, the flange's coordinate in `base_frame`, and its limits. Pose rigs only."""
+        if flange.rotation is not None:
+            position = (self._to_base @ (*flange.values[:3], 1.0)).tolist()
+            low, high = self._arm.workspace_min, self._arm.workspace_max
+            yield from zip("xyz", position, low, high, strict=True)
+
+    def workspace(self, target: ArmPosition) -> Stop | None:
         stop = None
-        for axis, value, low, high in box:
+        for axis, value, low, high in self._box(target):
             if self._margins.outside(self._limit_names("workspace", axis), value, low, high):
                 stop = stop or Stop(
                     Cause.WORKSPACE,
-                    f"{subject} {axis} is {value:.3f} m, outside {low:g} to {high:g} "
+                    f"the target's {axis} is {value:.3f} m, outside {low:g} to {high:g} "
                     f"({self._group}.workspace_min and workspace_max)",
                     setting=f"{self._group}.workspace_{'min' if value < low else 'max'}",
                 )
@@ -206,15 +220,13 @@ def first(stops: list[Stop | None]) -> Stop | None:
     return next(filter(None, stops), None)
 
 
-def joints_outside_limits(settings: Settings, reading: Reading) -> Iterator[Stop]:
-    """Joint rigs: each arm that rests too far past a limit for any first target to pass."""
-    for group, _, layout in settings.arm_layouts:
-        if layout.joints is not None and reading.state is not None:
+def outside_limits(settings: Settings, reading: Reading) -> Iterator[Stop]:
+    """Each arm that rests too far outside its workspace or joint limits for an episode to begin."""
+    if reading.state is not None and np.isfinite(reading.state).all():
+        for group, _, layout in settings.arm_layouts:
             guard = MotionGuard(settings, group, layout)
             guard.measure(reading.state)
-            if stop := guard.check_position(reading):
-                fix = "Move it inside, or raise guard.joint_margin"
-                yield Stop(stop.cause, stop.message, setting="guard.joint_margin", fix=fix)
+            yield from guard.check_position(reading, settings.guard.start_margin)
 
 
 def position_of(layout: Arm, row: Values) -> ArmPosition:

@@ -30,7 +30,7 @@ def check_arms(settings: Settings, monitor: InputMonitor) -> Iterator[Finding]:
             continue
         guard = MotionGuard(settings, group, layout)
         guard.measure(monitor.state)
-        if stop := guard.check_position(monitor.last):
+        if stop := next(guard.check_position(monitor.last), None):
             yield error("frames", f"{group} starts outside its limits: {stop.message}", LIMITS_FIX)
         elif layout.pose is not None:
             place = ", ".join(f"{value:.3f}" for value in monitor.state[layout.pose][:3])

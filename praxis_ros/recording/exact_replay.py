@@ -11,31 +11,41 @@ from praxis_ros.control import (
     LinkError,
     Request,
     Result,
+    Stop,
     Tick,
 )
+from praxis_ros.control.events import Event
 from praxis_ros.inference.endpoint import Endpoint
 from praxis_ros.inference.link import decode_jpeg, pack_tile
-from praxis_ros.inputs import Frame, Values
+from praxis_ros.inputs import Frame, Reading, Values
 from praxis_ros.policy.tasks import Task
-from praxis_ros.recording.journal import Call, Entry, Run
+from praxis_ros.recording.journal import Entry, Run
 from praxis_ros.settings import Settings
 
 
+class _RecordedController(Controller):
+    def position_blockers(self, reading: Reading) -> list[Stop]:
+        """Each tick brings the veto that it had live, by the start rules of that release."""
+        return []
+
+
 class ExactReplay:
-    """Repeats a recording call for call, computing every chunk afresh.
+    """Repeats a recording event for event, computing every chunk afresh.
 
     It is the controller's `Inference`: each answer is handed over at the tick at which it arrived
     live, so overlap blends the same rows. Without an endpoint every chunk is the recorded one.
     """
 
     def __init__(self, settings: Settings, endpoint: Endpoint | None, run: Run) -> None:
-        self.controller = Controller(settings, self, bundle_seed=run.policy.seed)
+        self.controller: Controller = _RecordedController(
+            settings, self, bundle_seed=run.policy.seed
+        )
         self.controller.episode = run.episodes_before
         self.differing_ticks = 0
         self.largest_difference = 0.0  # between an action's values, in their own units
         self.copied_chunks = 0  # taken from the recording, because it lost their frames
         self._endpoint = endpoint
-        self.calls: tuple[Call, ...] = ()  # before the last tick
+        self.calls: tuple[Event, ...] = ()  # before the last tick
         self._answer: Result | None = None
         self._complete = True  # the episode has had all of its frames
         self._live: Tick | None = None
@@ -51,8 +61,8 @@ class ExactReplay:
     def repeat(self, entry: Entry) -> Tick:
         self._live = live = entry.tick
         self.calls = entry.calls
-        for call in entry.calls:
-            call.apply(self.controller)
+        for event in entry.calls:
+            self.controller.apply(event)
         tick = self.controller.tick(live.time, live.reading, live.veto, live.command)
         self._compare(tick, live)
         return tick

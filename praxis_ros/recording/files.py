@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from praxis_ros.control import RATE_HZ, RunLog, Statistics, Tick
+from praxis_ros.control.events import Event
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference.endpoint import Description
-from praxis_ros.recording.journal import Call
 from praxis_ros.settings import Settings
 
 if TYPE_CHECKING:
@@ -51,9 +51,9 @@ class RunFiles:
     def paths(self) -> set[Path]:
         return {path for path in (self.folder, self.recorder and self.recorder.path) if path}
 
-    def add_call(self, call: Call) -> None:
+    def add_event(self, event: Event) -> None:
         if self.recorder is not None:
-            self.recorder.add_call(call)
+            self.recorder.add_event(event)
 
     def add_tick(self, tick: Tick, task: str) -> None:
         if self.recorder is not None:

@@ -11,9 +11,9 @@ import msgspec
 import numpy as np
 
 from praxis_ros.bundle.manifest import PolicySettings
-from praxis_ros.control import Cause, Controller, Tick
+from praxis_ros.control import Tick
+from praxis_ros.control.events import Event
 from praxis_ros.inference.endpoint import Description
-from praxis_ros.policy.tasks import Encoding
 from praxis_ros.settings import Settings, flatten
 
 FORMAT_VERSION = 2  # 1 lacks takeovers, marks, time limits and changes of settings
@@ -75,45 +75,12 @@ class Run(msgspec.Struct, kw_only=True):
         return entry
 
 
-class Call(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A request to the controller between two ticks."""
-
-    name: Literal[
-        "start", "stop", "cancel", "reset", "set_task", "set", "take_over", "hand_back", "mark"
-    ]
-    argument: str = ""  # the wait in seconds, the reason, the task, or "success" or "failure"
-    encoding: Encoding | None = None  # of a task in free text
-    seed: int | None = None  # of a start
-    time_limit: float | None = None  # of a start, s
-    settings: dict[str, Any] = {}  # to set, by dotted name
-    episode: int = 0  # to mark
-
-    def apply(self, controller: Controller) -> None:
-        match self.name:
-            case "start":
-                controller.start(float(self.argument), self.seed, self.time_limit)
-            case "stop":
-                controller.stop(self.argument)
-            case "cancel":
-                controller.stop(self.argument, Cause.CANCELLED)
-            case "reset":
-                controller.reset()
-            case "set_task":
-                controller.set_task(self.argument, self.encoding)
-            case "set":
-                controller.change_settings(self.settings)
-            case "take_over":
-                controller.take_over()
-            case "hand_back":
-                controller.hand_back()
-
-
 class Entry(msgspec.Struct, kw_only=True, omit_defaults=True):
     """One tick."""
 
     number: int  # from 0, to detect missing ticks in a damaged file
     tick: Tick
-    calls: tuple[Call, ...] = ()  # made since the tick before
+    calls: tuple[Event, ...] = ()  # since the tick before
     frames: Frames = "none"
     task: str | None = None  # at an episode's first tick, and with each request
     seed: int | None = None  # of that episode, or of that request's noise

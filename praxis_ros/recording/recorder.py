@@ -7,12 +7,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from praxis_ros.control import Phase, Tick
+from praxis_ros.control.events import Event
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference.endpoint import Description
 from praxis_ros.inputs import Frame, resolve_at_root
 from praxis_ros.policy.canvas import Canvas
 from praxis_ros.recording import journal
-from praxis_ros.recording.journal import Call, Entry
+from praxis_ros.recording.journal import Entry
 from praxis_ros.recording.writer import FullError, RunWriter, configured_chains
 from praxis_ros.settings import Settings
 
@@ -33,7 +34,7 @@ def dated_name() -> str:
 
 
 class Recorder:
-    """Begins while its controller is stopped, and must be told of every tick and every call."""
+    """Begins while its controller is stopped, and must be told of every tick and every event."""
 
     def __init__(
         self,
@@ -62,7 +63,7 @@ class Recorder:
                 "Set `record` to a new file, or to a folder for a dated file in it"
             ) from error
 
-        self._calls: list[Call] = []
+        self._events: list[Event] = []
         self._last_frames: list[Frame] = []
         self._queue: queue.SimpleQueue[tuple[Entry, list[Frame]] | None] = queue.SimpleQueue()
         self._ended: str | None = None  # why
@@ -91,12 +92,12 @@ class Recorder:
         """Whether what is said now of that episode will stand beside it."""
         return self._ended is None and episode > self._run.episodes_before
 
-    def add_call(self, call: Call) -> None:
-        self._calls.append(call)
+    def add_event(self, event: Event) -> None:
+        self._events.append(event)
 
     def add_tick(self, tick: Tick, task: str) -> None:
         """`task` is the controller's."""
-        calls, self._calls = tuple(self._calls), []
+        calls, self._events = tuple(self._events), []
         if self._ended is None and self._queue.qsize() >= MAX_WAITING_TICKS:
             self._end("ended: the disk did not keep up")
         if self._ended is None:

@@ -72,9 +72,12 @@ def compare(
         with closing(endpoint):
             endpoint.load(lambda: False)
             controller = Controller(
-                settings, _Intercepted(endpoint, intercept), enforce_limits=False
+                settings,
+                _Intercepted(endpoint, intercept),
+                enforce_limits=False,
+                instant_answers=True,
             )
-            ticks = feed.watch(run_freely(controller, tick_inputs, 0.0), controller, label)
+            ticks = feed.watch(run_freely(controller, tick_inputs), controller, label)
             return sum(tick.stop is not None for tick in ticks)
 
     with (

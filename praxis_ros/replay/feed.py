@@ -143,7 +143,7 @@ class Feed:
         with tqdm(desc=label, total=total, bar_format=bar, leave=False, disable=None) as progress:
             for tick in ticks:
                 asked |= tick.request is not None
-                reason = controller.input_fault or reason
+                reason = controller.input_fault or tick.veto or reason
                 progress.update(min(PERIOD / SECOND, total - progress.n))
                 yield tick
         if not asked:

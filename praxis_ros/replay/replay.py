@@ -55,8 +55,9 @@ def replay(
                 endpoint,
                 enforce_limits=not ignore_limits,
                 bundle_seed=description.policy.seed,
+                instant_answers=not latency and settings.schedule.mode == "synchronous",
             )
-            ticks = run_freely(controller, tick_inputs, latency or 0.0)
+            ticks = run_freely(controller, tick_inputs)
 
         run = journal.Run.of(feed.settings, description, has_frames=False)
         log = RunLog(folder, settings.rig)

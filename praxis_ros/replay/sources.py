@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from praxis_ros.bags import Bag, Message, RawMessage, Topic
 from praxis_ros.bundle.manifest import PolicySettings
 from praxis_ros.control import PERIOD
+from praxis_ros.control.events import Event
 from praxis_ros.errors import PraxisError
 from praxis_ros.inputs import SECOND, Inputs, Kind, Reading, resolve_at_root
 from praxis_ros.inputs.joint_layouts import JointLayouts
 from praxis_ros.inputs.reading import Damaged
 from praxis_ros.policy.canvas import Canvas
-from praxis_ros.recording.journal import Call
 from praxis_ros.recording.reader import Recording
 from praxis_ros.settings import Settings
 
@@ -43,7 +43,7 @@ SETTING_FOR = {
 class TickInput(NamedTuple):
     time: int  # ns
     reading: Reading
-    calls: tuple[Call, ...] = ()  # to make first
+    calls: tuple[Event, ...] = ()  # to make first
 
 
 def resolver(namespace: str) -> Callable[[str], str]:
@@ -187,10 +187,10 @@ def tick_through[Item: (Message, RawMessage)](
 def recorded_tick_inputs(recording: Recording, *, follow_tasks: bool) -> Iterator[TickInput]:
     """The ticks at which the policy had the arm, with its resets and changes of task."""
     followed = ("reset", "set_task") if follow_tasks else ("reset",)
-    calls: list[Call] = []
+    calls: list[Event] = []
     running = False
     for entry in recording.entries():
-        calls += [call for call in entry.calls if call.name in followed]
+        calls += [event for event in entry.calls if event.name in followed]
         if changes := entry.tick.changes.keys() - {"record", "record_limit_mb", "seed"}:
             names = ", ".join(sorted(changes))
             recording.bag.warn(f"the live run changed {names}; only an exact replay follows that")
@@ -200,7 +200,7 @@ def recorded_tick_inputs(recording: Recording, *, follow_tasks: bool) -> Iterato
             yield TickInput(entry.tick.time, entry.tick.reading, tuple(calls))
             calls.clear()
         elif was_running:
-            calls.append(Call("stop", "the policy did not have the arm before this"))
+            calls.append(Event("stop", "the policy did not have the arm before this"))
 
 
 def with_tiles(tick_inputs: Iterable[TickInput], policy: PolicySettings) -> Iterator[TickInput]:

@@ -18,7 +18,7 @@ OWN_KEPT = 32
 
 
 class OtherCommanders:
-    """A publisher that is merely there, as an idle teleoperation node's is, does not count.
+    """An idle publisher, such as a teleoperation node's, does not count.
 
     The topic is subscribed to only while it has a second publisher, or a person has the arm.
     """
@@ -26,7 +26,7 @@ class OtherCommanders:
     def __init__(self, node: Node, name: str, type_name: str) -> None:
         self._node, self._name, self._type = node, name, type_name
         self.topic: str = node.resolve_topic_name(name)
-        self.own: deque[Any] = deque(maxlen=OWN_KEPT)  # our last commands, which come back too
+        self.own: deque[Any] = deque(maxlen=OWN_KEPT)  # our last commands, which we also receive
         self.nodes: list[str] = []  # that have a publisher
         self._subscription: Any = None
         self._heard = -QUIET_SECONDS

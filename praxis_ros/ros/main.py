@@ -7,7 +7,7 @@ import cv2
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference.process import WORKER
 from praxis_ros.inputs.memory import reuse_frame_memory
-from praxis_ros.ros.signals import Signals
+from praxis_ros.ros.process import Signals
 
 USAGE = """usage: policy_node --ros-args -p bundle:=DIR [-p config:=YAML] [-p NAME:=VALUE ...]
 

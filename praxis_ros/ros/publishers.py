@@ -13,8 +13,8 @@ from praxis_ros.errors import PraxisError
 from praxis_ros.outputs import MessageBuilder, Outgoing
 from praxis_ros.outputs.messages import COMMAND_TYPES
 from praxis_ros.rigs.kinematics import Chain
+from praxis_ros.ros.clients import GRIPPER_ACTIONS, GripperGoals, ServoMode, check_installed
 from praxis_ros.ros.commanders import OtherCommanders
-from praxis_ros.ros.goals import GRIPPER_ACTIONS, GripperGoals, ServoMode, check_installed
 from praxis_ros.ros.interfaces import interface, make
 from praxis_ros.settings import Settings
 
@@ -30,7 +30,6 @@ class Publishers:
         self._topics: dict[str, Any] = {}
         self._clients: list[GripperGoals | ServoMode] = []
         self._others: dict[str, OtherCommanders] = {}  # by command topic
-        self._gives_way = False
         for arm in self._builder.arms:
             for topic in map(node.resolve_topic_name, arm.command_topics()):
                 if topic in inputs:
@@ -73,8 +72,7 @@ class Publishers:
         self._builder = MessageBuilder(settings, make)
 
     def give_way(self, to_person: bool) -> None:
-        """A pose topic is left to the person alone, for CRISP's sake."""
-        self._gives_way = to_person
+        """During a takeover, drop the publisher of a pose topic: CRISP takes only one."""
         for topic, name in self._builder.command_topics().items():
             if name == COMMAND_TYPES["pose"] and to_person == (topic in self._topics):
                 if to_person:
@@ -100,15 +98,13 @@ class Publishers:
         return Stop(Cause.OTHER_COMMANDER, f"{'; '.join(found)}. Stop it first") if found else None
 
     def problems(self) -> list[str]:
-        if self._gives_way:
-            return []
         found = [problem for client in self._clients if (problem := client.problem)]
         found += self._unheard(arm.settings.command.topic for arm in self._builder.arms)
         shared = [others.topic for others in self._others.values() if others.nodes]
         return found + [f"another node also publishes on {topic}" for topic in shared]
 
     def notes(self) -> list[str]:
-        """Less than a problem: an arm may be tried without its gripper."""
+        """Not a problem: an arm may be tried without its gripper."""
         return self._unheard(arm.settings.gripper.topic for arm in self._builder.arms)
 
     def flush(self) -> None:
@@ -136,6 +132,7 @@ class Publishers:
             f"nothing listens on {others.topic}"
             for name in names
             if (others := self._others.get(name))
+            and name in self._topics
             and self._topics[name].get_subscription_count() <= others.is_listening
         ]
 

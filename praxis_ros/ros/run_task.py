@@ -1,122 +1,159 @@
-"""The action `~/run_task`: one goal is one episode, which the node ends by itself."""
+"""The action `~/run_task`, served through the inbox. One goal is one episode.
+
+rclpy's `ActionServer` does not tell when a goal was sent, and leaves a cancel in its queue while a
+tick runs. With it, a goal could undo a later stop.
+"""
 
 import importlib.util
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from action_msgs.msg import GoalInfo, GoalStatus, GoalStatusArray
+from action_msgs.srv import CancelGoal
+from rclpy.node import Node
+from rclpy.qos import qos_profile_action_status_default
 
 from praxis_ros.control import Cause, Phase
-from praxis_ros.errors import PraxisError
-from praxis_ros.ros.action import ActionServer, Goal
-from praxis_ros.ros.inbox import Inbox
+from praxis_ros.control.requests import ControlRequest
+from praxis_ros.control.snapshot import Goal, Snapshot
+from praxis_ros.control.stop_history import Receipt
+from praxis_ros.ros.inbox import Inbox, Translation, intercept, respond
 from praxis_ros.ros.interfaces import interface
 from praxis_ros.ros.log import Log
-from praxis_ros.ros.session import Session
-from praxis_ros.ros.supervisor import Receipt, Supervisor
-from praxis_ros.settings.declaration import MAX_EPISODE_SECONDS, MAX_SEED
 
 PACKAGE = "praxis_ros_interfaces"
 REFUSED = "refused"
 CANCELLED = "the goal was cancelled"
+RESULTS_KEPT = 32
+PREFIX = "~/run_task/_action"
 
 
-class Owner(Protocol):
-    """What a goal needs of the node."""
-
-    def prepare_start(self) -> Session: ...
-
-    def choose_task(self, text: str) -> None: ...
-
-    def start(self, receipt: Receipt, seed: int | None, time_limit: float | None) -> bool: ...
-
-    def now(self) -> int: ...
+def is_built() -> bool:
+    return importlib.util.find_spec(PACKAGE) is not None
 
 
-class RunTask:
-    """Offers nothing where the interface package is not built."""
+@dataclass
+class GoalHandle:
+    info: Any
+    goal: Goal
+    cancel: Receipt | None = None
+    response: Any = None  # to a request for the result, once the goal has ended
+    waiting: list[Any] = field(default_factory=list)  # headers of the requests for that
 
-    def __init__(self, node: Any, inbox: Inbox, supervisor: Supervisor, log: Log) -> None:
-        self._node: Owner = node
-        self._supervisor, self._log = supervisor, log
-        self._active: tuple[Goal, Session] | None = None
-        self._episodes_before: int | None = None  # once the active goal has been started
-        self.is_offered = importlib.util.find_spec(PACKAGE) is not None
-        if self.is_offered:
-            self._type = interface(f"{PACKAGE}/action/RunTask")
-            self._server = ActionServer(
-                node, inbox, self._type, "~/run_task", begin=self._begin, stop=self._cancel
-            )
+    @property
+    def status(self) -> Any:
+        if self.response is not None:
+            return self.response.status
+        return GoalStatus.STATUS_CANCELING if self.cancel else GoalStatus.STATUS_EXECUTING
 
-    def require_idle(self) -> None:
-        """Before anything that would make a goal's episode give way to another."""
-        if self._active is not None:
-            raise PraxisError("a goal of run_task is running. Cancel it, or stop the node, first")
 
-    def update(self) -> None:
-        """Call this after anything that may have ended an episode, or a task's encoding."""
-        if self._active is None:
-            return
-        goal, session = self._active
-        if self._episodes_before is None:
-            self._start_when_encoded(goal, session)
-        elif session.controller.phase is Phase.STOPPED:
-            self._finish(goal, session, self._episodes_before)
+class RunTaskServer:
+    """Accepts every goal, because a rejection could not say why. A refusal is a result."""
 
-    def report(self) -> None:
-        if self._active is not None:
-            goal, session = self._active
-            feedback, controller = self._type.Feedback(state=Phase.STARTING), session.controller
-            if controller.progress and self._episodes_before not in (None, controller.episode):
-                feedback.episode, feedback.state = controller.episode, controller.phase
-                feedback.elapsed = controller.progress.duration
-            self._server.report(goal, feedback)
+    def __init__(self, node: Node, inbox: Inbox, log: Log) -> None:
+        self._node, self._log = node, log
+        self._action = interface(f"{PACKAGE}/action/RunTask")
+        self._types = types = self._action.Impl
+        self._handles: dict[bytes, GoalHandle] = {}  # by goal id
+        self._feedback = node.create_publisher(types.FeedbackMessage, f"{PREFIX}/feedback", 10)
+        self._status = node.create_publisher(
+            GoalStatusArray, f"{PREFIX}/status", qos_profile_action_status_default
+        )
+        inbox.route(node.create_service(CancelGoal, f"{PREFIX}/cancel_goal", None), self._cancel)
+        send = node.create_service(types.SendGoalService, f"{PREFIX}/send_goal", None)
+        inbox.route(send, self._accept)
+        self._results = node.create_service(types.GetResultService, f"{PREFIX}/get_result", None)
+        intercept(self._results, self._get_result)
 
-    def _begin(self, goal: Goal) -> None:
-        asked = goal.request
-        try:
-            if not 0 < asked.time_limit <= MAX_EPISODE_SECONDS:
-                raise PraxisError(f"time_limit must be above 0 and up to {MAX_EPISODE_SECONDS:g} s")
-            if not -1 <= asked.seed <= MAX_SEED:
-                raise PraxisError(f"seed must be from 0 to {MAX_SEED}, or -1")
-            session = self._node.prepare_start()
-            self.require_idle()
-            # Checked twice, so that a goal that is refused leaves the task as it was.
-            self._supervisor.check_start(goal.receipt, self._node.now(), alone=True)
-            if asked.task.strip():
-                self._node.choose_task(asked.task)
-        except PraxisError as error:
-            self._refuse(goal, str(error))
+    def publish_results(self) -> None:
+        for handle in self._open():
+            if handle.goal.stop or handle.goal.refusal:
+                self._finish(handle)
+
+    def publish_feedback(self, snapshot: Snapshot) -> None:
+        for handle in self._open():
+            feedback = self._action.Feedback(state=Phase.STARTING)
+            if snapshot.progress and handle.goal.episode == snapshot.episode:
+                feedback.episode, feedback.state = snapshot.episode, snapshot.phase
+                feedback.elapsed = snapshot.progress.duration
+            message = self._types.FeedbackMessage(goal_id=handle.info.goal_id, feedback=feedback)
+            self._feedback.publish(message)
+
+    def _open(self) -> list[GoalHandle]:
+        return [handle for handle in self._handles.values() if handle.response is None]
+
+    def _accept(self, request: Any, _: Receipt) -> Translation:
+        key, stamp = bytes(request.goal_id.uuid), self._node.get_clock().now().to_msg()
+        response = self._types.SendGoalService.Response(accepted=False, stamp=stamp)
+        if key in self._handles:
+            return Translation(ControlRequest("wait"), lambda *_: response)
+        asked = request.goal
+        goal = Goal(asked.task, None if asked.seed == -1 else asked.seed, asked.time_limit)
+        self._handles[key] = GoalHandle(GoalInfo(goal_id=request.goal_id, stamp=stamp), goal)
+        self._publish_status()
+
+        def accepted(granted: bool, reason: str) -> Any:
+            goal.refusal, response.accepted = goal.refusal if granted else reason, True
+            return response
+
+        return Translation(ControlRequest("goal", goal), accepted)
+
+    def _cancel(self, request: Any, receipt: Receipt) -> Translation:
+        """A cancel stops the arm unless it names a finished goal: its goal may not be here yet."""
+        key, stamp = bytes(request.goal_info.goal_id.uuid), request.goal_info.stamp
+        if not any(key) or stamp.sec or stamp.nanosec:  # without an id, or with a time: all goals
+            named = list(self._handles.values())
         else:
-            self._active, self._episodes_before = (goal, session), None
-            self.update()
+            named = [self._handles[key]] if key in self._handles else []
+        cancelled = [handle for handle in named if handle.response is None]
+        for handle in cancelled:
+            handle.cancel = receipt
+        self._publish_status()
+        response = CancelGoal.Response(goals_canceling=[handle.info for handle in cancelled])
+        if not cancelled:
+            unknown = not named and any(key)
+            response.return_code = (
+                response.ERROR_UNKNOWN_GOAL_ID if unknown else response.ERROR_GOAL_TERMINATED
+            )
+        is_finished = key in self._handles and len(named) == 1 and not cancelled
+        stop = ControlRequest("wait") if is_finished else ControlRequest("cancel", CANCELLED)
+        return Translation(stop, lambda *_: response)
 
-    def _cancel(self, receipt: Receipt) -> None:
-        self._supervisor.stop(CANCELLED, receipt, cancels=True)
+    def _finish(self, handle: GoalHandle) -> None:
+        goal, status = handle.goal, GoalStatus.STATUS_ABORTED
+        result = partial(self._action.Result, task=goal.task, seed=-1)
+        if goal.stop is None:
+            cause, why = (Cause.CANCELLED, CANCELLED) if handle.cancel else (REFUSED, goal.refusal)
+            self._log.warning(f"a goal was not run: {why}")
+            outcome = result(cause=cause, message=why)
+        else:
+            outcome = result(cause=goal.stop.cause, message=goal.stop.text)
+            status = GoalStatus.STATUS_SUCCEEDED if goal.stop.cause is Cause.TIME_LIMIT else status
+        if progress := goal.progress:
+            outcome.episode, outcome.seed = progress.episode, progress.seed
+            outcome.duration, outcome.person_duration = progress.duration, progress.person_duration
+        handle.response = self._types.GetResultService.Response(
+            status=GoalStatus.STATUS_CANCELED if handle.cancel else status, result=outcome
+        )
+        while handle.waiting:
+            respond(self._results, handle.response, handle.waiting.pop())
+        ended = [key for key, each in self._handles.items() if each.response is not None]
+        for key in ended[:-RESULTS_KEPT]:
+            if self._handles[key] is not handle:
+                del self._handles[key]
+        self._publish_status()
 
-    def _start_when_encoded(self, goal: Goal, session: Session) -> None:
-        stops = self._supervisor.overtaken(goal.receipt)
-        if session.next_task.is_encoding and not stops:
-            return
-        seed = None if goal.request.seed < 0 else goal.request.seed
-        try:
-            if stops:
-                raise PraxisError(f"a stop came after this goal ({stops[0]})")
-            self._node.start(goal.receipt, seed, goal.request.time_limit)
-            self._episodes_before = session.controller.episode
-        except PraxisError as error:
-            self._active = None
-            self._refuse(goal, str(error))
+    def _get_result(self, request: Any, header: Any) -> None:
+        handle = self._handles.get(bytes(request.goal_id.uuid))
+        if handle is None:
+            respond(self._results, self._types.GetResultService.Response(), header)  # "unknown"
+        elif handle.response is None:
+            handle.waiting.append(header)
+        else:
+            respond(self._results, handle.response, header)
 
-    def _refuse(self, goal: Goal, reason: str) -> None:
-        cause, reason = (Cause.CANCELLED, CANCELLED) if goal.cancel else (REFUSED, reason)
-        self._log.warning(f"a goal was not run: {reason}")
-        result = self._type.Result(task=goal.request.task, seed=-1, cause=cause, message=reason)
-        self._server.finish(goal, result, succeeded=False)
-
-    def _finish(self, goal: Goal, session: Session, episodes_before: int) -> None:
-        self._active = None
-        stop, progress = session.controller.last_stop, session.controller.progress
-        assert stop is not None
-        result = self._type.Result(task=session.task, seed=-1, cause=stop.cause, message=stop.text)
-        if progress is not None and progress.episode > episodes_before:
-            result.episode, result.seed = progress.episode, progress.seed
-            result.duration, result.person_duration = progress.duration, progress.person_duration
-        self._server.finish(goal, result, succeeded=stop.cause is Cause.TIME_LIMIT)
+    def _publish_status(self) -> None:
+        handles = self._handles.values()
+        statuses = [GoalStatus(goal_info=each.info, status=each.status) for each in handles]
+        self._status.publish(GoalStatusArray(status_list=statuses))

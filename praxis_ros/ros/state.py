@@ -1,21 +1,19 @@
 """The latched topic `~/state`: JSON in a `std_msgs/String`, so that it needs no package of ours."""
 
 import msgspec
-from rclpy.node import Node
 from rclpy.qos import DurabilityPolicy, QoSProfile
-from std_msgs.msg import String
 
-from praxis_ros.control.events import Permit
+from praxis_ros.control.events import Permit, Phase
+from praxis_ros.control.snapshot import Snapshot
 from praxis_ros.inputs import SECOND
 from praxis_ros.ros.session import Session
-from praxis_ros.ros.supervisor import Supervisor
 
 LATCHED = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
-UNCONFIGURED = "unconfigured"
+UNCONFIGURED = Phase.UNCONFIGURED
 
 
 class State(msgspec.Struct, kw_only=True):
-    state: str = UNCONFIGURED  # or a `Phase`
+    state: str = UNCONFIGURED  # a `Phase`
     permit: str = Permit.NONE
     starts: int = 0  # granted since the launch, so that a script can tell its own start's end
     taken_over: bool = False
@@ -39,36 +37,28 @@ class State(msgspec.Struct, kw_only=True):
     notices: list[str] = []
 
 
-class StateTopic:
-    def __init__(self, node: Node, supervisor: Supervisor) -> None:
-        self._supervisor = supervisor
-        self._publisher = node.create_publisher(String, "~/state", LATCHED)
-        self._last: State | None = None
-
-    def publish(self, session: Session | None, only_if_changed: bool = False) -> None:
-        """The passing of time is no change."""
-        state = State(starts=self._supervisor.starts, taken_over=self._supervisor.taken_over)
-        if session is not None:
-            _describe(session, state)
-        timeless = msgspec.structs.replace(state, duration_s=0.0, person_s=0.0)
-        if timeless != self._last or not only_if_changed:
-            self._last = timeless
-            self._publisher.publish(String(data=msgspec.json.encode(state).decode()))
-
-
-def _describe(session: Session, state: State) -> None:
-    controller, description = session.controller, session.description
-    state.state, state.permit = controller.phase, controller.permit
-    state.task, state.next_task = session.task, session.next_task.text or ""
-    if stop := controller.last_stop:
+def state_of(snapshot: Snapshot, session: Session | None) -> State:
+    state = State(
+        state=snapshot.phase,
+        permit=snapshot.permit,
+        starts=snapshot.starts,
+        taken_over=snapshot.taken_over,
+        task=snapshot.task,
+        next_task=snapshot.next_task,
+        dry_run=snapshot.dry_run,
+    )
+    if stop := snapshot.stop:
         state.cause, state.message, state.sources = stop.cause, stop.text, stop.sources
-    if progress := controller.progress:
+    if progress := snapshot.progress:
         state.episode, state.seed = progress.episode, progress.seed
         state.start = progress.start / SECOND
         state.duration_s = round(progress.duration, 3)
         state.person_s = round(progress.person_duration, 3)
-    if recorder := session.files.recorder:
-        state.recording = str(recorder.path).encode(errors="replace").decode()
-        state.recording_problem = recorder.problem
-    state.dry_run, state.tasks = session.settings.dry_run, description.tasks
-    state.bundle_digest, state.notices = description.base_digest, description.notices
+    if session is not None:
+        description = session.description
+        state.tasks, state.notices = description.tasks, description.notices
+        state.bundle_digest = description.base_digest
+        if recorder := session.files.recorder:
+            state.recording = str(recorder.path).encode(errors="replace").decode()
+            state.recording_problem = recorder.problem
+    return state

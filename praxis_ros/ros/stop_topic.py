@@ -27,14 +27,14 @@ LATCHED_BEST_EFFORT = QoSProfile(
 
 @dataclass
 class Sender:
-    company: set[Hashable]  # the topic's publishers when this one was first heard
+    publishers_at_first_message: set[Hashable]
     newest: int = 0  # sequence numbers
     newest_true: int = 0
     level: bool = False
 
 
 class StopSubscription:
-    """Listens in every way that a publisher offers, so that no stop slips through."""
+    """Subscribes with every QoS that a publisher may offer, so that no stop is missed."""
 
     def __init__(self, node: Node, name: str) -> None:
         self._node, self.name = node, name
@@ -85,10 +85,10 @@ class StopSubscription:
             self._open.append((qos, subscription))
 
     def _levels(self, taken: TakenBool) -> list[bool]:
-        """Nothing for a copy. A true that its own false has overtaken stops, and does not hold."""
+        """Nothing for a duplicate. An out-of-order `true` stops the arm without latching."""
         sender = self._senders.pop(taken.publisher, None) or Sender(self._present())
         self._senders[taken.publisher] = sender
-        self._graph_names_senders |= taken.publisher in sender.company
+        self._graph_names_senders |= taken.publisher in sender.publishers_at_first_message
         if len(self._senders) > MAX_SENDERS:
             del self._senders[next(iter(self._senders))]
         number = taken.sequence or sender.newest + 1
@@ -110,4 +110,6 @@ class StopSubscription:
         if self._graph_names_senders or sender is None or publisher in present:
             return publisher not in present
         # Cyclone DDS gives a publisher one identity in the graph and another in its messages.
-        return not sender.company or bool(sender.company - present)
+        return not sender.publishers_at_first_message or bool(
+            sender.publishers_at_first_message - present
+        )

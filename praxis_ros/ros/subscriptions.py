@@ -25,7 +25,7 @@ from praxis_ros.ros.interfaces import interface
 # Several publishers may share a joint or TF topic, so a tick must see more than the last message.
 DEPTHS = {Kind.IMAGE: 1, Kind.POSE: 1, Kind.DESCRIPTION: 1, Kind.JOINTS: 256}
 DEFAULT_DEPTH = 100
-SHARED_DEPTHS = {Kind.IMAGE: 4, Kind.POSE: 8}  # once there are two publishers: do both send?
+SHARED_DEPTHS = {Kind.IMAGE: 4, Kind.POSE: 8}  # with two publishers, to see if both send
 
 
 class NeverExecuted(ReentrantCallbackGroup):  # type: ignore[misc]
@@ -53,7 +53,7 @@ class Subscription:
         self._open: dict[TypeAndQos, Any] = {}
         self.publishers = 0
         self.problem: str | None = None
-        self.rate_hz = 0.0
+        self.rate_hz, self.has_received = 0.0, False
         self._count, self._counted_since = 0, time.monotonic()
         self._sequence: int | None = None
         self._last_take = time.time_ns()
@@ -103,6 +103,7 @@ class Subscription:
         else:
             needed = [(place, True) for place in range(len(taken))]
         self._count += len(taken)
+        self.has_received |= bool(taken)
         messages: list[tuple[Any, int]] = []
         for place, is_whole in needed:
             data, info = taken[place]
@@ -134,7 +135,7 @@ class Subscription:
             lambda message: None,
             qos,
             callback_group=self._group,
-            raw=True,  # or the middleware drops what it cannot read, and tells nobody
+            raw=True,  # otherwise the middleware silently drops what it cannot read
         )
 
     def _drain(self) -> list[tuple[bytes, dict[str, Any]]]:
@@ -156,7 +157,7 @@ def arrival(info: dict[str, Any], since: int, now: int) -> int:
     """When a message came, of those that were taken at `now` and not yet there at `since`."""
     if 0 < (received := int(info.get("received_timestamp") or 0)) <= now:
         return received
-    # Cyclone DDS gives the time of the take. The sender's clock must do, as far as it can be true.
+    # Cyclone DDS gives the time of the take. Use the sender's stamp, within those bounds.
     return min(max(int(info.get("source_timestamp") or 0), since), now)
 
 

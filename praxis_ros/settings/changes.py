@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
+from praxis_ros.errors import PraxisError
 from praxis_ros.settings.declaration import Settings
 from praxis_ros.settings.parameters import flatten, make_settings
 
@@ -19,6 +20,21 @@ FIXED = (
 
 def can_change(name: str) -> bool:
     return name not in FIXED and any(fnmatchcase(name, pattern) for pattern in CHANGEABLE)
+
+
+def changes_in(
+    settings: Settings, values: Mapping[str, object], stopped: bool
+) -> dict[str, object]:
+    """The values that differ from the settings. Refuses what a configured node cannot follow."""
+    now = flatten(settings)
+    changes = {name: value for name, value in values.items() if value != now[name]}
+    if fixed := [name for name in changes if not can_change(name)]:
+        raise PraxisError(f"{fixed[0]} is read at configure. Clean the node up first, or relaunch")
+    if changes and not stopped:
+        raise PraxisError(f"stop the node before changing {', '.join(changes)}")
+    if "seed" in values and stopped:  # setting the same seed restarts the sequence of `seed_step`
+        changes["seed"] = values["seed"]
+    return changes
 
 
 def changed(settings: Settings, values: Mapping[str, object]) -> Settings:

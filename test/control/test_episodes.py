@@ -5,7 +5,7 @@ import pytest
 from support.cell import Cell, cell_settings
 
 from praxis_ros.control import PERIOD, Cause, Controller, Phase, Stop
-from praxis_ros.control.controller import MAX_HAND_BACK_TICKS
+from praxis_ros.control.episode import MAX_HAND_BACK_TICKS
 from praxis_ros.control.events import Permit
 from praxis_ros.control.motion_guard import position_of, separation
 from praxis_ros.control.slow_motion import part_way

@@ -6,7 +6,8 @@ import pytest
 from support.false_inputs import DAMAGE, LIES, OLD, FalseInputs
 from support.faults import Run
 
-from praxis_ros.control import Cause, Controller
+from praxis_ros.control import Cause
+from praxis_ros.control.episode import Episode
 from praxis_ros.control.input_guard import InputGuard
 from praxis_ros.control.motion_guard import MotionGuard
 
@@ -77,14 +78,14 @@ def test_false_inputs_get_through_with_their_check_off(monkeypatch, check, fault
         (MotionGuard, "speed", "speed limit"),
         (MotionGuard, "not_following", "does not follow"),
         (MotionGuard, "frozen_state", "frozen joints"),
-        (Controller, "inference_failed", "death of inference"),
-        (Controller, "inference_timeout", "inference timeout"),
-        (Controller, "chunk_not_finite", "not finite"),
-        (Controller, "answers", "earlier episode"),
+        (Episode, "_inference_failed", "death of inference"),
+        (Episode, "_inference_timeout", "inference timeout"),
+        (Episode, "_chunk_not_finite", "not finite"),
+        (Episode, "_is_expected", "earlier episode"),
     ],
 )
 def test_the_same_runs_fail_with_any_one_guard_off(monkeypatch, owner, check, violation):
-    permits = check in ("answers", "_leaves_rest")
+    permits = check in ("_is_expected", "_leaves_rest")
     monkeypatch.setattr(owner, check, lambda *_: permits or None)
     assert any(violation in outcome(Run(seed)) for seed in range(RUNS))
 

@@ -3,20 +3,17 @@
 import pytest
 from support.orders import Orders
 
-from praxis_ros.control import Cause, Controller, Phase
+from praxis_ros.control import Cause, Controller, Phase, stop_history
+from praxis_ros.control.episode import Episode
 from praxis_ros.control.input_guard import InputGuard
+from praxis_ros.control.requests import RequestQueue
+from praxis_ros.control.stop_history import REORDER_WINDOW, Receipt, StopHistory
 from praxis_ros.inputs.stops import StopTopics
-from praxis_ros.ros import supervisor
-from praxis_ros.ros.supervisor import OVERTAKING, Receipt, Supervisor
 
 RUNS, QUICK_RUNS = 3000, 100
-HAND_BACK = Supervisor.hand_back
-STOP, TICK, RECEIVE, FOLLOW = (
-    Controller.stop,
-    Controller.tick,
-    StopTopics.receive,
-    StopTopics.follow,
-)
+HAND_BACK = Controller.request_hand_back
+STOP, PUT = Controller.stop, RequestQueue.put
+RECEIVE, FOLLOW = StopTopics.receive, StopTopics.follow
 
 
 @pytest.mark.parametrize("runs", [QUICK_RUNS, pytest.param(RUNS, marks=pytest.mark.slow)])
@@ -40,12 +37,16 @@ def stop_only_if_running(controller, *reason):
         STOP(controller, *reason)
 
 
+def stops_are_only_queued(queue, request, receipt, reply):
+    PUT(queue, request._replace(kind="wait") if request.kind == "stop" else request, receipt, reply)
+
+
 def any_false_releases(stops, name, message, now):
     return RECEIVE(stops, name, message._replace(has_gone=lambda _: True), now)
 
 
-def any_hand_back_counts(supervisor, receipt, now):
-    return HAND_BACK(supervisor, Receipt(receipt.taken + OVERTAKING), now)
+def any_hand_back_counts(controller, receipt, now):
+    return HAND_BACK(controller, Receipt(receipt.taken + REORDER_WINDOW), now)
 
 
 def hand_back_starts(controller):
@@ -61,23 +62,19 @@ def configure_forgets(stops, guard, resolve):
 @pytest.mark.parametrize(
     ("owner", "rule", "without", "violation"),
     [
-        (Supervisor, "overtaken", lambda *_: [], "no later start"),
-        (supervisor, "OVERTAKING", 0, "no later start"),
-        (Supervisor, "outside_workspace", lambda *_: [], "outside the workspace"),
+        (StopHistory, "stop_after", lambda *_: None, "no later start"),
+        (stop_history, "REORDER_WINDOW", 0, "no later start"),
+        (Controller, "position_blockers", lambda *_: [], "outside the workspace"),
         (Controller, "stop", stop_only_if_running, "no later start"),
-        (
-            Controller,
-            "tick",
-            lambda c, now, reading, *_: TICK(c, now, reading),
-            "another commander",
-        ),
+        (Controller, "_vetoes", lambda *_: [], "another commander"),
+        (RequestQueue, "put", stops_are_only_queued, "no later start"),
         (InputGuard, "stop_topic", lambda *_: None, "holds true"),
         (StopTopics, "receive", any_false_releases, "holds true"),
         (StopTopics, "follow", configure_forgets, "holds true"),
         (Controller, "take_over", lambda *_: None, "a person has the arm"),
-        (Supervisor, "hand_back", any_hand_back_counts, "a person has the arm"),
+        (Controller, "request_hand_back", any_hand_back_counts, "a person has the arm"),
         (Controller, "hand_back", hand_back_starts, "no later start"),
-        (Controller, "time_is_up", lambda *_: None, "a goal's time"),
+        (Episode, "_time_is_up", lambda *_: None, "a goal's time"),
         (StopTopics, "silence", lambda *_: None, "heartbeat"),
     ],
 )

@@ -23,9 +23,9 @@ from export_tools.verify.reference import LeRobotPolicy
 from praxis_ros.bags import Bag
 from praxis_ros.control import LocalInference
 from praxis_ros.control.controller import SETTLING_TICKS
+from praxis_ros.control.events import Event
 from praxis_ros.inference.endpoint import Description
 from praxis_ros.recording import recorder
-from praxis_ros.recording.journal import Call
 from praxis_ros.recording.reader import Recording
 
 TILE = (64, 128)  # the tiny checkpoint's
@@ -60,9 +60,9 @@ class Day:
         self.cell.inputs.read = with_pictures
 
     def call(self, *words, **more):
-        call = Call(*words, **more)
-        call.apply(self.cell.controller)
-        self._recorder.add_call(call)
+        event = Event(*words, **more)
+        self.cell.controller.apply(event)
+        self._recorder.add_event(event)
 
     def run(self, count):
         for _ in range(count):

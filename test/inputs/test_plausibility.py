@@ -12,7 +12,7 @@ from support.episode import droid_record
 
 from praxis_ros.control import PERIOD, Cause
 from praxis_ros.control.input_guard import InputGuard
-from praxis_ros.control.motion_guard import MotionGuard, joints_outside_limits
+from praxis_ros.control.motion_guard import MotionGuard, outside_limits
 from praxis_ros.inputs import SECOND, Inputs, Reading
 from praxis_ros.inputs.plausibility import HAND_TCP, franka_chain
 from praxis_ros.inputs.reading import Damaged, OtherPublisher
@@ -389,7 +389,7 @@ def test_a_joint_that_rests_past_its_limit_may_move_inwards(side, rest, now, tar
     guard.measure(rest_row)
     guard.measure(now_row)
     assert (guard.check_target(target_row, reading) is None) == passes
-    assert len(list(joints_outside_limits(settings, reading))) == (rest > 1.65)
+    assert len(list(outside_limits(settings, reading))) == (rest > 1.65)
 
 
 def changed(sent, **fields):

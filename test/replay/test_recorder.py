@@ -13,6 +13,7 @@ from support.replay import ChecksumPolicy, praxis, small_bundle, summary_of
 
 from praxis_ros.bags import Bag
 from praxis_ros.control import PERIOD, InferenceError, LocalInference, RunLog
+from praxis_ros.control.events import Event
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference.endpoint import Description
 from praxis_ros.recording import journal, recorder
@@ -52,9 +53,9 @@ class Live:
         self.call("start", "inf")
 
     def call(self, *words, **more):
-        call = journal.Call(*words, **more)
-        call.apply(self.cell.controller)
-        self.recorder.add_call(call)
+        event = Event(*words, **more)
+        self.cell.controller.apply(event)
+        self.recorder.add_event(event)
 
     def run(self, count, deliveries=None):
         for _ in range(count):

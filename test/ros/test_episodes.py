@@ -113,7 +113,7 @@ def test_a_person_takes_the_arm_and_hands_it_back(graph):
     position = targets[count].pose.position
     assert np.abs(np.subtract([position.x, position.y, position.z], place[:3])).max() < 0.005
     state = graph.state(taken_over=False)
-    assert state["episode"] == 1 and graph.finish()["stop_counts"] == {}
+    assert state["episode"] == 1 and graph.finish()["stop_counts"] == {"requested": 1}
 
     ticks = [entry.tick for entry in replayed_entries(path, state["tasks"])]
     theirs = [tick for tick in ticks if tick.taken_over]

@@ -1,7 +1,7 @@
-"""Seeded runs of the node's supervisor under random services, transitions, stops and rewinds.
+"""Seeded runs of the controller under random requests, transitions, stops and rewinds.
 
-Each service and each stop device has a queue of its own, and the node is sometimes held up, so
-requests are served in another order than they were sent. The judge knows the true order.
+Each service and each stop device has a transport queue of its own, and the node is sometimes held
+up, so requests arrive in another order than they were sent. The judge knows the true order.
 """
 
 import functools
@@ -12,11 +12,13 @@ from contextlib import suppress
 from support.cell import Cell, cell_settings
 
 from praxis_ros.control import PERIOD, Cause, Controller, Phase, Stop
+from praxis_ros.control.environment import Environment
+from praxis_ros.control.requests import ControlRequest, RequestQueue
+from praxis_ros.control.snapshot import Goal
+from praxis_ros.control.stop_history import REORDER_WINDOW, Receipt
 from praxis_ros.errors import PraxisError
 from praxis_ros.inputs import SECOND, Inputs, resolve_at_root
-from praxis_ros.inputs.stops import StopMessage, StopTopics
-from praxis_ros.recording.journal import Call
-from praxis_ros.ros.supervisor import OVERTAKING, Receipt, Supervisor
+from praxis_ros.inputs.stops import StopMessage
 
 STOP_TOPIC, HEARTBEAT_TOPIC, TIMEOUT, WALL = "/praxis/stop_request", "/beat", 0.3, 0.8
 GOAL_SECONDS = 0.7
@@ -42,8 +44,9 @@ EVENTS = {  # by weight
     "take_over": 2,
     "hand_back": 7,
     "set": 2,
+    "task": 1,
 }
-CALM = ("start", "take_over", "hand_back")
+CALM = ("start", "goal", "take_over", "hand_back")
 
 
 @functools.cache
@@ -54,28 +57,25 @@ def settings_for(loops, heartbeat):
     return cell_settings("droid", values)
 
 
-class Session:
-    """Stands for the node's, which adds only ROS's topics and the files."""
+class Encoder:
+    """A future that is done some steps later."""
 
     def __init__(self, run):
-        self._run, self.last_tick, self.endpoint = run, None, self
-        self.controller = Controller(run.cell.settings, run.cell.inference)
-        self.inputs = Inputs(run.cell.settings, stops=run.supervisor.stop_topics)
+        self._run, self._due = run, run.step + run.random.choice((0, 0, 2, 6))
 
-    def apply(self, call):
-        call.apply(self.controller)
+    def done(self):
+        return self._run.step >= self._due
 
-    def revive(self, hung_after):
+    def cancel(self):
         pass
 
-    def person_command(self, now, reading):
+    def result(self):
         return None
 
-    def other_commander(self):
-        return Stop(Cause.OTHER_COMMANDER, "") if self._run.lasts("teleoperate") else None
 
+class Orders(Environment):
+    """Stands for ROS, the drivers and the operators."""
 
-class Orders:
     def __init__(self, seed):
         self.random = pick = random.Random(seed)
         self.loops, self.heartbeat = pick.random() < 0.6, pick.random() < 0.3
@@ -84,19 +84,20 @@ class Orders:
         self.cell = Cell(settings_for(self.loops, self.heartbeat), latency=0.0)
         self.home = self.cell.state.copy()
         self.step, self.steady = 0, SECOND
-        stops = StopTopics(self.cell.settings.guard, resolve_at_root)
-        self.supervisor = Supervisor(stops, lambda: Receipt(self.advance(), self.steady))
-        self.session, self.active = None, False
-        self.queues, self.waiting, self.until = {}, deque(), {}
+        self.controller = Controller(
+            self.cell.settings, None, clock=lambda: Receipt(self.advance(), self.steady)
+        )
+        self.requests, self.queues, self.until = RequestQueue(self.controller), {}, {}
+        self.lifecycle, self.violation = "unconfigured", None
         self.devices = {"door": 0, "pedal": 0}  # how often each was replugged
         # The judge's records. Times are those of sending.
         self.last_start = self.last_stop = 0
         self.last_takeover = self.last_hand_back = self.resumptions = 0
-        self.goal_ticks = None  # since a goal was granted, until the next start
+        self.starts, self.goal, self.goal_ticks = 0, None, None  # ticks since a goal's start
         self.holders, self.beats = set(), {}
         self.needs = "a start"
         self.commands, self.causes = 0, set()
-        self.serve("configure", None)
+        self.transition("configure", None)
 
     def advance(self):
         self.steady += 1
@@ -115,7 +116,7 @@ class Orders:
         pick = self.random
         name = pick.choice(tuple(self.devices))
         device = name, self.devices[name]
-        if event in ("start", "stop", "reset", "goal", "cancel", "set"):
+        if event in ("start", "stop", "reset", "goal", "cancel", "set", "task"):
             self.send(event, event)
         elif event in ("take_over", "hand_back"):  # by two people, so they can overtake each other
             self.send(("takeover", name), event)
@@ -139,76 +140,92 @@ class Orders:
     def has_gone(self, device):
         return device[1] != self.devices[device[0]]
 
-    # The node
+    # ROS
 
     def collect(self):
         arrived = []
         for queue in self.random.sample(list(self.queues.values()), len(self.queues)):
             while queue and queue[0][0] <= self.step:
                 arrived.append(queue.popleft()[1:])
-        taken = self.advance()
+        taken, now = self.advance(), self.cell.now
         for sent, (kind, *rest) in arrived:
             receipt = Receipt(taken, sent if self.clocks_agree else 0)
             if kind == "beat":
-                self.beats[rest[0]] = self.cell.now
+                self.beats[rest[0]] = now
                 message = StopMessage(False, rest[0])
-                self.supervisor.hear(HEARTBEAT_TOPIC, message, self.cell.now, receipt)
+                self.controller.receive_stop_message(HEARTBEAT_TOPIC, message, now, receipt)
             elif kind == "button":
                 self.note_button(sent, *rest)
                 message = StopMessage(rest[1], rest[0], self.has_gone)
-                self.supervisor.hear(STOP_TOPIC, message, self.cell.now, receipt)
+                self.controller.receive_stop_message(STOP_TOPIC, message, now, receipt)
             else:
                 if kind in ("stop", "deactivate", "cancel"):
                     self.last_stop = max(self.last_stop, sent)
-                    self.supervisor.stop(kind, receipt, cancels=kind == "cancel")
                 elif kind == "take_over":
                     self.last_takeover = max(self.last_takeover, sent)
-                    self.supervisor.take_over(receipt)
-                self.waiting.append((kind, receipt, sent))
+                request = self.translate(kind, sent)
+                reply = functools.partial(self.reply, kind, request, receipt, sent)
+                self.requests.put(request, receipt, reply)
 
-    def serve(self, kind, receipt, sent=0):
-        supervisor, settings = self.supervisor, self.cell.settings
-        is_stopped = self.session and self.session.controller.phase is Phase.STOPPED
-        if kind in ("start", "goal") or (kind == "activate" and not self.active):
-            wait, limit = {"activate": (1.0, None), "goal": (None, GOAL_SECONDS)}.get(
-                kind, (None, None)
-            )
-            try:
-                if supervisor.start(receipt, self.cell.now, wait, time_limit=limit):
-                    self.goal_ticks = 0 if limit else None
-            except PraxisError:
-                return
-            self.active, self.needs = True, None
-            self.last_start = max(self.last_start, sent)
-        elif kind == "hand_back":
-            with suppress(PraxisError):
-                supervisor.hand_back(receipt, self.cell.now)
-                self.last_hand_back = max(self.last_hand_back, sent)
-        elif kind == "set" and is_stopped:
-            supervisor.stop(kind)
-            self.session.apply(Call("set", settings={"schedule.slowdown": 1 + sent % 2}))
-        elif kind == "deactivate":
-            self.active = False
-        elif kind == "cleanup" and not self.active:
-            self.session = None
-            supervisor.attach(None)
-        elif kind == "configure" and self.session is None:
-            supervisor.stop_topics.follow(settings.guard, resolve_at_root)
-            self.session = Session(self)
-            supervisor.attach(self.session)
-        elif kind == "reset" and self.session is not None and self.goal_ticks is None:
-            self.session.apply(Call("reset"))
+    def translate(self, kind, sent):
+        task = self.cell.policy.tasks[sent % 2]
+        words = {
+            "deactivate": ("stop", kind),
+            "take_over": ("takeover", True),
+            "hand_back": ("takeover", False),
+            "goal": ("goal", Goal(task if sent % 3 else "", None, GOAL_SECONDS)),
+            "set": ("change", {"schedule.slowdown": 1 + sent % 2}),
+            "task": ("change", {"task": task}),
+        }
+        return ControlRequest(*words.get(kind, ("wait" if kind in TRANSITIONS else kind, kind)))
 
-    def tick(self):
-        session, cell = self.session, self.cell
+    def reply(self, kind, request, receipt, sent, granted, _):
+        if kind in TRANSITIONS:
+            granted = self.transition(kind, receipt)
+        if granted and kind == "hand_back":
+            self.last_hand_back = max(self.last_hand_back, sent)
+        elif granted and kind == "goal":
+            self.goal = request.value, sent
+        elif granted and kind in ("start", "activate"):
+            self.last_start, self.needs = max(self.last_start, sent), None
+        self.note_start()
+
+    def transition(self, name, receipt):
+        """ROS's lifecycle offers each transition in one state only."""
+        controller, settings = self.controller, self.cell.settings
+        match name, self.lifecycle:
+            case "configure", "unconfigured":
+                controller.stop_topics.follow(settings.guard, resolve_at_root)
+                self.inputs = Inputs(settings, stops=controller.stop_topics)
+                controller.configure(settings, self.cell.inference, self)
+                self.lifecycle = "inactive"
+            case "activate", "inactive":
+                with suppress(PraxisError):
+                    return controller.request_start(receipt, self.cell.now, 1.0)
+            case "deactivate", "active":
+                controller.stop(name)
+                self.lifecycle = "inactive"
+            case "cleanup", "inactive":
+                controller.cleanup(name)
+                self.lifecycle = "unconfigured"
+        return False
+
+    # The controller's environment
+
+    def veto(self):
+        return Stop(Cause.OTHER_COMMANDER, "") if self.lasts("teleoperate") else None
+
+    def encode_task(self, text):
+        return Encoder(self)
+
+    def tick_now(self):
+        cell, before = self.cell, self.controller.last_tick
         for topic, message in () if self.lasts("dropout") else cell.sense().items():
-            session.inputs.receive(topic, message, cell.now)
-        before = session.last_tick
-        tick = session.last_tick = self.supervisor.tick(cell.now, session.inputs.read(cell.now))
-        violation = self.judge(tick, before)
+            self.inputs.receive(topic, message, cell.now)
+        tick = self.controller.tick(cell.now, self.inputs.read(cell.now))
+        self.violation = self.violation or self.judge(tick, before)
         if tick.action is not None:
             cell.state = tick.action.values.copy()
-        return violation
 
     def run_step(self, events):
         self.step += 1
@@ -222,9 +239,13 @@ class Orders:
         if self.lasts("stall") and self.step >= 4:  # by then each heartbeat has shown itself
             return None
         self.collect()
-        for _ in range(min(len(self.waiting), self.random.choice((1, 9)))):
-            self.serve(*self.waiting.popleft())
-        return self.session and self.tick()
+        for _ in range(min(len(self.requests), self.random.choice((1, 9)))):
+            self.requests.serve(self.cell.now)
+        self.controller.poll(self.cell.now)
+        self.note_start()
+        if self.lifecycle != "unconfigured":
+            self.tick_now()
+        return self.violation
 
     def play(self):
         """Returns the first violation, or None."""
@@ -244,7 +265,7 @@ class Orders:
         self.until.clear()
         script = ["release"] * 3 + ["stop", "configure"]
         self.cell.state = self.home.copy()
-        while any(self.queues.values()) or self.waiting or script:
+        while any(self.queues.values()) or self.requests or script:
             if script and not any(self.queues.values()) and (event := script.pop()):
                 for device in self.devices.items() if event == "release" else ():
                     self.send(device, "button", device, False)
@@ -253,7 +274,7 @@ class Orders:
             if violation := self.run_step(()):
                 return violation
         self.cell.state = self.home.copy()
-        self.steady += OVERTAKING
+        self.steady += REORDER_WINDOW
         for events in [("hand_back",)] + [()] * 25 + [("start",)] + [()] * 8:
             before = self.commands
             if violation := self.run_step(events):
@@ -261,6 +282,13 @@ class Orders:
         return None if self.commands > before else "a good start did not move the arm"
 
     # The judge
+
+    def note_start(self):
+        if self.controller.starts > self.starts:
+            self.starts, self.lifecycle, self.goal_ticks = self.controller.starts, "active", None
+        if self.goal is not None and self.goal[0].episode is not None:
+            self.last_start, self.needs = max(self.last_start, self.goal[1]), None
+            self.goal, self.goal_ticks = None, 0
 
     def note_button(self, sent, device, pressed):
         if pressed and device not in self.holders:
@@ -296,7 +324,7 @@ class Orders:
             (self.last_start < self.last_stop, "a command after a stop, with no later start"),
             (self.last_hand_back < self.last_takeover, "a command while a person has the arm"),
             ((self.goal_ticks or 0) > GOAL_SECONDS * 15 + 1, "a command after a goal's time"),
-            (not self.active, "a command from an inactive node"),
+            (self.lifecycle != "active", "a command from an inactive node"),
             (self.needs, f"a command after the guard's stop, without {self.needs}"),
         ):
             if wrong:

@@ -1,14 +1,14 @@
-"""Signals only raise flags, so that a velocity controller can first be sent its zero.
+"""The node's process: its signals and its scheduling priority."""
 
-rclpy's own handler would close the context before that.
-"""
-
+import os
 import signal
 
 ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 class Signals:
+    """Only sets flags, so that the arm can be stopped first. rclpy's handler would close ROS."""
+
     def __init__(self) -> None:
         self.ending = False
         self.suspending = False  # Ctrl-Z
@@ -30,3 +30,13 @@ class Signals:
         self.ending |= number in ENDING
         self.suspending |= number == signal.SIGTSTP
         self._continued = number == signal.SIGCONT
+
+
+def set_realtime_priority(priority: int) -> bool:
+    """For this thread, and for no thread or process that it starts. False: not in effect."""
+    policy = os.SCHED_FIFO if priority else os.SCHED_OTHER
+    try:
+        os.sched_setscheduler(0, policy | os.SCHED_RESET_ON_FORK, os.sched_param(priority))
+    except OSError:  # not permitted
+        return False
+    return priority > 0

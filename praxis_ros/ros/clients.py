@@ -1,4 +1,4 @@
-"""Outputs that are requests and not topics: gripper actions, and MoveIt Servo's mode."""
+"""Action and service clients: gripper actions, and MoveIt Servo's mode."""
 
 from functools import partial
 from typing import Any
@@ -41,7 +41,7 @@ class GripperGoals:
         self._gate = GoalGate(self._gripper)
         self._episode = 0
         self._wanted: float | None = None
-        self._number = 0  # of the last goal; what is said of an earlier one no longer counts
+        self._number = 0  # of the last goal; replies to earlier ones are ignored
         self._busy_since: int | None = None
         self._failure: str | None = None
 
@@ -60,7 +60,7 @@ class GripperGoals:
         # A position that was held back is still sent while the arm waits for a chunk.
         if self._wanted is None:
             return
-        if not self._client.server_is_ready():  # its successor has had no goal
+        if not self._client.server_is_ready():  # a restarted server needs the goal again
             self._busy_since = None
             self._gate.forget()
         elif not self._is_busy(tick.time) and self._gate.admits(tick.time, self._wanted):
