@@ -11,7 +11,7 @@ from support.cell import cell_settings
 
 from praxis_ros.control import PERIOD, Action, Phase, Tick
 from praxis_ros.outputs import MessageBuilder
-from praxis_ros.ros import goals
+from praxis_ros.ros import clients
 
 
 class Server:
@@ -47,10 +47,10 @@ class Server:
 def server(monkeypatch):
     server = Server()
     action = SimpleNamespace(Goal=lambda: SimpleNamespace(command=SimpleNamespace()))
-    monkeypatch.setattr(goals, "interface", lambda name: action)
-    monkeypatch.setattr(goals, "ActionClient", lambda *_: server)
+    monkeypatch.setattr(clients, "interface", lambda name: action)
+    monkeypatch.setattr(clients, "ActionClient", lambda *_: server)
     settings = cell_settings(values={"arm.gripper.type": "action"})
-    server.gripper = goals.GripperGoals(None, MessageBuilder(settings, messages.make).arms[0])
+    server.gripper = clients.GripperGoals(None, MessageBuilder(settings, messages.make).arms[0])
     return server
 
 
