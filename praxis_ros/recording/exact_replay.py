@@ -1,4 +1,4 @@
-"""Repeats a recording, and compares what happens now with what happened then."""
+"""Replays a recording, and compares the actions and stops with the recorded ones."""
 
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -22,6 +22,10 @@ from praxis_ros.policy.tasks import Task
 from praxis_ros.recording.journal import Entry, Run
 from praxis_ros.settings import Settings
 
+# How far an action's values (m, rad, gripper closure) may differ on another processor or version.
+# Reordered float32 sums give about 1e-6. Ten times that, 0.01 mm, is below an arm's repeatability.
+ROUNDING_TOLERANCE = 1e-5
+
 
 class _RecordedController(Controller):
     def position_blockers(self, reading: Reading) -> list[Stop]:
@@ -30,13 +34,15 @@ class _RecordedController(Controller):
 
 
 class ExactReplay:
-    """Repeats a recording event for event, computing every chunk afresh.
+    """Repeats a recording's events and ticks, and computes every chunk again.
 
-    It is the controller's `Inference`: each answer is handed over at the tick at which it arrived
+    It is the controller's `Inference`: each chunk is delivered at the tick at which it arrived
     live, so overlap blends the same rows. Without an endpoint every chunk is the recorded one.
     """
 
-    def __init__(self, settings: Settings, endpoint: Endpoint | None, run: Run) -> None:
+    def __init__(
+        self, settings: Settings, endpoint: Endpoint | None, run: Run, tolerance: float = 0.0
+    ) -> None:
         self.controller: Controller = _RecordedController(
             settings, self, bundle_seed=run.policy.seed
         )
@@ -44,15 +50,15 @@ class ExactReplay:
         self.differing_ticks = 0
         self.largest_difference = 0.0  # between an action's values, in their own units
         self.copied_chunks = 0  # taken from the recording, because it lost their frames
-        self._endpoint = endpoint
+        self._endpoint, self._tolerance = endpoint, tolerance
         self.calls: tuple[Event, ...] = ()  # before the last tick
         self._answer: Result | None = None
-        self._complete = True  # the episode has had all of its frames
+        self._complete = True  # no frame of this episode was lost
         self._live: Tick | None = None
 
     @property
     def matches(self) -> bool | None:
-        """Whether every action was computed again and came out the same. None: not all could be."""
+        """Whether all actions are within the tolerance. None if some chunks were only copied."""
         return False if self.differing_ticks else None if self.copied_chunks else True
 
     def ticks(self, entries: Iterable[Entry]) -> Iterator[Tick]:
@@ -74,7 +80,7 @@ class ExactReplay:
 
     def observe(self, frames: Mapping[str, Frame], state: Values, ticks_left: int | None) -> None:
         self._complete &= bool(frames)
-        if quality := self.controller.settings.jpeg_quality:  # as the server got them
+        if quality := self.controller.settings.jpeg_quality:  # the server received JPEGs
             frames = {view: decode_jpeg(pack_tile(tile, quality)) for view, tile in frames.items()}
         if self._complete and self._endpoint:
             self._endpoint.observe(frames, state, ticks_left)
@@ -91,18 +97,17 @@ class ExactReplay:
         if self._live.failure is not None:
             kind = LinkError if _cause(self._live) is Cause.LINK_LOST else InferenceError
             raise kind(self._live.failure)
-        live = self._live.result
-        fresh = (
-            live is not None and self._answer is not None and self._answer.request == live.request
-        )
-        return self._answer if fresh else live
+        live, answer = self._live.result, self._answer
+        return answer if live and answer and answer.request == live.request else live
 
     def _compare(self, tick: Tick, live: Tick) -> None:
         same = _cause(tick) == _cause(live) and (tick.action is None) == (live.action is None)
         if tick.action is not None and live.action is not None:
-            difference = float(np.abs(tick.action.values - live.action.values).max())
+            # Rounding can turn an angle of pi into -pi.
+            subtract = self.controller.settings.rig.difference if self._tolerance else np.subtract
+            difference = float(np.abs(subtract(tick.action.values, live.action.values)).max())
             self.largest_difference = max(self.largest_difference, difference)
-            same &= difference == 0
+            same &= difference <= self._tolerance
         self.differing_ticks += not same
 
 

@@ -1,9 +1,10 @@
-"""The files of a live run. A tick never waits for them, and no failure of theirs stops it."""
+"""The files of a live run. A tick never waits for them, and a write error never stops the run."""
 
 import contextlib
 import itertools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,7 +37,7 @@ class RunFiles:
         self._log: RunLog | None = None
         self._created: list[Path] = []  # each before its parents
         self._writer = ThreadPoolExecutor(1, "actions")
-        self._queued = self._written = 0  # each is counted by one thread
+        self._queued = self._written = 0  # each is written by one thread
         try:
             if settings.output:
                 self._open_log(settings, earlier)
@@ -68,7 +69,7 @@ class RunFiles:
         self._writer.submit(self._write, self._log, tick.time, tick.action.values)
 
     def record_with(self, recorder: "Recorder | None") -> None:
-        """Finish the recording, if there is one, and go on with this one."""
+        """Finish the recording, if there is one, and continue with this recorder."""
         if self.recorder is not None:
             self.recorder.close()
         self.recorder = recorder
@@ -93,7 +94,7 @@ class RunFiles:
                 folder.rmdir()
 
     def _write(self, log: RunLog, time: int, values: Any) -> None:
-        if self.failure is None:  # a table with a hole would mislead
+        if self.failure is None:  # no rows after a failed one, so the table has no gap
             try:
                 log.write_row(time, values)
             except PraxisError as error:
@@ -115,11 +116,11 @@ class RunFiles:
         earlier: set[Path],
         episodes_before: int = 0,
     ) -> "Recorder":
-        from praxis_ros.recording import recorder  # spares the others loading MCAP
+        from praxis_ros.recording import recorder  # loads MCAP only when it is needed
 
         path = _path("record", settings.record)
-        if is_folder := recorder.names_folder(settings.record):
-            path /= recorder.dated_name()
+        if is_folder := settings.record.endswith("/") or path.is_dir():
+            path /= f"praxis-{datetime.now():%Y%m%d-%H%M%S}.mcap"
         if (is_folder or path in earlier) and path.exists():
             path = _first_free(lambda number: path.with_stem(f"{path.stem}-{number}"))
         self._note_new(path.parent)

@@ -10,10 +10,12 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
+from praxis_ros import __version__
 from praxis_ros.bundle.manifest import PolicySettings
 from praxis_ros.control import Tick
 from praxis_ros.control.events import Event
 from praxis_ros.inference.endpoint import Description
+from praxis_ros.machine import processor_name
 from praxis_ros.settings import Settings, flatten
 
 FORMAT_VERSION = 2  # 1 lacks takeovers, marks, time limits and changes of settings
@@ -28,6 +30,11 @@ class Run(msgspec.Struct, kw_only=True):
     """The header: the first message of the file."""
 
     format_version: int = FORMAT_VERSION
+    # Of the node, and of the machine that ran the policy. Empty in recordings of 0.1.0.
+    praxis_ros_version: str = ""
+    processor: str = ""
+    policy_version: str = ""
+    policy_processor: str = ""
     has_frames: bool
     bundle_digest: str
     tuning: dict[str, int] = {}  # the variants of the bundle's operations, where not the default
@@ -45,6 +52,10 @@ class Run(msgspec.Struct, kw_only=True):
     @classmethod
     def of(cls, settings: Settings, description: Description, *, has_frames: bool) -> "Run":
         return cls(
+            praxis_ros_version=__version__,
+            processor=processor_name(),
+            policy_version=description.version,
+            policy_processor=description.processor,
             has_frames=has_frames,
             bundle_digest=description.digest,
             tuning=description.tuning,
@@ -63,6 +74,12 @@ class Run(msgspec.Struct, kw_only=True):
         """Whether this is the recorded bundle, with or without tasks that were added since."""
         digests = (description.digest, *description.lineage)
         return self.base_digest == description.base_digest or self.bundle_digest in digests
+
+    def same_platform(self, description: Description) -> bool:
+        """Whether the processors and the versions of praxis_ros are the recorded ones."""
+        then = (self.praxis_ros_version, self.processor, self.policy_version, self.policy_processor)
+        now = (__version__, processor_name(), description.version, description.processor)
+        return all(then) and then == now
 
     def entry(self, number: int, tick: Tick, task: str) -> "Entry":
         """The record of a tick, without its frames. `task` is the controller's current task."""

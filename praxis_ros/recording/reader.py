@@ -46,7 +46,7 @@ class Recording:
             raise PraxisError(
                 f"{bag.path} holds a replay's outputs and no frames. Give the bag it was made from."
             )
-        # A recording from before that check opens with whatever it ran with.
+        # Recordings from before `guard.check_config` existed must open with any settings.
         self.settings = make_settings({"guard.check_config": False} | self.run.settings)
 
     def entries(self) -> Iterator[Entry]:

@@ -17,20 +17,12 @@ from praxis_ros.recording.journal import Entry
 from praxis_ros.recording.writer import FullError, RunWriter, configured_chains
 from praxis_ros.settings import Settings
 
-# What may wait for a slow disk. Beyond the first limit ticks lose their frames; beyond the second
-# the recording ends, because a journal with a hole could not be replayed.
+# Limits of the queue to the disk. Beyond the first limit ticks lose their frames; beyond the second
+# the recording ends, because a journal with missing ticks cannot be replayed.
 MAX_WAITING_FRAME_BYTES = 256 << 20
 MAX_WAITING_TICKS = 900
-FLUSH_SECONDS, IDLE_FLUSH_SECONDS = 0.25, 5.0  # the most that a kill loses
+FLUSH_SECONDS, IDLE_FLUSH_SECONDS = 0.25, 5.0  # the most that is lost if the node is killed
 CLOSE_SECONDS = 10.0
-
-
-def names_folder(path: str | Path) -> bool:
-    return str(path).endswith("/") or Path(path).expanduser().is_dir()
-
-
-def dated_name() -> str:
-    return time.strftime("praxis-%Y%m%d-%H%M%S.mcap")
 
 
 class Recorder:
@@ -38,15 +30,13 @@ class Recorder:
 
     def __init__(
         self,
-        path: str | Path,
+        path: Path,
         settings: Settings,
         description: Description,
         resolve: Callable[[str], str] = resolve_at_root,
         episodes_before: int = 0,
     ) -> None:
-        self.path = Path(path).expanduser()
-        if names_folder(path):
-            self.path /= dated_name()
+        self.path = path
         self._run = journal.Run.of(settings, description, has_frames=True)
         self._run.episodes_before = episodes_before
         self._limit_mb = settings.record_limit_mb
@@ -66,12 +56,19 @@ class Recorder:
         self._events: list[Event] = []
         self._last_frames: list[Frame] = []
         self._queue: queue.SimpleQueue[tuple[Entry, list[Frame]] | None] = queue.SimpleQueue()
-        self._ended: str | None = None  # why
-        # Each counter is written by one thread only.
+        # Written only by the caller's thread.
+        self._close_reason: str | None = None
         self._ticks = self._bytes_queued = self._lost_ticks = 0
+        # Written only by the recorder's thread.
+        self._write_failure: str | None = None
         self._bytes_taken = self._size = 0
         self._thread = threading.Thread(target=self._drain, name="recorder", daemon=True)
         self._thread.start()
+
+    @property
+    def _ended(self) -> str | None:
+        """Why the recording has ended, if it has."""
+        return self._write_failure or self._close_reason
 
     @property
     def healthy(self) -> bool:
@@ -89,14 +86,14 @@ class Recorder:
         return f"{self.path}: {status}"
 
     def holds(self, episode: int) -> bool:
-        """Whether what is said now of that episode will stand beside it."""
+        """Whether this recording contains that episode and can still store its mark."""
         return self._ended is None and episode > self._run.episodes_before
 
     def add_event(self, event: Event) -> None:
         self._events.append(event)
 
     def add_tick(self, tick: Tick, task: str) -> None:
-        """`task` is the controller's."""
+        """`task` is the controller's current task."""
         calls, self._events = tuple(self._events), []
         if self._ended is None and self._queue.qsize() >= MAX_WAITING_TICKS:
             self._end("ended: the disk did not keep up")
@@ -112,7 +109,7 @@ class Recorder:
         self._thread.join(CLOSE_SECONDS)
 
     def _end(self, why: str) -> None:
-        self._ended = self._ended or why
+        self._close_reason = self._close_reason or why
         self._queue.put(None)
 
     def _choose_frames(self, tick: Tick) -> tuple[journal.Frames, list[Frame]]:
@@ -139,9 +136,9 @@ class Recorder:
             finally:
                 self._writer.close()
         except FullError:
-            self._ended = f"ended at its limit of {self._limit_mb} MB (record_limit_mb)"
-        except Exception as error:  # whatever goes wrong here, the arm's control goes on
-            self._ended = f"ended by an error: {error}"
+            self._write_failure = f"ended at its limit of {self._limit_mb} MB (record_limit_mb)"
+        except Exception as error:  # no error of the recorder may stop the control loop
+            self._write_failure = f"ended by an error: {error}"
         while not self._queue.empty():
             self._queue.get()
 

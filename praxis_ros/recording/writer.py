@@ -36,7 +36,7 @@ def make_message(type_name: str, /, **fields: Any) -> Any:
 
 
 def configured_chains(settings: Settings) -> Chains:
-    """The chains that need no message. A recording's URDF may not be on this machine."""
+    """The chains that the settings alone define. A recording's URDF may be missing here."""
     try:
         return [arm.chain for arm in Inputs(settings).arms]
     except PraxisError:
@@ -76,12 +76,12 @@ class RunWriter:
 
     @property
     def size(self) -> int:
-        """No less than the file would take if it were closed now."""
+        """An upper bound of the file's size if it were closed now."""
         pending = self._unflushed + (self._chunks + 1) * CHUNK_OVERHEAD + CLOSING_RESERVE
         return self._file.tell() + pending
 
     def write(self, entry: journal.Entry, chains: Chains, canvas: Frame | None = None) -> None:
-        """A tick is written whole or not at all."""
+        """Write all of a tick's messages, or none."""
         tick = entry.tick
         messages = [] if self._run is None else [(journal.RUN_TOPIC, _text(self._run))]
         if canvas is not None:
@@ -109,7 +109,7 @@ class RunWriter:
             self.flush()
 
     def flush(self) -> None:
-        """After this, everything written so far survives the death of the process."""
+        """After this, everything written so far survives if the process is killed."""
         if self._unflushed:
             self._mcap.flush()  # type: ignore[no-untyped-call]
             self._chunks, self._unflushed = self._chunks + 1, 0

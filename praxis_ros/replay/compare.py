@@ -14,11 +14,11 @@ from praxis_ros.bundle.folder import Bundle
 from praxis_ros.control import PERIOD, Controller, Request, Result
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference.endpoint import Description, Endpoint, InProcess
-from praxis_ros.inputs import SECOND, Frame, Values
+from praxis_ros.inputs import SECOND, Values
 from praxis_ros.replay.driver import run_freely
 from praxis_ros.replay.feed import Feed
 from praxis_ros.replay.output import staged
-from praxis_ros.report.compare_page import Comparison, compare_page
+from praxis_ros.report.compare_page import BundleComparison, compare_page
 from praxis_ros.report.differences import MEASURES
 
 FILES = ("differences.csv", "report.html", "summary.json")
@@ -28,16 +28,8 @@ class _Intercepted:
     """Passes each chunk through a function on its way to the controller."""
 
     def __init__(self, endpoint: Endpoint, intercept: Callable[[Request, Values], Values]) -> None:
+        self.begin, self.observe, self.request = endpoint.begin, endpoint.observe, endpoint.request
         self._endpoint, self._intercept = endpoint, intercept
-
-    def begin(self, task: str | None, seed: int | None) -> None:
-        self._endpoint.begin(task, seed)
-
-    def observe(self, frames: Mapping[str, Frame], state: Values, ticks_left: int | None) -> None:
-        self._endpoint.observe(frames, state, ticks_left)
-
-    def request(self, request: Request) -> None:
-        self._endpoint.request(request)
 
     def poll(self, now: int) -> Result | None:
         if (result := self._endpoint.poll(now)) is None:
@@ -55,7 +47,7 @@ def compare(
     """Write `FILES` to `output` and return the summary. `thresholds` is by measure.
 
     The bundles are loaded one after the other, since a GPU rarely holds two. The second pass plays
-    the first bundle's rows, so both are asked at the same ticks whatever they answer.
+    the first bundle's rows, so both get requests at the same ticks.
     """
     endpoints = [InProcess(each) if isinstance(each, Bundle) else each for each in (first, second)]
     one, other = (endpoint.description for endpoint in endpoints)
@@ -65,7 +57,7 @@ def compare(
     seed = one.policy.seed if feed.settings.seed < 0 else feed.settings.seed
     schedule = dataclasses.replace(feed.settings.schedule, mode="synchronous")
     settings = dataclasses.replace(feed.settings, task=task, seed=seed, schedule=schedule)
-    comparison = Comparison(settings.rig, thresholds)
+    comparison = BundleComparison(settings.rig, thresholds)
 
     def run(endpoint: Endpoint, label: str, intercept: Callable[[Request, Values], Values]) -> int:
         tick_inputs = feed.tick_inputs(endpoint.description.policy)

@@ -7,7 +7,7 @@ from typing import Any
 from praxis_ros.control import Cause, Controller, RunLog
 from praxis_ros.inference.endpoint import Description, Endpoint
 from praxis_ros.recording import journal
-from praxis_ros.recording.exact_replay import ExactReplay
+from praxis_ros.recording.exact_replay import ROUNDING_TOLERANCE, ExactReplay
 from praxis_ros.recording.writer import RunWriter
 from praxis_ros.replay.driver import run_freely
 from praxis_ros.replay.feed import Feed
@@ -28,7 +28,7 @@ def replay(
 ) -> dict[str, Any]:
     """Write `FILES` to `output` and return the summary.
 
-    A recording is repeated exactly unless something was changed; then it serves as a bag.
+    A recording is repeated exactly unless something was changed; then it is played as a bag.
     The endpoint must answer after exactly `latency` seconds of the bag's clock.
     """
     settings, description = feed.settings, endpoint.description
@@ -36,11 +36,13 @@ def replay(
     with staged(output, FILES, feed.bag) as folder:
         endpoint.load(lambda: False)
         changes = _changes(feed, description, latency, ignore_limits)
-        reenactment = None
+        exact = None
         if feed.recording is not None and not changes:
-            reenactment = ExactReplay(settings, endpoint, feed.recording.run)
-            controller = reenactment.controller
-            ticks = reenactment.ticks(feed.recording.entries())
+            recorded = feed.recording.run
+            tolerance = 0.0 if recorded.same_platform(description) else ROUNDING_TOLERANCE
+            exact = ExactReplay(settings, endpoint, recorded, tolerance)
+            controller = exact.controller
+            ticks = exact.ticks(feed.recording.entries())
         else:
             if changes:
                 notes.append(f"The live run is not repeated exactly: {', '.join(changes)}.")
@@ -68,13 +70,14 @@ def replay(
             for number, tick in enumerate(feed.watch(ticks, controller, "replay")):
                 log.add(tick)
                 entry = run.entry(number, tick, controller.task)
-                entry.calls = reenactment.calls if reenactment else ()
+                entry.calls = exact.calls if exact else ()
                 trace.add_entry(entry, tick, feed.chains)
                 writer.write(entry, feed.chains)
-            if reenactment is None:
+            if exact is None:
                 notes += _hints(trace, description)
             if fallback := log.statistics.summary()["overlap_fallback"]:
                 notes.append(f"Overlap fell back: {fallback}.")
+            notes += _differences(exact) if exact else []
             verdict = verdict_of(trace)
             extra = {
                 "verdict": f"{verdict.headline} {verdict.detail}".strip(),
@@ -86,19 +89,15 @@ def replay(
                 "bundle_digest": description.digest,
                 "task": run.task,
                 "seed": run.seed,
-                "latency_s": None if reenactment else latency or 0.0,
+                "latency_s": None if exact else latency or 0.0,
                 "start_time": trace.start_ns / 1e9,
                 "duration_s": round(trace.seconds, 3),
                 "wall_s": round(time.perf_counter() - started, 3),
                 "inference_s": round(trace.stats["compute"].total / 1000, 3),
-                "matches_recording": reenactment and reenactment.matches,
+                "matches_recording": exact and exact.matches,
+                "largest_difference": exact and exact.largest_difference,
                 "notices": run.notices,
-                "warnings": [
-                    *feed.bag.warnings,
-                    *feed.settings_warnings(),
-                    *notes,
-                    *_differences(reenactment),
-                ],
+                "warnings": [*feed.bag.warnings, *feed.settings_warnings(), *notes],
             }
         except BaseException:
             log.close()
@@ -134,8 +133,8 @@ def _hints(trace: Trace, description: Description) -> list[str]:
     reasons, stop_counts = [], trace.guard_stops + trace.limits.waived
     if stop_counts[Cause.NOT_FOLLOWING]:
         reasons.append(
-            "A recorded arm cannot follow, so not_following only says that the policy went "
-            "another way."
+            "A recorded arm cannot follow, so not_following only means that the policy moved "
+            "differently."
         )
     if stop_counts[Cause.SPEED] and description.synthetic:
         reasons.append("Synthetic weights scatter their targets, which breaks the speed limit.")
@@ -143,17 +142,17 @@ def _hints(trace: Trace, description: Description) -> list[str]:
     return [reason + advice for reason in reasons]
 
 
-def _differences(reenactment: ExactReplay | None) -> list[str]:
+def _differences(exact: ExactReplay) -> list[str]:
     found = []
-    if reenactment and reenactment.differing_ticks:
+    if exact.differing_ticks:
         found.append(
-            f"{reenactment.differing_ticks} ticks differ from the live run, by up to "
-            f"{reenactment.largest_difference:.3g} in a value. Replay on the same kind of "
+            f"{exact.differing_ticks} ticks differ from the live run, by up to "
+            f"{exact.largest_difference:.3g} in a value. Replay on the same kind of "
             "processor, with the same version of praxis_ros."
         )
-    if reenactment and reenactment.copied_chunks:
+    if exact.copied_chunks:
         found.append(
-            f"The recorder lost frames, so {reenactment.copied_chunks} chunks were copied from "
+            f"The recorder lost frames, so {exact.copied_chunks} chunks were copied from "
             "the recording and not computed again."
         )
     return found

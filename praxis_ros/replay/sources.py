@@ -1,4 +1,4 @@
-"""The ticks that a bag or a recording gives to a controller that runs freely."""
+"""The controller's inputs at each tick, from a bag or from a recording that is played as one."""
 
 import dataclasses
 import difflib
@@ -20,8 +20,8 @@ from praxis_ros.policy.canvas import Canvas
 from praxis_ros.recording.reader import Recording
 from praxis_ros.settings import Settings
 
-# After this much silence every input is stale whatever the config says, and ticks skip ahead.
-LONGEST_SILENCE = 6 * SECOND
+# After this long without a message every input is stale under any config, so ticks skip ahead.
+LONGEST_GAP = 6 * SECOND
 MAX_WAITING = 256  # messages
 MAX_LISTED_TOPICS = 12
 OTHER_CLOCK_FIX = (
@@ -109,7 +109,7 @@ class BagSource:
         return tick_through(messages, self.inputs, required, decode, self._queue)
 
     def _queue(self, raw: RawMessage) -> Hashable:
-        """As in the node, a tick takes few messages. Two images can show two publishers."""
+        """Keep the newest messages, as the node does: two images, to detect a second publisher."""
         kind = self.inputs.topics[raw.topic]
         if kind is Kind.IMAGE:
             self._images[raw.topic] += 1
@@ -147,7 +147,7 @@ def tick_through[Item: (Message, RawMessage)](
     decode: Callable[[Item], Any],
     queue: Callable[[Item], Hashable] = lambda _: None,
 ) -> Iterator[TickInput]:
-    """Ticks begin when every required topic has spoken. Each sees what came up to its time.
+    """Ticks begin once every required topic has had a message. Each gets those up to its time.
 
     Of the messages for which `queue` gives the same key, only the last before a tick is decoded.
     """
@@ -159,7 +159,7 @@ def tick_through[Item: (Message, RawMessage)](
                 inputs.receive(item.topic, value, item.time_ns)
         waiting.clear()
 
-    unheard = set(required)
+    missing = set(required)
     due: int | None = None
     last = 0
     for number, item in enumerate(messages):
@@ -169,15 +169,15 @@ def tick_through[Item: (Message, RawMessage)](
         while due is not None and due < time:
             deliver()
             yield TickInput(due, inputs.read(due))
-            due = due + PERIOD if due - last < LONGEST_SILENCE else time
+            due = due + PERIOD if due - last < LONGEST_GAP else time
         last = time
         key = queue(item) or number
         waiting.pop(key, None)
         waiting[key] = item
         if len(waiting) > MAX_WAITING:
             deliver()
-        unheard.discard(item.topic)
-        if due is None and not unheard:
+        missing.discard(item.topic)
+        if due is None and not missing:
             due = time
     deliver()
     if due is not None and due - last < PERIOD // 2:
@@ -185,7 +185,7 @@ def tick_through[Item: (Message, RawMessage)](
 
 
 def recorded_tick_inputs(recording: Recording, *, follow_tasks: bool) -> Iterator[TickInput]:
-    """The ticks at which the policy had the arm, with its resets and changes of task."""
+    """The ticks at which the policy drove the arm, with its resets and changes of task."""
     followed = ("reset", "set_task") if follow_tasks else ("reset",)
     calls: list[Event] = []
     running = False
@@ -204,7 +204,7 @@ def recorded_tick_inputs(recording: Recording, *, follow_tasks: bool) -> Iterato
 
 
 def with_tiles(tick_inputs: Iterable[TickInput], policy: PolicySettings) -> Iterator[TickInput]:
-    """Each frame resized once, for both the policy and the report. A policy takes tiles as is."""
+    """Each frame resized once, for both the policy and the report. Tiles are not resized again."""
     canvas = Canvas(policy)
     for tick_input in tick_inputs:
         given = tick_input.reading.frames

@@ -24,7 +24,7 @@ LABELS = {
 }
 
 
-class Comparison:
+class BundleComparison:
     def __init__(self, rig: Rig, thresholds: Mapping[str, float]) -> None:
         self.rig, self.thresholds = rig, thresholds
         self.rows = Envelope(PERIOD / SECOND)
@@ -83,7 +83,7 @@ class Comparison:
 
 
 def compare_page(
-    comparison: Comparison, summary: dict[str, Any], bundles: Sequence[Description]
+    comparison: BundleComparison, summary: dict[str, Any], bundles: Sequence[Description]
 ) -> str:
     names = " against ".join(bundle.location.rpartition("/")[2] for bundle in bundles)
     subtitle = f"{summary['task']} · {Path(summary['bag']).resolve().name} · seed {summary['seed']}"

@@ -7,7 +7,7 @@ import numpy as np
 
 from praxis_ros.bags import Bag
 from praxis_ros.control import RATE_HZ
-from praxis_ros.recording.exact_replay import ExactReplay
+from praxis_ros.recording.exact_replay import ROUNDING_TOLERANCE, ExactReplay
 from praxis_ros.recording.journal import Run
 from praxis_ros.recording.reader import Recording
 from praxis_ros.recording.writer import configured_chains
@@ -28,7 +28,8 @@ def report_recording(recording_path: str | Path, report_path: str | Path) -> Non
     recording = Recording(Bag(recording_path))
     trace = Trace(recording.settings, recording.run.policy)
     chains = configured_chains(recording.settings)
-    guarded = ExactReplay(recording.settings, None, recording.run)  # only to measure the limits
+    # A recording lacks the guard's measurements, so its chunks go through the guard again.
+    guarded = ExactReplay(recording.settings, None, recording.run, ROUNDING_TOLERANCE)
     for entry in recording.entries():
         entry.tick.findings = guarded.repeat(entry).findings
         trace.add_entry(entry, entry.tick, chains)
@@ -75,6 +76,7 @@ def run_page(trace: Trace, run: Run, source: str, warnings: Sequence[str]) -> st
     facts = [
         ("Bundle digest", run.bundle_digest),
         ("Backend", f"{run.backend}, {run.precision}"),
+        ("praxis_ros and processor", f"{run.praxis_ros_version} {run.processor}"),
         ("First seed", str(run.seed)),
         ("Time 0 on the bag's clock", f"{trace.start_ns / 1e9:.3f} s"),
         *((name, str(value)) for name, value in run.settings.items()),

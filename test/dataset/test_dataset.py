@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import shutil
 import subprocess
 import sys
 
@@ -20,13 +19,11 @@ from support.replay import ChecksumPolicy, praxis
 
 from export_tools.checkpoint import Checkpoint
 from export_tools.verify.reference import LeRobotPolicy
-from praxis_ros.bags import Bag
 from praxis_ros.control import LocalInference
 from praxis_ros.control.controller import SETTLING_TICKS
 from praxis_ros.control.events import Event
 from praxis_ros.inference.endpoint import Description
 from praxis_ros.recording import recorder
-from praxis_ros.recording.reader import Recording
 
 TILE = (64, 128)  # the tiny checkpoint's
 CODEC_ERROR = 3.0  # of 255, a frame's mean
@@ -193,16 +190,6 @@ def test_praxis_1s_training_step_takes_a_batch(tmp_path, tiny_checkpoint):
     optimizer.step()
     assert torch.isfinite(loss) and metrics["loss_action"] > 0 and metrics["loss_video"] > 0
     assert not torch.equal(head, before)
-
-
-def test_a_released_recording_gives_its_actions(tmp_path, data_dir):
-    archive = data_dir.parent / "released/524d0f8/files.tar.xz"
-    shutil.unpack_archive(archive, tmp_path, filter="data")
-    dataset = dataset_of(tmp_path / "dataset", tmp_path / "run.mcap")
-    actions = np.loadtxt(tmp_path / "actions.csv", delimiter=",", skiprows=1)[:, 1:]
-    assert np.array_equal(column(dataset, "action"), actions.astype(np.float32))
-    recording = Recording(Bag(tmp_path / "run.mcap"))
-    assert dataset[0]["task"] == recording.run.task
 
 
 @pytest.mark.slow

@@ -11,11 +11,13 @@ from support.cell import Cell, cell_settings
 from support.manifests import TASKS
 from support.replay import ChecksumPolicy, praxis, small_bundle, summary_of
 
+import praxis_ros
 from praxis_ros.bags import Bag
 from praxis_ros.control import PERIOD, InferenceError, LocalInference, RunLog
 from praxis_ros.control.events import Event
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference.endpoint import Description
+from praxis_ros.machine import processor_name
 from praxis_ros.recording import journal, recorder
 from praxis_ros.recording.reader import Recording
 from praxis_ros.recording.recorder import Recorder
@@ -74,7 +76,7 @@ def same_actions(live, output):
 
 @pytest.mark.parametrize("mode", ["synchronous", "overlap"])
 @pytest.mark.parametrize("seed", range(3))
-def test_a_run_with_everything_in_it_replays_exactly(tmp_path, bundle, replay, mode, seed):
+def test_a_run_with_every_kind_of_event_replays_exactly(tmp_path, bundle, replay, mode, seed):
     live = Live(tmp_path, bundle, seed, **{"schedule.mode": mode, "seed": 40 + seed})
     cell, dice = live.cell, random.Random(seed)
 
@@ -171,17 +173,45 @@ def test_the_report_gives_each_episode_its_own_task_seed_and_limits(tmp_path, bu
         assert "guard.max_speed = 0.001" in html
 
 
-def test_a_replay_that_differs_says_so(tmp_path, bundle, replay, monkeypatch, capsys):
+def shift_actions(monkeypatch, change):
+    predict = ChecksumPolicy.predict
+    monkeypatch.setattr(ChecksumPolicy, "predict", lambda self: change(predict(self)))
+
+
+def test_one_bit_of_difference_fails_on_the_same_platform(
+    tmp_path, bundle, replay, monkeypatch, capsys
+):
     live = Live(tmp_path, bundle)
     live.run(40)
     live.close()
-    predict = ChecksumPolicy.predict
-    monkeypatch.setattr(ChecksumPolicy, "predict", lambda self: np.nextafter(predict(self), 0))
+    run = Recording(Bag(live.path)).run
+    assert (run.praxis_ros_version, run.processor) == (praxis_ros.__version__, processor_name())
+    assert (run.policy_version, run.policy_processor) == (run.praxis_ros_version, run.processor)
+    shift_actions(monkeypatch, lambda rows: np.nextafter(rows, 0))
     assert summary_of(replay(live.path, status=1))["matches_recording"] is False
     assert "ticks differ from the live run" in capsys.readouterr().err
 
 
-def test_a_recording_serves_as_a_bag_once_something_is_changed(tmp_path, bundle, replay):
+@pytest.mark.parametrize(
+    "field", ["praxis_ros_version", "processor", "policy_version", "policy_processor"]
+)
+@pytest.mark.parametrize("value", ["another", ""])
+@pytest.mark.parametrize(("shift", "passes"), [(0.0, True), (1e-6, True), (3e-5, False)])
+def test_only_rounding_passes_on_another_platform(
+    tmp_path, bundle, replay, monkeypatch, capsys, field, value, shift, passes
+):
+    live = Live(tmp_path, bundle)
+    setattr(live.recorder._run, field, value)  # it is written with the first tick
+    live.run(40)
+    live.close()
+    shift_actions(monkeypatch, lambda rows: rows + np.float32([shift, 0, 0, 0, 0, 0, 0]))
+    summary = summary_of(replay(live.path, status=int(not passes)))
+    assert summary["matches_recording"] is passes
+    assert summary["largest_difference"] == pytest.approx(shift, rel=0.1)
+    assert ("within rounding" in capsys.readouterr().out) == (passes and shift > 0)
+
+
+def test_a_recording_is_played_as_a_bag_once_something_is_changed(tmp_path, bundle, replay):
     live = Live(tmp_path, bundle)
     live.run(30)
     live.call("stop", "asked to stop")
@@ -233,7 +263,9 @@ def disk(monkeypatch):
     ready.set()
 
 
-def test_a_stuck_disk_costs_frames_and_never_a_tick(tmp_path, bundle, replay, disk, monkeypatch):
+def test_a_stalled_disk_drops_frames_and_never_delays_a_tick(
+    tmp_path, bundle, replay, disk, monkeypatch
+):
     monkeypatch.setattr(recorder, "MAX_WAITING_FRAME_BYTES", 30 * 24)
     live = Live(tmp_path, bundle)
     live.run(100)

@@ -65,7 +65,12 @@ def run(arguments: argparse.Namespace) -> int:
             f"{limit['worst']:.4g} {limit['unit']} at {limit['elapsed_s']:.2f} s"
         )
     print(summary["verdict"])
-    if summary["matches_recording"]:
+    if summary["matches_recording"] and (difference := summary["largest_difference"]):
+        print(
+            f"Every action is the live run's within rounding (up to {difference:.2g}): the "
+            "recording does not name this processor and version."
+        )
+    elif summary["matches_recording"]:
         print("Every action is exactly the live run's.")
     print(f"Report: {output / 'report.html'}")
     return int(
