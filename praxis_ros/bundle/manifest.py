@@ -1,6 +1,8 @@
 """What `manifest.json` holds. `docs/bundle-format.md` describes the folder around it."""
 
+import copyreg
 import math
+import pkgutil
 from typing import Any, Literal
 
 import ml_dtypes
@@ -16,6 +18,10 @@ TENSORRT_STATUS = "built, never run on hardware"
 Backend = Literal["cpu", "cuda", "tensorrt"]
 Runtime = Literal["graph", "executorch"]  # what runs a bundle's programs
 DType = Literal["float32", "bfloat16", "float16", "int32", "uint8"]
+
+# A manifest is pickled for child processes. By default, pickle looks for UNSET in whichever loaded
+# module has that name, and the child may be unable to import that module.
+copyreg.pickle(UnsetType, lambda _: (pkgutil.resolve_name, ("msgspec:UNSET",)))
 
 
 class Record(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):

@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 import shutil
 
 import numpy as np
@@ -209,3 +210,9 @@ def test_synthetic_and_unchecked_bundles_say_so(bundle, tmp_path, capsys):
     assert "unchecked" in unchecked
     main(["inspect", str(doubtful.path)])
     assert capsys.readouterr().out.endswith(f"{synthetic}\n{unchecked}\n")
+
+
+def test_a_pickled_bundle_names_unset_by_its_own_package(tmp_path):
+    bundle = write_bundle(tmp_path / "pickled")
+    pickled = pickle.dumps(bundle)
+    assert pickle.loads(pickled) == bundle and b"msgspec:UNSET" in pickled
