@@ -27,6 +27,6 @@ def needs_extra(extra: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise PraxisError(
-            f"this needs the package {error.name}. "
-            f'In a clone of praxis_ros, run: pip install ".[{extra}]"'
+            f"this needs the package {error.name}",
+            f'In a clone of praxis_ros, run: pip install ".[{extra}]"',
         ) from error

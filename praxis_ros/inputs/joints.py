@@ -62,9 +62,8 @@ class JointInput:
         self._guard = guard
 
     def clear(self) -> None:
-        self._sources: dict[
-            tuple[str, frozenset[str]], _JointSource
-        ] = {}  # least recently heard first
+        # By topic and joint names, the least recently received first.
+        self._sources: dict[tuple[str, frozenset[str]], _JointSource] = {}
         self._comparisons: dict[str, SourceComparison[float]] = {}
         self._damage: InputError | None = None  # of any message since the last read
         self._nameless: dict[str, int] = {}  # by topic: positions in its last message, if unnamed
@@ -119,9 +118,9 @@ class JointInput:
         if not missing:
             return positions, min(times, default=0)
         place = " or ".join(self._topics)
-        heard = sorted({name for _, names in self._sources for name in names})
-        if heard:
-            place = f"{', '.join(missing)} on {place} (it has {', '.join(heard[:24])})"
+        received = sorted({name for _, names in self._sources for name in names})
+        if received:
+            place = f"{', '.join(missing)} on {place} (it has {', '.join(received[:24])})"
         streams.append(Stream(place, False, None, topics=tuple(self._topics)))
         return None
 

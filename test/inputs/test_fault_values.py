@@ -1,6 +1,7 @@
 """A fault names its topics and its setting in fields, and no code reads its wording."""
 
 import ast
+import re
 from pathlib import Path
 
 import msgspec
@@ -50,17 +51,8 @@ def parses_a_message(node):
         operands = node.comparators
     else:
         return False
-    wording = (
-        "message",
-        "str(error)",
-        "str(failure)",
-        ".fix",
-        "stop.text",
-        "fault.text",
-        "str(stop)",
-        "str(fault)",
-    )
-    return any(ast.unparse(operand).endswith(wording) for operand in operands)
+    wording = r"\b(message|fix|(stop|fault)\.text|str\((stop|fault|failure)\))$"
+    return any(re.search(wording, ast.unparse(operand)) for operand in operands)
 
 
 def test_no_code_parses_a_message():
@@ -68,7 +60,8 @@ def test_no_code_parses_a_message():
         assert parses_a_message(ast.parse(code, mode="eval").body)
     found = [
         f"{path.relative_to(ROOT)}:{node.lineno}"
-        for path in (ROOT / "praxis_ros").rglob("*.py")
+        for package in ("praxis_ros", "export_tools")
+        for path in (ROOT / package).rglob("*.py")
         for node in ast.walk(ast.parse(path.read_text()))
         if parses_a_message(node)
     ]

@@ -224,7 +224,7 @@ def test_only_a_jump_towards_our_target_is_allowed(obeys):
     assert stop is None if obeys else "jumped" in stop.text
 
 
-RIVALS = {
+PUBLISHER_PAIRS = {
     "zeros": ({}, joints, lambda now: joints(now, np.zeros(7))),
     "nearby": ({}, joints, lambda now: joints(now, REST + 0.04)),
     "older stamps": ({}, joints, lambda now: joints(now - 10**7, REST + 0.2)),
@@ -239,10 +239,10 @@ RIVALS = {
 }
 
 
-@pytest.mark.parametrize("rival", RIVALS)
+@pytest.mark.parametrize("pair", PUBLISHER_PAIRS)
 @pytest.mark.parametrize("order", ["first", "last", "alternate ticks"])
-def test_two_alternating_publishers_are_refused(rival, order):
-    values, one, other = RIVALS[rival]
+def test_two_alternating_publishers_are_refused(pair, order):
+    values, one, other = PUBLISHER_PAIRS[pair]
 
     def send(tick, now):
         pair = [one(now), other(now)][:: 1 if order == "last" else -1]
