@@ -30,7 +30,7 @@ LAYERS = [
 ]
 LAYER_OF = {part: number for number, parts in enumerate(LAYERS) for part in parts}
 EXPORT_LAYERS = [
-    {"__init__", "common", "isolated"},
+    {"__init__", "common"},
     {"targets"},
     {"kernels"},
     {"quantization"},
