@@ -26,13 +26,8 @@ class Ros1File:
         try:
             with Reader(path) as reader:
                 topics = [
-                    Topic(
-                        absolute_topic(connection.topic),
-                        connection.msgtype,
-                        "ros1",
-                        connection.msgcount,
-                    )
-                    for connection in reader.connections
+                    Topic(absolute_topic(each.topic), each.msgtype, "ros1", each.msgcount)
+                    for each in reader.connections
                 ]
                 return FileIndex(topics, reader.start_time, reader.end_time - 1)
         except DAMAGE_ERRORS as error:
@@ -43,14 +38,8 @@ class Ros1File:
     def messages(self, path: Path, topics: Collection[str]) -> Iterator[RawMessage]:
         try:
             with Reader(path) as reader:
-                connections = [
-                    connection
-                    for connection in reader.connections
-                    if absolute_topic(connection.topic) in topics
-                ]
-                for connection, time_ns, data in (
-                    reader.messages(connections) if connections else ()
-                ):
+                wanted = [c for c in reader.connections if absolute_topic(c.topic) in topics]
+                for connection, time_ns, data in reader.messages(wanted) if wanted else ():
                     yield RawMessage(time_ns, absolute_topic(connection.topic), data)
         except DAMAGE_ERRORS as error:
             self._warn(f"is damaged; the messages before the damage were read ({error})")
