@@ -45,6 +45,7 @@ def running_node(bundle: Path, output: Path, values: Mapping[str, object]) -> It
     config = output / "config.yaml"
     config.write_text(dump_settings(make_settings(values)), "utf-8")
     arguments = ["--ros-args", "-r", f"__ns:={cell_namespace()}", "-p", "autostart:=true"]
+    arguments += ["-p", "simulated_robot:=true"]
     arguments += ["-r", "/clock:=clock", "-r", "/diagnostics:=diagnostics"]
     for name, path in (("config", config), ("bundle", bundle), ("output", output)):
         quoted = str(path.absolute()).replace("'", "''")

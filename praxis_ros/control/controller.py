@@ -7,13 +7,15 @@ state between two ticks is an `Event`, which a recording keeps and `apply` repea
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from praxis_ros.control.clock import RATE_HZ, TickClock
 from praxis_ros.control.environment import Environment, PendingEncoding
 from praxis_ros.control.episode import Episode
 from praxis_ros.control.events import Cause, Event, Findings, Permit, Phase, Progress, Stop, Tick
+from praxis_ros.control.hold import hold_target
 from praxis_ros.control.inference import Inference
 from praxis_ros.control.input_guard import InputGuard
 from praxis_ros.control.motion_guard import outside_limits
@@ -28,6 +30,14 @@ from praxis_ros.policy.tasks import Encoding
 from praxis_ros.settings import Settings
 from praxis_ros.settings.changes import changed, changes_in
 from praxis_ros.settings.declaration import MAX_SEED
+
+# What a start that may wait waits out: inputs and controllers that are not up yet.
+AWAITED = frozenset(
+    (
+        *(Cause.MISSING_INPUT, Cause.STALE_INPUT, Cause.FROZEN_INPUT, Cause.BAD_INPUT),
+        *(Cause.IMPLAUSIBLE_STATE, Cause.OTHER_CLOCK, Cause.NOT_FINITE, Cause.NO_LISTENER),
+    )
+)
 
 
 class Controller:
@@ -81,6 +91,7 @@ class Controller:
         self._bundle_seed = bundle_seed
         self._tick_clock, self._sent = TickClock(), SentTargets(settings)
         self._running: Episode | None = None
+        self._commanded: tuple[Values, Episode] | None = None  # the last target, until it is held
         self._goal: Goal | None = None
         self._start = Event("start")  # the last one that was granted
         self._start_ticks = 0.0  # that it may still wait for good inputs
@@ -105,6 +116,10 @@ class Controller:
         return self._running.phase if self._running else Phase.STARTING
 
     @property
+    def _is_playing(self) -> bool:
+        return self.phase in (Phase.WAITING, Phase.MOVING)
+
+    @property
     def input_fault(self) -> Stop | None:
         return next(iter(self.input_faults), None)
 
@@ -114,7 +129,7 @@ class Controller:
         return self._running.scheduler.fallback if self._running else None
 
     def snapshot(self, now: int) -> Snapshot:
-        at_rest = self.phase in (Phase.STOPPED, Phase.STARTING)
+        at_rest, tick = self.phase in (Phase.STOPPED, Phase.STARTING), self.last_tick
         return Snapshot(
             phase=self.phase,
             permit=self.permit,
@@ -130,6 +145,7 @@ class Controller:
             has_ticked=self.last_tick is not None,
             input_cause=self.input_fault.cause if self.input_fault else None,
             progress=self.progress and dataclasses.replace(self.progress),
+            delay=tick.veto if tick and self.phase is Phase.STARTING else None,
             input_faults=tuple(self.input_faults),
             start_blockers=tuple(self.start_blockers(now)) if at_rest else (),
         )
@@ -212,8 +228,11 @@ class Controller:
         encoding = None
         if "task" in values:
             self._require_no_goal()
-            encoding = self._environment.encode_task(values["task"])
-        if changes := changes_in(self.settings, others, self.phase is Phase.STOPPED):
+        with self.changing_task() if "task" in values else nullcontext():
+            if "task" in values:
+                encoding = self._environment.encode_task(values["task"])
+            changes = changes_in(self.settings, others, self.phase is Phase.STOPPED)
+        if changes:
             # A start that was meant for a dry run, or for a slow one, must not get these settings.
             self.stop("the settings were changed")
             self._environment.change_settings(changed(self.settings, changes), changes)
@@ -222,7 +241,19 @@ class Controller:
             if self._next_encoding is not None:
                 self._next_encoding.cancel()
             self.next_task, self._next_encoding, self._task_failure = values["task"], encoding, None
+            if not encoding.done():
+                self.reset()  # the arm holds until the next episode can begin
             self.poll(now)
+
+    @contextmanager
+    def changing_task(self) -> Iterator[None]:
+        """Around the checks on a new task. If it is refused, the old one must not go on."""
+        try:
+            yield
+        except PraxisError:
+            if self._goal is None and self.permit is not Permit.NONE:
+                self.stop("a new task was refused")
+            raise
 
     def poll(self, now: int) -> None:
         """Call regularly: takes a task that has been encoded, and starts a goal that waited."""
@@ -256,7 +287,7 @@ class Controller:
         if (tick := self.last_tick) is not None:
             faults = self.input_guard.faults(tick.time, tick.reading)
             found += [stop for stop in faults if stop.cause is not Cause.STOP_TOPIC]
-            found += self._vetoes(tick.reading)
+            found += [s for s in self._vetoes(tick.reading) if s.cause is not Cause.NOT_READY]
         return found
 
     def position_blockers(self, reading: Reading) -> list[Stop]:
@@ -267,9 +298,15 @@ class Controller:
         return self._stops.stop_after(receipt)
 
     def _vetoes(self, reading: Reading) -> list[Stop]:
-        playing = self.phase in (Phase.WAITING, Phase.MOVING)
-        found = [] if playing else self.position_blockers(reading)
-        return [*found, veto] if (veto := self._environment.veto()) else found
+        """Those that end a start come before those that it can wait out."""
+        if self._is_playing:
+            return self._environment.vetoes(reading, False)
+        found = self.position_blockers(reading) + self._environment.vetoes(reading, True)
+        if self._next_encoding is not None:
+            found.append(Stop(Cause.NOT_READY, "the task is being encoded"))
+        return sorted(
+            found, key=lambda stop: (stop.cause is Cause.NOT_READY, stop.cause in AWAITED)
+        )
 
     def _check_start(
         self, receipt: Receipt, now: int, waits: bool = False, *, alone: bool = False
@@ -375,8 +412,9 @@ class Controller:
             case "set":
                 self._set(event.settings)
         self._environment.on_event(event)
-        has_news = self._unreported_stop or event.name in ("set", "mark")
-        if has_news and self.phase is Phase.STOPPED and self.last_tick is not None:
+        is_news = bool(self._unreported_stop) or event.name in ("set", "mark")
+        must_hold = event.name == "take_over" and self._commanded is not None
+        if self.last_tick is not None and (must_hold or (is_news and self.phase is Phase.STOPPED)):
             self._environment.tick_now()
 
     def _grant(self, start: Event) -> None:
@@ -429,8 +467,11 @@ class Controller:
             self.permit = Permit.NONE
         if clock.gap < 0 and self.permit is Permit.AFTER_REWIND:
             self._grant(Event("start", str(math.inf)))
-        if tick.action is not None and not self.settings.dry_run:
+        if tick.action is not None and self._running and not self.settings.dry_run:
             self._sent.add(now, tick.action.values)
+            self._commanded = tick.action.values, self._running
+        elif self._commanded and not self._is_playing:
+            tick.hold, self._commanded = self._hold(tick, *self._commanded), None
 
         tick.episode, tick.phase = self.episode, self.phase
         tick.taken_over = self.taken_over or tick.phase is Phase.TAKEN_OVER
@@ -455,12 +496,12 @@ class Controller:
         if jump and self.permit is Permit.GRANTED:
             self._halt(jump)
         if self.phase is Phase.STARTING:
-            if waits and self.input_fault and self.input_fault.cause is not Cause.STOP_TOPIC:
-                self._start_ticks -= 1
-            elif stop := self.input_fault or tick.veto:
-                self._halt(stop)
-            else:
+            if (stop := self.input_fault or tick.veto) is None:
                 self._begin(tick)
+            elif waits and stop.cause in AWAITED:
+                self._start_ticks -= 1
+            elif stop.cause is not Cause.NOT_READY:
+                self._halt(stop)
         if was_running or self._running:
             tick.findings = findings
         if episode := self._running:
@@ -471,6 +512,23 @@ class Controller:
                 tick.plan = None
                 self._halt(stop)
         findings.measures = self.margins.take()
+
+    def _hold(self, tick: Tick, target: Values, episode: Episode) -> Values | None:
+        """A controller would drive on to its last target. But a false state must not be sent."""
+        state = tick.reading.state
+        cameras = {
+            topic for each in tick.reading.streams if each.is_camera for topic in each.topics
+        }
+        harmless = cameras | self.stop_topics.topics.keys()
+        is_doubted = any(
+            fault.cause is not Cause.STOP_TOPIC
+            and not (fault.sources and harmless >= {*fault.sources})
+            for fault in self.input_faults
+        )
+        if state is None or is_doubted or episode.state_may_be_frozen(state):
+            return None
+        blocked = self.last_stop is not None and self.last_stop.cause is Cause.NOT_FOLLOWING
+        return hold_target(self.settings, target, state, blocked)
 
     def _begin(self, tick: Tick) -> None:
         assert self._inference is not None

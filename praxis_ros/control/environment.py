@@ -28,9 +28,12 @@ class Environment:
     def tick_now(self) -> None:
         """Run an extra tick, which will give no action, to publish and record an event at once."""
 
-    def veto(self) -> Stop | None:
-        """A reason against moving that the inputs do not show, such as another commander."""
-        return None
+    def vetoes(self, reading: Reading, starting: bool) -> list[Stop]:
+        """Reasons against moving that the inputs do not show, such as another commander.
+
+        `starting` is false while an episode plays.
+        """
+        return []
 
     def person_command(self, now: int, reading: Reading) -> Values | None:
         """During a takeover, the newest command that the person sent, as a row."""

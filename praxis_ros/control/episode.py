@@ -33,6 +33,7 @@ class Episode:
         self._settings, self._inference, self._task = settings, inference, task
         self._progress, self._margins, self._enforce_limits = progress, margins, enforce_limits
         self._requests = 0
+        self._paused_guards: list[MotionGuard] = []  # from before the last takeover
         self._clear()
         self.phase = Phase.WAITING
 
@@ -41,8 +42,13 @@ class Episode:
         seed = self._progress.seed
         self._inference.begin(self._task, None if seed is None else seed + self._requests)
 
+    def state_may_be_frozen(self, state: Values) -> bool:
+        guards = self._paused_guards if self.phase is Phase.TAKEN_OVER else self._guards
+        return any(guard.may_be_frozen(state) for guard in guards)
+
     def pause(self) -> None:
         """For a takeover: drop the plan and the history."""
+        self._paused_guards = self._guards
         self._clear()
         self.phase = Phase.TAKEN_OVER
 
@@ -70,9 +76,9 @@ class Episode:
             return stop
         if self.phase is Phase.TAKEN_OVER:
             self._ticks_since_hand_back += not taken_over
-            still_sending = tick.veto is not None and tick.veto.cause is Cause.OTHER_COMMANDER
-            wait = MAX_HAND_BACK_TICKS if still_sending else SETTLING_TICKS
-            if self._ticks_since_hand_back <= wait:
+            cause = tick.veto and tick.veto.cause
+            wait = MAX_HAND_BACK_TICKS if cause is Cause.OTHER_COMMANDER else SETTLING_TICKS
+            if self._ticks_since_hand_back <= wait or cause is Cause.NOT_READY:
                 return None
             self.begin_history()
         return tick.veto or self.play(tick)
@@ -158,7 +164,10 @@ class Episode:
     def _time_is_up(self) -> Stop | None:
         if self._progress.duration < self._progress.time_limit:
             return None
-        return Stop(Cause.TIME_LIMIT, f"the episode's {self._progress.time_limit:g} s are up")
+        limit = self._progress.time_limit
+        setting = "max_episode_time" * (limit == self._settings.max_episode_time)
+        text = f"the episode's {limit:g} s are up" + f" ({setting})" * bool(setting)
+        return Stop(Cause.TIME_LIMIT, text, setting=setting)
 
     def _is_expected(self, result: Result) -> bool:
         """False for a chunk that an earlier episode asked for."""

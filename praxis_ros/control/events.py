@@ -49,6 +49,9 @@ class Cause(StrEnum):
     SPEED = "speed"
     NOT_FOLLOWING = "not_following"
     OTHER_COMMANDER = "other_commander"
+    NO_LISTENER = "no_listener"
+    BAD_SETUP = "bad_setup"
+    NOT_READY = "not_ready"  # only delays a start or a hand-back, and ends nothing
     INFERENCE_FAILED = "inference_failed"
     INFERENCE_TIMEOUT = "inference_timeout"
     LINK_LOST = "link_lost"
@@ -139,6 +142,7 @@ class Tick:
     failure: str | None = None  # or how it failed
     plan: Values | None = None  # when a chunk was taken: the rows to play from this tick on
     action: Action | None = None  # has passed the guard
+    hold: Values | None = None  # a last target, sent as play ends, that keeps the arm where it is
     stop: Stop | None = None  # happened at this tick or since the last one
     note: str | None = None  # why overlap has just fallen back to synchronous play
     veto: Stop | None = None  # what stood against moving, besides a fault of the inputs

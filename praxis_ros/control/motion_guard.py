@@ -56,6 +56,11 @@ class MotionGuard:
             self._target_at_change, self._frozen_since = self._target, None
         self._measured, self._start = measured, self._start or measured.values
 
+    def may_be_frozen(self, state: Values) -> bool:
+        """Whether this state repeats one that has stood still while its target moved away."""
+        repeats = position_of(self._layout, state).values == self._measured.values
+        return repeats and self._frozen_since is not None
+
     def check_arm(self, now: int) -> Stop | None:
         if self._target is None:
             return None

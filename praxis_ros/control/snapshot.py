@@ -26,6 +26,7 @@ class Snapshot:
     has_ticked: bool
     input_cause: Cause | None  # of the first input fault
     progress: Progress | None = field(compare=False)  # of the latest episode
+    delay: Stop | None = field(compare=False)  # what a start waits for, besides its inputs
     input_faults: tuple[Stop, ...] = field(compare=False)
     start_blockers: tuple[Stop, ...] = field(compare=False)  # only while no episode runs
 

@@ -34,6 +34,7 @@ class Description(Struct, frozen=True, kw_only=True):
     policy: PolicySettings
     tuning: dict[str, int] = {}
     location: str = ""  # the bundle's folder, or the server's address
+    simulation_only: bool = False  # a stand-in policy, such as the demo's
     free_text: bool = False  # it takes any sentence, besides its tasks
     lineage: tuple[str, ...] = ()  # the bundle's digest at export, and after each added task
     processor: str = ""  # the CPU of the machine that runs the policy
@@ -54,6 +55,7 @@ class Description(Struct, frozen=True, kw_only=True):
             backend=bundle.manifest.backend,
             precision=bundle.manifest.precision,
             synthetic=bundle.manifest.origin.synthetic,
+            simulation_only=bool(bundle.manifest.origin.notice),
             notices=bundle.notices(),
             tasks=tuple(task.text for task in bundle.manifest.tasks),
             policy=bundle.manifest.policy,
@@ -64,6 +66,11 @@ class Description(Struct, frozen=True, kw_only=True):
             processor=processor_name(),
             version=praxis_ros.__version__,
         )
+
+    @property
+    def stand_in(self) -> bool:
+        """Whether the weights are random, or are not meant for a real arm."""
+        return self.synthetic or self.simulation_only
 
     @property
     def base_digest(self) -> str:

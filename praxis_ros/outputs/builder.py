@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from praxis_ros.control import Cause, Tick
+from praxis_ros.control import Tick
 from praxis_ros.inputs import Values
 from praxis_ros.outputs.messages import ArmMessages, Make, Outgoing
 from praxis_ros.rigs.kinematics import Chain
@@ -32,10 +32,10 @@ class MessageBuilder:
         if state is None or self._dry_run:
             return self.halt(now)
         if tick.action is None:
-            # Only with this cause is the state known to be valid: it passed the guard at this tick.
-            blocked = tick.stop is not None and tick.stop.cause is Cause.NOT_FOLLOWING
-            arms = self.arms if blocked else []
-            return self.halt(now) + [found for arm in arms for found in arm.release(now, state)]
+            last = self.halt(now)
+            if tick.hold is not None:
+                last += [found for arm in self.arms for found in arm.hold(now, tick.hold)]
+            return last
         self._moving = True
         row = tick.action.values
         return [found for arm in self.arms for found in arm.commands(now, row, state)]

@@ -41,7 +41,6 @@ class ArmMessages:
         self._limits, self._make = settings.guard, make
         self._to_base = np.linalg.inv(pose.pose_to_transform(self.settings.base_offset))
         self._offset = pose.pose_to_transform(self.settings.command.offset)
-        self._closure = 0.0  # as last commanded
         prefix = "~/" if len(settings.arms) == 1 else f"~/{group}/"
         self._path_topic, self._joints_topic = f"{prefix}plan", f"{prefix}joint_plan"
 
@@ -65,7 +64,6 @@ class ArmMessages:
 
     def commands(self, now: int, row: Values, state: Values) -> list[Outgoing]:
         command, gripper = self.settings.command, self.settings.gripper
-        self._closure = float(row[self.layout.gripper])
         if command.type == "pose":
             message = self._poses(now, self._end_effector(row[None]))[0]
         elif command.type == "twist":
@@ -92,14 +90,9 @@ class ArmMessages:
         message = self._twist(now, np.zeros(3), np.zeros(3))
         return [Outgoing(command.topic, COMMAND_TYPES[command.type], message)]
 
-    def release(self, now: int, state: Values) -> list[Outgoing]:
-        """Moves a blocked arm's target to where the arm is. The grip stays as it was commanded."""
-        command = self.settings.command
-        if not command.release_when_blocked or command.type == "twist":
-            return []
-        row = state.copy()
-        row[self.layout.gripper] = self._closure
-        return self.commands(now, row, state)[:1]
+    def hold(self, now: int, row: Values) -> list[Outgoing]:
+        """The arm's part of `Tick.hold`. A twist needs only its zero."""
+        return [] if self.settings.command.type == "twist" else self.commands(now, row, row)[:1]
 
     def plan(self, now: int, rows: Values, chain: kinematics.Chain | None) -> list[Outgoing]:
         found = []

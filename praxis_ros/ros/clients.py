@@ -12,20 +12,13 @@ from praxis_ros.inputs import SECOND
 from praxis_ros.outputs import GoalGate
 from praxis_ros.outputs.messages import ArmMessages
 from praxis_ros.ros.interfaces import interface
-from praxis_ros.settings.declaration import ArmSettings, Command
+from praxis_ros.settings.declaration import Command
 
 GRIPPER_ACTIONS = {
     "action": "control_msgs/action/GripperCommand",
     "parallel_action": "control_msgs/action/ParallelGripperCommand",
 }
 SERVO_SERVICE = "moveit_msgs/srv/ServoCommandType"
-
-
-def check_installed(arm: ArmSettings) -> None:
-    if arm.gripper.type in GRIPPER_ACTIONS:
-        interface(GRIPPER_ACTIONS[arm.gripper.type])
-    if arm.command.servo_service:
-        interface(SERVO_SERVICE)
 
 
 class GripperGoals:
@@ -43,13 +36,13 @@ class GripperGoals:
         self._wanted: float | None = None
         self._number = 0  # of the last goal; replies to earlier ones are ignored
         self._busy_since: int | None = None
-        self._failure: str | None = None
+        self.failure: str | None = None
 
     @property
-    def problem(self) -> str | None:
-        if not self._client.server_is_ready():
-            return f"no {GRIPPER_ACTIONS[self._gripper.type]} server on {self._gripper.topic}"
-        return self._failure
+    def absence(self) -> str | None:
+        if self._client.server_is_ready():
+            return None
+        return f"no {GRIPPER_ACTIONS[self._gripper.type]} server on {self._gripper.topic}"
 
     def update(self, tick: Tick) -> None:
         if tick.episode != self._episode or tick.phase not in (Phase.MOVING, Phase.WAITING):
@@ -93,15 +86,15 @@ class GripperGoals:
             handle.get_result_async().add_done_callback(partial(self._ended, number, position))
         else:
             self._busy_since = None
-            self._failure = f"{self._gripper.topic} rejected the last goal"
+            self.failure = f"{self._gripper.topic} rejected the last goal"
             self._gate.retry()
 
     def _ended(self, number: int, position: float, future: Any) -> None:
         if number != self._number:
             return
-        self._busy_since = self._failure = None
+        self._busy_since = self.failure = None
         if future.result().status == GoalStatus.STATUS_ABORTED:
-            self._failure = (
+            self.failure = (
                 f"{self._gripper.topic} aborted the goal {position:.3g}, so the grip may be lost. "
                 "For a Franka Hand, set default_grasp_epsilon.outer to 0.08 in franka_gripper; "
                 "for a ros2_control gripper, allow_stalling"
@@ -118,13 +111,12 @@ class ServoMode:
         self._request = service.Request(command_type=mode)
         self._client = node.create_client(service, self._name)
         self._episode = 0
-        self._refused = False
+        self.failure: str | None = None
 
     @property
-    def problem(self) -> str | None:
-        if not self._client.service_is_ready():
-            return f"MoveIt Servo does not offer {self._name}"
-        return f"{self._name} refused the command type" if self._refused else None
+    def absence(self) -> str | None:
+        ready = self._client.service_is_ready()
+        return None if ready else f"MoveIt Servo does not offer {self._name}"
 
     def update(self, tick: Tick) -> None:
         running = tick.phase in (Phase.MOVING, Phase.WAITING)
@@ -138,4 +130,4 @@ class ServoMode:
         self._node.destroy_client(self._client)
 
     def _answered(self, future: Any) -> None:
-        self._refused = not future.result().success
+        self.failure = None if future.result().success else f"{self._name} refused the command type"

@@ -20,7 +20,7 @@ OWN_KEPT = 32
 class OtherCommanders:
     """An idle publisher, such as a teleoperation node's, does not count.
 
-    The topic is subscribed to only while it has a second publisher, or a person has the arm.
+    The topic is subscribed to only while another node publishes on it, or a person has the arm.
     """
 
     def __init__(self, node: Node, name: str, type_name: str) -> None:
@@ -29,16 +29,18 @@ class OtherCommanders:
         self.own: deque[Any] = deque(maxlen=OWN_KEPT)  # our last commands, which we also receive
         self.nodes: list[str] = []  # that have a publisher
         self._subscription: Any = None
-        self._heard = -QUIET_SECONDS
+        self._heard = self._found = -QUIET_SECONDS
         self._is_expected = False
         self._theirs: deque[Any] = deque(maxlen=DEPTH)
 
-    @property
-    def is_listening(self) -> bool:
-        return self._subscription is not None
+    def are_new(self) -> bool:
+        """Whether another publisher was found too lately to tell if it is sending."""
+        return bool(self.nodes) and time.monotonic() - self._found < QUIET_SECONDS
 
     def expect(self, is_expected: bool) -> None:
         """From a takeover to its hand-back. Whatever comes after the takeover is the person's."""
+        if is_expected == self._is_expected:
+            return
         if is_expected:
             self.take()
             self.own.clear()
@@ -51,15 +53,16 @@ class OtherCommanders:
         return [self._theirs.popleft() for _ in range(len(self._theirs))]
 
     def match_publishers(self) -> None:
-        self.nodes = []
-        if self._is_expected or self._node.count_publishers(self.topic) > 1:
-            self.nodes = [
-                f"{info.node_namespace.rstrip('/')}/{info.node_name}"
-                for info in self._node.get_publishers_info_by_topic(self.topic)
-                if info.topic_type == self._type
-            ]
-            if (ours := self._node.get_fully_qualified_name()) in self.nodes:
-                self.nodes.remove(ours)
+        before = len(self.nodes)
+        self.nodes = [
+            f"{info.node_namespace.rstrip('/')}/{info.node_name}"
+            for info in self._node.get_publishers_info_by_topic(self.topic)
+            if info.topic_type == self._type
+        ]
+        if self._is_advertised() and (ours := self._node.get_fully_qualified_name()) in self.nodes:
+            self.nodes.remove(ours)
+        if len(self.nodes) > before:
+            self._found = time.monotonic()
         if not (self.nodes or self._is_expected):
             self.close()
         elif self._subscription is None:
@@ -71,6 +74,10 @@ class OtherCommanders:
                 callback_group=NeverExecuted(),
                 raw=True,
             )
+
+    def _is_advertised(self) -> bool:
+        """Without a publisher of our own, one under our name belongs to a second node."""
+        return any(publisher.topic_name == self.topic for publisher in self._node.publishers)
 
     def are_sending(self) -> bool:
         if self._subscription is None:

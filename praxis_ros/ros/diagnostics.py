@@ -157,7 +157,7 @@ def stop_topic_statuses(
 
 def output_statuses(snapshot: Snapshot, session: Session) -> Iterator[Status]:
     problems = [] if snapshot.taken_over else session.publishers.problems()
-    text, files = "; ".join(problems + session.publishers.notes()), session.files
+    text, files = "; ".join(problems), session.files
     healthy = "dry run" if snapshot.dry_run else "ok"
     yield Status("outputs", WARN if problems else OK, text or healthy, {})
     if files.folder is not None:

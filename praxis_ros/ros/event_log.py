@@ -42,7 +42,8 @@ class EventLog:
                 log.info(f"stopped: {stop.text}")
             else:
                 log.error(f"stopped: {stop}")
-            if stop.cause in MOTION_CAUSES and self._synthetic and stop is not tick.veto:
+            scatters = self._synthetic and settings.rig.name == "droid" and stop is not tick.veto
+            if stop.cause in MOTION_CAUSES and scatters:
                 log.info("synthetic weights scatter; for a simulator, use config/synthetic.yaml")
 
     def state(self, snapshot: Snapshot, publishers: Publishers, files: RunFiles) -> None:
@@ -50,11 +51,11 @@ class EventLog:
         takeover = "a person has the arm" if snapshot.taken_over else "the arm was handed back"
         self._once("takeover", snapshot.taken_over, log.info, takeover)
         self._once("fallback", snapshot.fallback is None, log.warning, snapshot.fallback)
-        encoding = snapshot.next_task and "encoding the task; the last one holds until that is done"
+        encoding = snapshot.next_task and "encoding the task; the arm holds until that is done"
         self._once("next task", snapshot.next_task, log.info, encoding)
         self._once("task failure", snapshot.task_failure, log.error, snapshot.task_failure)
         if snapshot.permit is Permit.GRANTED and not snapshot.taken_over:
-            problems = "; ".join(publishers.problems() + publishers.notes())
+            problems = "; ".join(publishers.problems())
             self._once("outputs", problems, log.warning, problems)
         failure = files.failure and f"no more actions are logged: {files.failure}"
         self._once("actions", failure, log.error, failure)
@@ -64,9 +65,9 @@ class EventLog:
 
     def waiting(self, snapshot: Snapshot) -> None:
         """Once a second, so that inputs that come at once are not reported as missing."""
-        cause = snapshot.input_cause if snapshot.phase is Phase.STARTING else None
-        text = cause and f"waiting to start: {snapshot.input_faults[0]}"
-        self._once("waiting", cause, self._log.warning, text)
+        stop = next(iter(snapshot.input_faults), snapshot.delay)
+        cause = stop.cause if stop and snapshot.phase is Phase.STARTING else None
+        self._once("waiting", cause, self._log.warning, cause and f"waiting to start: {stop}")
 
     def _once(
         self, subject: str, value: object, write: Callable[[str], None], text: str | None

@@ -4,6 +4,7 @@ import gc
 import math
 import traceback
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from std_srvs.srv import SetBool, Trigger
 from praxis_ros.control import PERIOD, Cause, Controller
 from praxis_ros.control.events import Permit
 from praxis_ros.control.requests import ControlRequest
+from praxis_ros.control.setup import NO_CONFIG
 from praxis_ros.control.stop_history import LAUNCH, Receipt
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference.opening import open_live
@@ -28,7 +30,7 @@ from praxis_ros.rigs import get_rig
 from praxis_ros.ros import run_task
 from praxis_ros.ros.inbox import Inbox, Translation, receipt_now
 from praxis_ros.ros.log import Log
-from praxis_ros.ros.parameters import current_values, declare_settings, plain
+from praxis_ros.ros.parameters import current_values, declare_settings, describes_robot, plain
 from praxis_ros.ros.process import Signals
 from praxis_ros.ros.session import Session
 from praxis_ros.ros.status import StatusPublisher
@@ -65,8 +67,9 @@ class PolicyNode(LifecycleNode):  # type: ignore[misc]
         self._activation: Receipt | None = None  # while a request for a transition is served
         self._failure = ""  # of the last transition
         self._mirrors_task = False
-        declare_settings(self)
+        self._has_config = declare_settings(self)
         self.add_on_set_parameters_callback(self._change_parameters)
+        self.add_post_set_parameters_callback(lambda _: self._mirrors_task or self._publish(True))
         self._inbox = Inbox(self, self._controller, self._publish)
         self._status = StatusPublisher(self, self._controller, self._inbox)
         self._steady_clock = Clock(clock_type=ClockType.STEADY_TIME)
@@ -139,9 +142,10 @@ class PolicyNode(LifecycleNode):  # type: ignore[misc]
         is_inactive = self._state_machine.current_state[0] == State.PRIMARY_STATE_INACTIVE
         if snapshot.permit is Permit.GRANTED and is_inactive:
             self.trigger_activate()
-        self._status.update(snapshot, self._session, force=force)
         if self._session is not None:
+            self._session.publishers.advertise(snapshot.taken_over)
             self._mirror_task()
+        self._status.update(snapshot, self._session, force=force)
         if self._goals is not None:
             self._goals.publish_results()
 
@@ -224,6 +228,7 @@ class PolicyNode(LifecycleNode):  # type: ignore[misc]
             open_live(settings, self._worker),
             log=self._log,
             used_paths=self._used_paths,
+            has_config=self._has_config,
             interrupted=self._while_loading,
         )
         gc.collect()
@@ -238,6 +243,10 @@ class PolicyNode(LifecycleNode):  # type: ignore[misc]
         mode = "dry run: no command is sent" if settings.dry_run else f"live: commands on {topics}"
         autostarts = settings.autostart and self.executor is None
         advice = "It starts once its inputs are good" if autostarts else self._how_to_start()
+        if settings.dry_run and not (self._has_config or settings.simulated_robot):
+            self._log.warning(f"this is a dry run, because {NO_CONFIG.text}")
+        for stop in session.setup_blockers(None):
+            self._log.error(f"no start will be granted: {stop.text}")
         self._log.info(f"ready ({mode}). {advice}")
 
     def _while_loading(self) -> bool:
@@ -317,13 +326,13 @@ class PolicyNode(LifecycleNode):  # type: ignore[misc]
         """Applied during validation, so that a change that fails rejects the parameter."""
         try:
             given = {change.name: plain(change.value) for change in changes}
-            parsed = parse_values(given, get_rig(self.get_parameter("rig").value))
-            if self._session is not None and not self._mirrors_task:
+            with self._controller.changing_task() if "task" in given else nullcontext():
+                parsed = parse_values(given, get_rig(self.get_parameter("rig").value))
+            if self._session is None:
+                self._has_config |= describes_robot(given)
+            elif not self._mirrors_task:
                 values = {name: parsed[name] for name in given if name in parsed}
                 self._controller.request_change(values, self._now())
-                self._status.update(
-                    self._controller.snapshot(self._now()), self._session, force=True
-                )
         except (PraxisError, OSError, *REFUSED_BY_ROS) as error:
             return SetParametersResult(successful=False, reason=str(error))
         return SetParametersResult(successful=True)

@@ -3,7 +3,7 @@
 import array
 import itertools
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from rcl_interfaces.msg import FloatingPointRange, IntegerRange, ParameterDescriptor
@@ -41,8 +41,16 @@ def current_values(node: Node) -> dict[str, Any]:
     return {name: plain(item.value) for name, item in found if not name.startswith(ROS_PREFIXES)}
 
 
-def declare_settings(node: Node) -> None:
-    """Replace the parameters that the command line declared with checked, described ones."""
+def describes_robot(names: Iterable[str]) -> bool:
+    """Whether these parameters, as given by the user, say anything about the arm."""
+    return any(name == "config" or name.partition(".")[0].endswith("arm") for name in names)
+
+
+def declare_settings(node: Node) -> bool:
+    """Replace the parameters that the command line declared with checked, described ones.
+
+    Returns whether the user has described the robot. If not, a dry run is the default.
+    """
     given = current_values(node)
     if not given["use_sim_time"] and "use_sim_time" not in node._parameter_overrides:
         del given["use_sim_time"]  # rclpy's default, which must not hide the file's value
@@ -51,6 +59,9 @@ def declare_settings(node: Node) -> None:
     rig = rig_of(values)
     check_command_line(sys.argv, node.get_fully_qualified_name(), parameters_for(rig))
     parsed = parse_values(values, rig)
+    has_config = describes_robot(name for name, value in given.items() if value != "")
+    if not (has_config or parsed["simulated_robot"] or "dry_run" in values):
+        parsed["dry_run"] = True
     for name, parameter in parameters_for(rig).items():
         value, kind = plain(parsed[name]), TYPES[parameter.kind, parameter.is_list]
         if name != "use_sim_time":
@@ -61,6 +72,7 @@ def declare_settings(node: Node) -> None:
             node.declare_parameter(name, initial, _descriptor(parameter), ignore_override=True)
         if name == "use_sim_time" or parameter.is_list:
             node.set_parameters([RosParameter(name, kind, value)])
+    return has_config
 
 
 def check_command_line(words: Sequence[str], node: str, names: Collection[str]) -> None:

@@ -14,6 +14,7 @@ from rclpy.node import Node
 from praxis_ros.control import Controller, Stop
 from praxis_ros.control.environment import Environment, PendingEncoding
 from praxis_ros.control.events import Event
+from praxis_ros.control.setup import is_live, setup_blockers
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference.endpoint import Description, Endpoint
 from praxis_ros.inputs import Inputs, Kind, Reading, Values
@@ -40,11 +41,12 @@ class Session(Environment):
         *,
         log: Log,
         used_paths: set[Path],
+        has_config: bool,
         interrupted: Callable[[], bool],
     ) -> None:
         """Loads the policy, and configures the controller. `used_paths` outlives the session."""
         self._node, self._controller, self.endpoint = node, controller, endpoint
-        self._used_paths = used_paths
+        self._used_paths, self._has_config = used_paths, has_config
         self._last_action: Values | None = None  # of this episode
         self._names: dict[str, str] = {}  # as configured, by resolved topic
         with ExitStack() as resources:
@@ -65,7 +67,7 @@ class Session(Environment):
                     self.subscriptions[topic] = Subscription(node, self._names[topic], kind)
                     resources.callback(self.subscriptions[topic].close)
             self.publishers = Publishers(node, settings, self._inputs.topics)
-            resources.callback(lambda: self.publishers.close())
+            resources.callback(self.publishers.close)
             endpoint.load(lambda: self._while_loading(interrupted))
             while not wait([encoding], 0.1).done:
                 if self._while_loading(interrupted):
@@ -77,7 +79,8 @@ class Session(Environment):
             self._resources = resources.pop_all()
         controller.configure(settings, endpoint, self, policy.seed, encoded)
         self._received = ReceivedCommands(settings, None)  # since the last takeover
-        self.publishers.give_way(controller.taken_over)
+        self.publishers.advertise(controller.taken_over)
+        self._setup: tuple[object, list[Stop]] = None, []
         self._begin_recording()
         self.event_log = EventLog(log, self.description, settings)
         # A fast simulated clock could keep a real-time thread busy without a pause.
@@ -141,12 +144,24 @@ class Session(Environment):
             self.publishers.halt()
         if event.name == "take_over":
             self._received = ReceivedCommands(self._controller.settings, self._last_action)
-        if event.name in ("take_over", "hand_back"):
-            self.publishers.give_way(self._controller.taken_over)
 
-    def veto(self) -> Stop | None:
-        checked = self._controller.settings.guard.check_other_commands
-        return self.publishers.other_commander() if checked else None
+    def vetoes(self, reading: Reading, starting: bool) -> list[Stop]:
+        settings, found = self._controller.settings, []
+        if starting and is_live(settings):
+            found += self.setup_blockers(reading.joint_limits)
+            found += self.publishers.controller_blockers()
+        if settings.guard.check_other_commands and not settings.dry_run:
+            found += self.publishers.other_commanders(starting)
+        return found
+
+    def setup_blockers(self, joint_limits: Values | None) -> list[Stop]:
+        """Kept until the settings or the limits change, since the rules may read a URDF file."""
+        settings = self._controller.settings
+        key = settings, None if joint_limits is None else joint_limits.tobytes()
+        if self._setup[0] != key:
+            facts = {"stand_in": self.description.stand_in, "has_config": self._has_config}
+            self._setup = key, setup_blockers(settings, joint_limits, **facts)
+        return self._setup[1]
 
     def person_command(self, now: int, reading: Reading) -> Values | None:
         return self._received.read(now, self.publishers.overheard(), reading.state)
@@ -161,19 +176,9 @@ class Session(Environment):
         return self.description.task(text)
 
     def change_settings(self, settings: Settings, changes: Mapping[str, Any]) -> None:
-        publishers = self.publishers
-        with ExitStack() as on_failure:
-            if "dry_run" in changes:
-                publishers = Publishers(self._node, settings, self._inputs.topics)
-                on_failure.callback(publishers.close)
-            if changes.keys() & {"record", "record_limit_mb"}:
-                self._switch_recording(settings, keeps_seed="seed" not in changes)
-            on_failure.pop_all()
-        if publishers is not self.publishers:
-            self.publishers.close()
-            publishers.give_way(self._controller.taken_over)
-        self.publishers = publishers
-        publishers.follow(settings)
+        if changes.keys() & {"record", "record_limit_mb"}:
+            self._switch_recording(settings, keeps_seed="seed" not in changes)
+        self.publishers.follow(settings)
         self._inputs.follow(settings)
         self._inputs.stops.follow(settings.guard, self._node.resolve_topic_name)
 

@@ -130,6 +130,14 @@ class Guard:
     start_margin: float = setting(
         0.02, "How far outside the workspace the arm may be at a start, m.", limits=(0.0, 100.0)
     )
+    hold_distance: float = setting(
+        0.005,
+        "At a stop, an arm further than this from its last target is sent its measured pose, m.",
+        limits=(0.0, 0.05),
+    )
+    hold_angle: float = setting(
+        0.03, "The same for the tool's rotation or any joint, rad.", limits=(0.0, 0.3)
+    )
     check_other_commands: bool = setting(
         True, "Refuse a start, and stop, while another node sends on a command topic."
     )
@@ -187,8 +195,8 @@ class Command:
         length=6,
     )
     release_when_blocked: bool = setting(
-        False,
-        "When the arm does not follow, send its measured position once, so that it stops pushing.",
+        True,
+        "Hold the arm at a `not_following` stop too. Off: a blocked arm keeps pushing.",
     )
     twist_gain: float = setting(
         8.0, "Twist: velocity for each unit of distance to the target, 1/s.", limits=(0.1, 15.0)
@@ -284,13 +292,18 @@ class Settings:
         0, "Added to the seed after each episode, for other noise in the next.", limits=(0, 10**6)
     )
     max_episode_time: float = setting(
-        0.0, "End an episode after this long, s. 0: never.", limits=(0.0, MAX_EPISODE_SECONDS)
+        60.0, "End an episode after this long, s. 0: never.", limits=(0.0, MAX_EPISODE_SECONDS)
     )
     autoconfigure: bool = setting(
         True, "Configure at launch. Turn it off where a lifecycle manager does that."
     )
     autostart: bool = setting(False, "Activate at once, and move as soon as the inputs are good.")
     dry_run: bool = setting(False, "Publish the plan and no commands.")
+    simulated_robot: bool = setting(
+        False,
+        "The cell is a simulator, so random or stand-in weights may command it, and a doubtful "
+        "set-up is a warning. Never set it for a real arm.",
+    )
     use_sim_time: bool = setting(False, "Follow `/clock`.")
     restart_on_rewind: bool = setting(
         False, "Begin a new episode when simulated time runs backwards, as a looping bag's does."

@@ -26,9 +26,10 @@ def closed_loop(cell: Cell, controller: Controller, views: Sequence[str]) -> Ite
             if f"/{topic}" in inputs.topics:
                 inputs.receive(f"/{topic}", message, now)
         tick = controller.tick(now, inputs.read(now))
-        if tick.action is not None and not controller.settings.dry_run:
-            cell.target = pose.pose_to_transform(tick.action.values[:6])
-            cell.finger_target = FINGER_OPEN * (1 - tick.action.values[6])
+        row = tick.action.values if tick.action else tick.hold
+        if row is not None and not controller.settings.dry_run:
+            cell.target = pose.pose_to_transform(row[:6])
+            cell.finger_target = FINGER_OPEN * (1 - row[6])
         yield tick
         cell.advance(1 / RATE_HZ)
 

@@ -74,22 +74,22 @@ def test_a_goal_that_never_ends_is_replaced_in_time_and_then_forgotten(server):
     assert server.play([1.0] + [0.0] * 44) == [0.0]
     assert server.play([0.0]) == [0.0, 0.04]
     server.end(GoalStatus.STATUS_ABORTED, goal=0)
-    assert server.gripper.problem is None
+    assert server.gripper.failure is None
 
 
 def test_a_rejected_goal_is_sent_again_until_it_is_taken(server):
     server.accepts = False
-    assert server.play([1.0] * 5) == [0.0] * 2 and "rejected" in server.gripper.problem
+    assert server.play([1.0] * 5) == [0.0] * 2 and "rejected" in server.gripper.failure
     server.accepts = True
     server.play([1.0] * 5)
     server.end()
-    assert server.play([1.0] * 60) == [0.0] * 3 and server.gripper.problem is None
+    assert server.play([1.0] * 60) == [0.0] * 3 and server.gripper.failure is None
 
 
 def test_an_aborted_goal_is_reported_and_not_repeated(server):
     server.play([1.0])
     server.end(GoalStatus.STATUS_ABORTED)
-    assert server.play([1.0] * 60) == [0.0] and "aborted" in server.gripper.problem
+    assert server.play([1.0] * 60) == [0.0] and "aborted" in server.gripper.failure
 
 
 def test_a_restarted_server_gets_the_goal_again(server):

@@ -59,14 +59,14 @@ def test_no_action_from_before_a_switch_or_reset_is_published(graph):
     graph.drive()
     graph.until(lambda: len(grips) > 3)  # a chunk is playing, and the next is on its way
 
-    refusal = graph.set_parameter("task", "juggle")
-    assert not refusal.successful and TASKS[0] in refusal.reason
     assert graph.set_parameter("task", TASKS[1]).successful
     switched = time.time_ns()
     graph.until(lambda: grips[-1].data == 0.0)  # the fake policy closes for the second task
     assert graph.call("reset").success
     graph.status("guard", episode="3", task=TASKS[1], state="moving")
-    graph.call("stop")
+    refusal = graph.set_parameter("task", "juggle")
+    assert not refusal.successful and TASKS[0] in refusal.reason
+    graph.state(state="stopped", message="a new task was refused")
     assert graph.call("next_task").message == TASKS[0]
     graph.status("guard", task=TASKS[0], state="stopped")
     graph.finish()

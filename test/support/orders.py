@@ -212,8 +212,8 @@ class Orders(Environment):
 
     # The controller's environment
 
-    def veto(self):
-        return Stop(Cause.OTHER_COMMANDER, "") if self.lasts("teleoperate") else None
+    def vetoes(self, reading, starting):
+        return [Stop(Cause.OTHER_COMMANDER, "")] * self.lasts("teleoperate")
 
     def encode_task(self, text):
         return Encoder(self)

@@ -30,6 +30,8 @@ DOMAIN = 60 + os.getpid() % 40
 PATIENCE = 60.0  # s; only a failing test waits this long
 # A busy machine must not trip the guard. Tests of a limit set it themselves.
 PATIENT = {
+    "simulated_robot": True,
+    "max_episode_time": 0.0,
     "guard.max_camera_age": 5.0,
     "guard.max_state_age": 5.0,
     "guard.max_tick_gap": 5.0,
@@ -137,12 +139,17 @@ class Graph:
         )
         return self._children[-1]
 
-    def launch(self, values=None, rig="droid", *, arguments=(), bundle=None, config=None):
+    def launch(
+        self, values=None, rig="droid", *, arguments=(), bundle=None, config=None, fake_bundle=None
+    ):
         """Start the node; with `FakePolicy` unless a bundle is given."""
         served = "server" in (values or {})
         module = "praxis_ros.ros.main" if bundle or served else "support.fake_node"
         if not (bundle or served):
-            bundle = write_bundle(self.folder / "bundle", policy=policy_settings(rig)).path
+            bundle = (
+                fake_bundle
+                or write_bundle(self.folder / "bundle", policy=policy_settings(rig)).path
+            )
         if config is None:
             self.cell = Cell(cell_settings(rig, PATIENT | (values or {})))
             path = self.folder / "config.yaml"

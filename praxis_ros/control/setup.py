@@ -1,0 +1,39 @@
+"""What forbids commanding a real arm, whatever its inputs say."""
+
+from praxis_ros.control.events import Cause, Stop
+from praxis_ros.inputs import Values
+from praxis_ros.settings import Settings
+from praxis_ros.settings.rules import Severity, find_problems
+
+NO_CONFIG = Stop(
+    Cause.BAD_SETUP,
+    "no config describes this robot, so its frames, topics and limits are guesses",
+    setting="config",
+    fix="Give config:=FILE; `praxis doctor --draft FILE` writes one. For a simulator, set "
+    "simulated_robot",
+)
+STAND_IN_WEIGHTS = Stop(
+    Cause.BAD_SETUP,
+    "the policy has random or stand-in weights, which must not move a real arm",
+    setting="simulated_robot",
+    fix="Export a real checkpoint, or set dry_run. If the cell is a simulator, set simulated_robot",
+)
+
+
+def is_live(settings: Settings) -> bool:
+    """Whether commands would reach a real arm."""
+    return not (settings.dry_run or settings.simulated_robot)
+
+
+def setup_blockers(
+    settings: Settings, joint_limits: Values | None, *, stand_in: bool, has_config: bool
+) -> list[Stop]:
+    """`joint_limits` is a reading's, for a URDF on a topic."""
+    if not is_live(settings):
+        return []
+    found = [NO_CONFIG] * (not has_config) + [STAND_IN_WEIGHTS] * stand_in
+    if settings.guard.check_config:
+        for message, fix in find_problems(settings, Severity.REFUSED, joint_limits, live=True):
+            fix += ". If it is right as it is, turn guard.check_config off"
+            found.append(Stop(Cause.BAD_SETUP, message, setting="guard.check_config", fix=fix))
+    return found
