@@ -46,19 +46,25 @@ class MotionGuard:
         self._behind_since: int | None = None
         self._gaps: deque[tuple[int, float, float]] = deque()  # ns, m, rad; over `following_time`
 
+    def _position(self, row: Values) -> ArmPosition:
+        """Joints are as the driver counts them, like their limits."""
+        if self._layout.joints is None:
+            return position_of(self._layout, row)
+        return ArmPosition((row[self._layout.joints] + self._arm.joint_zeros).tolist(), None)
+
     def forget_target(self) -> None:
         """Measure the next step from the arm itself."""
         self._target = None
 
     def measure(self, state: Values) -> None:
-        measured = position_of(self._layout, state)
+        measured = self._position(state)
         if measured.values != self._measured.values:
             self._target_at_change, self._frozen_since = self._target, None
         self._measured, self._start = measured, self._start or measured.values
 
     def may_be_frozen(self, state: Values) -> bool:
         """Whether this state repeats one that has stood still while its target moved away."""
-        repeats = position_of(self._layout, state).values == self._measured.values
+        repeats = self._position(state).values == self._measured.values
         return repeats and self._frozen_since is not None
 
     def check_arm(self, now: int) -> Stop | None:
@@ -67,7 +73,7 @@ class MotionGuard:
         return first([self.frozen_state(now, self._target), self.not_following(now, self._target)])
 
     def check_target(self, row: Values, reading: Reading) -> Stop | None:
-        target = position_of(self._layout, row)
+        target = self._position(row)
         stops = [
             self.workspace(target),
             self.joint_limits(target, reading),

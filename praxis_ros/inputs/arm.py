@@ -128,7 +128,7 @@ class ArmInput:
         joints = [positions[name] for name in arm.joints] if self._reads_joints else []
         found = list(self.joints.faults(now))
         if self.layout.joints is not None:
-            state[self.layout.joints], flange = joints, None
+            state[self.layout.joints], flange = joints - arm.joint_zeros, None
         else:
             if reported is None:
                 assert self.chain is not None

@@ -103,7 +103,7 @@ class ArmMessages:
             found.append(Outgoing(self._joints_topic, name, self._trajectory(rows)))
             if chain is None:
                 return found
-            transforms = np.array([chain.transform(row) for row in rows[:, self.layout.joints]])
+            transforms = np.array([chain.transform(joints) for joints in self._joints(rows)])
         path = self._make(PATH_TYPE, header=self._header(now), poses=self._poses(now, transforms))
         return [*found, Outgoing(self._path_topic, PATH_TYPE, path)]
 
@@ -125,9 +125,13 @@ class ArmMessages:
         )
         return linear / excess, angular / excess
 
+    def _joints(self, rows: Values) -> Values:
+        """As the driver counts them."""
+        return rows[..., self.layout.joints] + self.settings.joint_zeros
+
     def _joint_values(self, row: Values) -> list[float]:
         with_gripper = self.settings.gripper.type == "with_arm"
-        return [*row[self.layout.joints], *([self.gripper_position(row)] * with_gripper)]
+        return [*self._joints(row), *([self.gripper_position(row)] * with_gripper)]
 
     def _joint_names(self) -> list[str]:
         gripper = self.settings.gripper

@@ -111,7 +111,8 @@ class _ArmCommands:
             if name == gripper.joint:
                 self._values[self._layout.gripper] = min(max(gripper.closure(position), 0.0), 1.0)
             elif name in arm.joints and joints is not None:
-                self._values[joints.start + arm.joints.index(name)] = position
+                index = arm.joints.index(name)
+                self._values[joints.start + index] = position - arm.joint_zeros[index]
 
 
 def _finite(values: Any) -> Values:

@@ -148,7 +148,8 @@ def value_bounds(trace: Trace) -> dict[int, tuple[float, float]]:
                 trace.limits.limit(f"{group}.{setting}_{e}.{part}") for e in ("min", "max")
             )
             if low is not None and high is not None:
-                bounds[column] = low, high
+                zero = float(arm.joint_zeros[column - start]) if arm.joint_offsets else 0.0
+                bounds[column] = low - zero, high - zero
     return bounds
 
 

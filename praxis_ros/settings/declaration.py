@@ -7,6 +7,9 @@ defaults describe a Franka FR3 with a Franka Hand.
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from praxis_ros.rigs import Arm, Rig
 
 NO_OFFSET = (0.0,) * 6
@@ -262,13 +265,23 @@ class ArmSettings:
         (-0.2, -0.8, 0.0), "Lowest x, y, z of the flange's target in `base_frame`, m.", length=3
     )
     workspace_max: tuple[float, ...] = setting((0.9, 0.8, 1.1), "Highest x, y, z, m.", length=3)
+    joint_offsets: tuple[float, ...] = setting(
+        (), "Joint-space rigs: what the driver reads at each joint's zero in training, rad."
+    )
     joint_min: tuple[float, ...] = setting(
-        (), "Joint-space rigs: lowest joint targets, rad. A URDF's limits apply as well."
+        (),
+        "Joint-space rigs: lowest joint targets as sent to the driver, rad. A URDF's limits apply "
+        "as well.",
     )
     joint_max: tuple[float, ...] = setting((), "Highest joint targets, rad.")
     pose: PoseInput
     command: Command
     gripper: Gripper
+
+    @property
+    def joint_zeros(self) -> NDArray[np.float64]:
+        """Add these to a row's joints to get the driver's, which limits and a URDF refer to."""
+        return np.array(self.joint_offsets or [0.0] * len(self.joints))
 
 
 @dataclass(frozen=True, kw_only=True)

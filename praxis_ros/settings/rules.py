@@ -144,11 +144,15 @@ def _inconsistent_pose_arm(group: str, arm: ArmSettings) -> Problems:
         yield f"{group}.gripper.type with_arm needs a joint command"
     if arm.joint_min or arm.joint_max:
         yield f"this rig's targets are poses, so {group}.joint_min and joint_max cannot apply"
+    if arm.joint_offsets:
+        yield f"this rig's targets are poses, so {group}.joint_offsets cannot apply"
 
 
 def _inconsistent_joint_arm(group: str, arm: ArmSettings, count: int, _: Floats | None) -> Problems:
     if len(arm.joints) != count:
         yield f"{group}.joints must list this rig's {count} joints and lists {len(arm.joints)}"
+    if len(arm.joint_offsets) not in (0, count):
+        yield f"{group}.joint_offsets needs {count} values, without the gripper's"
     if arm.command.type not in JOINT_COMMANDS:
         yield f"{group}.command.type must be {' or '.join(JOINT_COMMANDS)} on this rig"
     if arm.pose.source not in ("urdf", "description", "none"):
