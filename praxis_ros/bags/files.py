@@ -1,5 +1,6 @@
 """Finds a bag's storage files from the path that the user gave."""
 
+import glob
 import re
 from pathlib import Path, PureWindowsPath
 
@@ -12,10 +13,37 @@ METADATA = "metadata.yaml"
 STORAGE_NAME = re.compile(
     r"(?P<bag>.*?)(?:_(?P<part>\d+))?\.(?:mcap|db3|bag)(?P<packed>\.zstd?)?", re.IGNORECASE
 )
+# A long recording `run.mcap` goes on in `run.part2.mcap`, `run.part3.mcap` and so on.
+FURTHER_NAME = re.compile(r"(?P<stem>.+)\.part(?P<number>[0-9]+)(?P<suffix>(?:\.[^.]+)?)")
+
+
+def further_file(first: Path, number: int) -> Path:
+    return first.with_name(f"{first.stem}.part{number}{first.suffix}")
+
+
+def further_files(first: Path) -> list[Path]:
+    """The files that continue this one, in order."""
+    numbers = {
+        file: int(match["number"])
+        for file in first.parent.glob(f"{glob.escape(first.stem)}.part*")
+        if (match := FURTHER_NAME.fullmatch(file.name))
+    }
+    found = [file for file, number in numbers.items() if file == further_file(first, number)]
+    return sorted(found, key=numbers.__getitem__)
+
+
+def first_file(file: Path) -> Path:
+    """The file that this one continues, if that is there, or else this one."""
+    match = FURTHER_NAME.fullmatch(file.name)
+    first = file.with_name(match["stem"] + match["suffix"]) if match else file
+    return first if first.is_file() else file
 
 
 def storage_files(path: Path, warn: Warn) -> list[Path]:
-    """The files of the bag at `path`: a folder, its `metadata.yaml`, or one storage file."""
+    """The files of the bag at `path`: a folder, its `metadata.yaml`, or one storage file.
+
+    Any file of a recording stands for all of its files.
+    """
     if not path.exists():
         raise PraxisError(f"there is no bag at {path}. Give a bag's folder or one of its files.")
     if path.is_dir():
@@ -23,7 +51,7 @@ def storage_files(path: Path, warn: Warn) -> list[Path]:
     elif path.name == METADATA:
         folder = path.parent
     else:
-        return [path]
+        return [first := first_file(path), *further_files(first)]
 
     listed = _listed_names(folder / METADATA, warn)
     parts: dict[str, dict[int, Path]] = {}
@@ -31,7 +59,7 @@ def storage_files(path: Path, warn: Warn) -> list[Path]:
     # later one in this order wins: the one that the metadata names, or else the unpacked one.
     for file in sorted(folder.iterdir(), key=lambda f: (f.name in listed, -len(f.name), f.name)):
         match = STORAGE_NAME.fullmatch(file.name)
-        if match and file.is_file() and not file.name.startswith("."):
+        if match and file.is_file() and not file.name.startswith(".") and first_file(file) == file:
             parts.setdefault(match["bag"], {})[int(match["part"] or -1)] = file
     if not parts:
         inner = sorted(str(found.parent) for found in folder.glob(f"*/{METADATA}"))
@@ -49,7 +77,7 @@ def storage_files(path: Path, warn: Warn) -> list[Path]:
     present = {_unpacked_name(file.name) for file in files}
     if missing := [name for name in listed if _unpacked_name(name) not in present]:
         warn(f"{METADATA} lists files that are not there: {', '.join(missing)}")
-    return files
+    return [each for file in files for each in (file, *further_files(file))]
 
 
 def _unpacked_name(name: str) -> str:

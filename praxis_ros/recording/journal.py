@@ -18,8 +18,12 @@ from praxis_ros.inference.endpoint import Description
 from praxis_ros.machine import processor_name
 from praxis_ros.settings import Settings, flatten
 
-FORMAT_VERSION = 2  # 1 lacks takeovers, marks, time limits and changes of settings
+# Format 2 is one file, has its commands on the real topics, and lacks holds and a shutdown's stop.
+# Format 1 also lacks takeovers, marks, time limits and changes of settings.
+FORMAT_VERSION = 3
 RUN_TOPIC, TICK_TOPIC, CANVAS_TOPIC = "/praxis/run", "/praxis/tick", "/praxis/canvas/compressed"
+# Before the name of each topic that the node publishes, so that playing the file moves no robot.
+RECORDED_PREFIX = "/praxis/recorded"
 
 # "new": a canvas comes just before this record. "same": the last canvas again. "none": the tick
 # needed no frames. "lost": it needed them, but the recorder dropped them.
@@ -27,7 +31,7 @@ Frames = Literal["new", "same", "none", "lost"]
 
 
 class Run(msgspec.Struct, kw_only=True):
-    """The header: the first message of the file."""
+    """The header: the first message of the first file."""
 
     format_version: int = FORMAT_VERSION
     # Of the node, and of the machine that ran the policy. Empty in recordings of 0.1.0.
@@ -101,6 +105,7 @@ class Entry(msgspec.Struct, kw_only=True, omit_defaults=True):
     frames: Frames = "none"
     task: str | None = None  # at an episode's first tick, and with each request
     seed: int | None = None  # of that episode, or of that request's noise
+    ends_file: bool = False  # the recording goes on in a further file
 
 
 def encode(record: Run | Entry) -> str:

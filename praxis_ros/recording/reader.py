@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from praxis_ros.bags import Bag
+from praxis_ros.bags.files import further_file
 from praxis_ros.errors import PraxisError
 from praxis_ros.inputs import Frame, decode_image
 from praxis_ros.recording import journal
@@ -17,6 +18,12 @@ TYPES = {
     RUN_TOPIC: "std_msgs/msg/String",
     TICK_TOPIC: "std_msgs/msg/String",
     CANVAS_TOPIC: "sensor_msgs/msg/CompressedImage",
+}
+LOST = "tick {} of the recording is lost, so it is read up to there"
+# For a recording from before a setting existed: the value that leaves its run as it was.
+ABSENT_SETTINGS = {
+    "guard.check_config": False,
+    "max_episode_time": 0.0,
 }
 
 
@@ -35,7 +42,10 @@ class Recording:
                 )
         first = next(bag.messages([RUN_TOPIC]), None) if is_recording(bag) else None
         if first is None:
-            raise PraxisError(f"{bag.path} holds no tick that the node's `record` parameter wrote")
+            raise PraxisError(
+                f"{bag.path} lacks the beginning of a recording",
+                "Give what the node's `record` wrote, with all of its files in one folder",
+            )
         self.run = self._decode(first.value.data, journal.Run)
         if not 1 <= self.run.format_version <= journal.FORMAT_VERSION:
             raise PraxisError(
@@ -46,14 +56,14 @@ class Recording:
             raise PraxisError(
                 f"{bag.path} holds a replay's outputs and no frames. Give the bag it was made from."
             )
-        # Recordings from before `guard.check_config` existed must open with any settings.
-        self.settings = make_settings({"guard.check_config": False} | self.run.settings)
+        self.settings = make_settings(ABSENT_SETTINGS | self.run.settings)
 
     def entries(self) -> Iterator[Entry]:
         """Each tick, with its tiles as the reading's frames wherever they were recorded."""
         views = self.run.policy.views
         tiles: dict[str, Frame] = {}
         canvas_time = number = 0
+        files = 1
         for time, topic, message in self.bag.messages([CANVAS_TOPIC, TICK_TOPIC]):
             if topic == CANVAS_TOPIC:
                 parts = np.split(decode_image(message), len(views), axis=1)
@@ -61,12 +71,17 @@ class Recording:
                 continue
             entry = self._decode(message.data, Entry)
             if entry.number != number or (entry.frames == "new" and canvas_time != time):
-                self.bag.warn(f"tick {number} of the recording is lost, so replay ends there")
+                self.bag.warn(LOST.format(number))
                 return
-            number += 1
+            number, files = number + 1, files + entry.ends_file
             if entry.frames in ("new", "same"):
                 entry.tick.reading = dataclasses.replace(entry.tick.reading, frames=tiles)
             yield entry
+        if TICK_TOPIC in self.bag.topics and number < self.bag.topics[TICK_TOPIC].count:
+            self.bag.warn(LOST.format(number))
+        elif files > len(self.bag.files):
+            name = further_file(self.bag.files[0], files).name
+            self.bag.warn(f"the recording goes on in {name}, which is not there")
 
     def _decode[Record](self, text: str, kind: type[Record]) -> Record:
         try:

@@ -1,12 +1,16 @@
 """Records what a live controller consumes and produces, without ever making a tick wait."""
 
+import errno
+import math
 import queue
+import shutil
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from praxis_ros.control import Phase, Tick
+from praxis_ros.bags.files import further_file, further_files
+from praxis_ros.control import Cause, Phase, Stop, Tick
 from praxis_ros.control.events import Event
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference.endpoint import Description
@@ -23,6 +27,9 @@ MAX_WAITING_FRAME_BYTES = 256 << 20
 MAX_WAITING_TICKS = 900
 FLUSH_SECONDS, IDLE_FLUSH_SECONDS = 0.25, 5.0  # the most that is lost if the node is killed
 CLOSE_SECONDS = 10.0
+FILE_BYTES = 2 * 10**9  # then a further file begins
+# A recording leaves this much of its disk free, or this share of it if that is less.
+RESERVE_BYTES, RESERVE_SHARE = 2 * 10**9, 0.05
 
 
 class Recorder:
@@ -43,14 +50,17 @@ class Recorder:
         self._canvas = Canvas(description.policy)
         self._chains = configured_chains(settings)
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            self._writer = RunWriter(
-                self.path, self._run, settings, resolve=resolve, limit_bytes=self._limit_mb * 1e6
-            )
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if stale := further_files(path):
+                raise FileExistsError(errno.EEXIST, f"{stale[0].name} exists")
+            self._require_room()
+            limit = self._limit_mb * 1e6 or math.inf
+            self._writer = RunWriter(path, self._run, settings, resolve=resolve, limit_bytes=limit)
         except OSError as error:
             raise PraxisError(
                 f"cannot record to {self.path}: {error.strerror}. "
-                "Set `record` to a new file, or to a folder for a dated file in it"
+                "Set `record` to a new file, or to a folder for a dated file in it, on a disk "
+                "with room"
             ) from error
 
         self._events: list[Event] = []
@@ -80,10 +90,22 @@ class Recorder:
 
     @property
     def status(self) -> str:
-        status = self._ended or f"recording, {self._size / 1e6:.0f} of {self._limit_mb} MB"
+        limit = f" of {self._limit_mb}" * bool(self._limit_mb)
+        status = self._ended or f"recording, {self._size / 1e6:.0f}{limit} MB"
         if self._lost_ticks:
             status += f"; {self._lost_ticks} ticks lost their frames to a slow disk or processor"
         return f"{self.path}: {status}"
+
+    def start_blockers(self) -> list[Stop]:
+        """An episode that was meant to be recorded must not run unrecorded."""
+        if self._ended is None:
+            return []
+        fix = (
+            "Set `record` to another file or folder, on a disk with room, or to '' to go on "
+            "without a recording"
+        )
+        message = f"the recording {self.path} has {self._ended}"
+        return [Stop(Cause.BAD_SETUP, message, setting="record", fix=fix)]
 
     def holds(self, episode: int) -> bool:
         """Whether this recording contains that episode and can still store its mark."""
@@ -143,15 +165,25 @@ class Recorder:
             self._queue.get()
 
     def _write_entries(self) -> None:
-        flushed = -IDLE_FLUSH_SECONDS
+        flushed, files = -IDLE_FLUSH_SECONDS, 1
         while (item := self._queue.get()) is not None:
             entry, frames = item
+            entry.ends_file = self._writer.file_size >= FILE_BYTES
             self._writer.write(
                 entry, self._chains, self._canvas.compose(frames) if frames else None
             )
             self._bytes_taken += sum(frame.nbytes for frame in frames)
+            if entry.ends_file:
+                files += 1
+                self._writer.continue_in(further_file(self.path, files))
             self._size = self._writer.size
             interval = IDLE_FLUSH_SECONDS if entry.frames == "none" else FLUSH_SECONDS
             if entry.tick.stop or entry.calls or time.monotonic() - flushed >= interval:
                 self._writer.flush()
                 flushed = time.monotonic()
+                self._require_room()
+
+    def _require_room(self) -> None:
+        disk = shutil.disk_usage(self.path.parent)
+        if disk.free < min(RESERVE_BYTES, RESERVE_SHARE * disk.total):
+            raise OSError(errno.ENOSPC, f"the disk has only {disk.free / 1e6:.0f} MB free")

@@ -1,4 +1,4 @@
-"""Writes a run as a ROS 2 bag in one MCAP file."""
+"""Writes a run as a ROS 2 bag in MCAP files."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ CLOSING_RESERVE = 64 * 1024  # schemas and channels, which are written twice, an
 
 
 class FullError(Exception):
-    """One more tick would take the file over its limit."""
+    """One more tick would take the files over their limit."""
 
 
 def make_message(type_name: str, /, **fields: Any) -> Any:
@@ -59,12 +59,21 @@ class RunWriter:
         self._resolve, self._limit = resolve, limit_bytes
         self._settings, self._builder = settings, MessageBuilder(settings, make_message)
         self._clock = SteadyClock()
+        self._compression = mcap.writer.CompressionType["NONE" if run.has_frames else "ZSTD"]
+        self._closed_bytes = 0  # in earlier files
+        self._open(path)
+
+    def continue_in(self, path: Path) -> None:
+        self._closed_bytes = self.size
+        self.close()
+        self._open(path)
+
+    def _open(self, path: Path) -> None:
         self._channels: dict[str, int] = {}
         self._chunks = 0
         self._unflushed = 0  # bytes
         self._file = path.open("xb")
-        compression = mcap.writer.CompressionType["NONE" if run.has_frames else "ZSTD"]
-        self._mcap = mcap.writer.Writer(self._file, chunk_size=2**40, compression=compression)
+        self._mcap = mcap.writer.Writer(self._file, chunk_size=2**40, compression=self._compression)
         try:
             self._mcap.start(profile="ros2", library="praxis_ros")
             self._file.flush()
@@ -76,7 +85,11 @@ class RunWriter:
 
     @property
     def size(self) -> int:
-        """An upper bound of the file's size if it were closed now."""
+        return self._closed_bytes + self.file_size
+
+    @property
+    def file_size(self) -> int:
+        """An upper bound of the open file's size if it were closed now."""
         pending = self._unflushed + (self._chunks + 1) * CHUNK_OVERHEAD + CLOSING_RESERVE
         return self._file.tell() + pending
 
@@ -93,7 +106,8 @@ class RunWriter:
             self._builder = MessageBuilder(self._settings, make_message)
         if tick.plan is not None:
             outgoing += self._builder.plan(tick.time, tick.plan, chains)
-        messages += [(self._resolve(item.topic), item.message) for item in outgoing]
+        for item in outgoing:
+            messages.append((journal.RECORDED_PREFIX + self._resolve(item.topic), item.message))
 
         payloads = [typestore().serialize_cdr(item, item.__msgtype__) for _, item in messages]
         size = sum(len(payload) + MESSAGE_OVERHEAD for payload in payloads)
@@ -115,8 +129,9 @@ class RunWriter:
             self._chunks, self._unflushed = self._chunks + 1, 0
 
     def close(self) -> None:
-        with self._file:
-            self._mcap.finish()  # type: ignore[no-untyped-call]
+        if not self._file.closed:  # it is, if a further file could not be created
+            with self._file:
+                self._mcap.finish()  # type: ignore[no-untyped-call]
 
     def _channel(self, topic: str, type_name: str) -> int:
         if topic not in self._channels:

@@ -150,6 +150,8 @@ class Session(Environment):
         if starting and is_live(settings):
             found += self.setup_blockers(reading.joint_limits)
             found += self.publishers.controller_blockers()
+        if starting and self.files.recorder is not None:
+            found += self.files.recorder.start_blockers()
         if settings.guard.check_other_commands and not settings.dry_run:
             found += self.publishers.other_commanders(starting)
         return found

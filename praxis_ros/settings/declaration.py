@@ -331,7 +331,11 @@ class Settings:
         "An MCAP file to create, or a folder for it, of what the node consumed and produced.",
         is_path=True,
     )
-    record_limit_mb: int = setting(2048, "Most that the recording may take.", limits=(1, 10**7))
+    record_limit_mb: int = setting(
+        0,
+        "Most that a recording's files may take together. 0: what the disk has room for.",
+        limits=(0, 10**7),
+    )
     output: str = setting("", "A folder for `summary.json` and `actions.csv`.", is_path=True)
     schedule: ScheduleSettings
     guard: Guard

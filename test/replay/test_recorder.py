@@ -1,6 +1,7 @@
 import dataclasses
 import random
 import re
+import shutil
 import threading
 
 import numpy as np
@@ -137,7 +138,8 @@ def test_the_recording_is_a_bag_with_the_digest_the_seeds_and_the_commands(tmp_p
     assert requests[:2] == [(0, TASKS[0]), (1, TASKS[0])]
     with live.path.open("rb") as file:
         topics = [channel.topic for _, channel, _ in make_reader(file).iter_messages()]
-    assert (topics.count("/target_pose"), topics.count(journal.CANVAS_TOPIC)) == (actions, 70)
+    assert topics.count("/praxis/recorded/target_pose") == actions
+    assert topics.count(journal.CANVAS_TOPIC) == 70
     report_recording(live.path, tmp_path / "report.html")
     assert f"<b>{actions}</b>actions" in (tmp_path / "report.html").read_text()
     with pytest.raises(PraxisError, match="cannot record to"):
@@ -240,15 +242,98 @@ def test_a_recording_is_played_as_a_bag_once_something_is_changed(tmp_path, bund
         assert list(filter(None, tasks)) == [TASKS[0]] * 2 + [TASKS[1]] * 2
 
 
-def test_the_file_never_passes_its_limit_and_what_fits_replays(tmp_path, bundle, replay):
+@pytest.mark.parametrize(
+    ("rig", "values"),
+    [
+        ("droid", {"arm.command.type": "twist", "arm.command.topic": "/servo/twist"}),
+        ("yam", {}),
+        ("so101", {"arm.command.type": "joint_trajectory"}),
+    ],
+)
+def test_playing_a_recording_or_its_replay_reaches_no_live_topic(tmp_path, bundle, rig, values):
+    other = small_bundle(tmp_path / rig, rig)
+    live = Live(tmp_path, other, **values)
+    live.run(40)
+    live.call("stop", "done")
+    live.run(1)
+    live.close()
+    assert praxis("replay", live.path, "--bundle", other.path, "--output", tmp_path / "again") == 0
+    own = {journal.RUN_TOPIC, journal.TICK_TOPIC, journal.CANVAS_TOPIC}
+    for path in (live.path, tmp_path / "again/outputs.mcap"):
+        others = Bag(path).topics.keys() - own
+        assert len(others) >= 3 and all(name.startswith("/praxis/recorded/") for name in others)
+
+
+def test_a_long_recording_goes_on_in_further_files_and_is_read_whole(
+    tmp_path, bundle, replay, monkeypatch
+):
+    monkeypatch.setattr(recorder, "FILE_BYTES", 80_000)
+    live = Live(tmp_path / "a [1]", bundle)
+    live.run(150)
+    assert live.recorder.healthy and not live.recorder.start_blockers()
+    actions = live.close()["actions"]
+    files = Bag(live.path).files
+    assert len(files) > 10 and files[1].name == "run.part2.mcap"
+    for path in (live.path, files[2], live.path.parent):
+        output = replay(path)
+        assert same_actions(live, output) and summary_of(output)["matches_recording"]
+        assert summary_of(output)["ticks"] == 150
+    assert summary_of(replay(live.path))["warnings"] == []
+    report_recording(live.path, tmp_path / "report.html")
+    assert f"<b>{actions}</b>actions" in (tmp_path / "report.html").read_text()
+
+    files[-1].unlink()
+    assert f"goes on in {files[-1].name}" in summary_of(replay(live.path))["warnings"][0]
+    files[5].unlink()
+    assert "is lost" in summary_of(replay(live.path))["warnings"][0]
+    live.path.unlink()
+    replay(files[1], status=2)
+    with pytest.raises(PraxisError, match=r"run\.part2\.mcap exists"):
+        Live(live.path.parent, bundle)
+
+
+def test_a_recording_leaves_a_reserve_on_its_disk(tmp_path, bundle, replay, monkeypatch):
+    def usage(folder):
+        used = sum(file.stat().st_size for file in tmp_path.glob("*.mcap"))
+        return real._replace(total=10**12, free=recorder.RESERVE_BYTES + 50_000 - used)
+
+    real = shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", usage)
+    monkeypatch.setattr(recorder, "FLUSH_SECONDS", 0)
+    live = Live(tmp_path, bundle)
+    live.run(100)
+    live.close()
+    assert "the disk has only" in live.recorder.start_blockers()[0].message
+    summary = summary_of(replay(live.path))
+    assert summary["matches_recording"] and 10 < summary["ticks"] < 60 and not summary["warnings"]
+    with pytest.raises(PraxisError, match="the disk has only"):
+        Recorder(tmp_path / "next.mcap", live.cell.settings, Description.of(bundle))
+    assert not (tmp_path / "next.mcap").exists()
+
+
+def test_a_recording_from_before_time_limits_has_none(tmp_path, bundle):
+    live = Live(tmp_path, bundle)
+    del live.recorder._run.settings["max_episode_time"]  # it is written with the first tick
+    live.run(1)
+    live.close()
+    assert Recording(Bag(live.path)).settings.max_episode_time == 0
+
+
+@pytest.mark.parametrize("file_bytes", [10**9, 400_000])
+def test_the_files_never_pass_their_limit_and_what_fits_replays(
+    tmp_path, bundle, replay, monkeypatch, file_bytes
+):
+    monkeypatch.setattr(recorder, "FILE_BYTES", file_bytes)
     live = Live(tmp_path, bundle, record_limit_mb=1)
     read, rows = live.cell.inputs.read, made_up_rows(200, size=(32, 64))
     live.cell.inputs.read = lambda now: dataclasses.replace(read(now), frames=next(rows)[0])
     live.run(200)
     assert live.close()["ticks"] == 200
-    assert 0.8e6 < live.path.stat().st_size <= 1e6
+    assert 0.75e6 < sum(file.stat().st_size for file in Bag(live.path).files) <= 1e6
     assert "ended at its limit of 1 MB" in live.recorder.status
     assert not live.recorder.healthy
+    (blocker,) = live.recorder.start_blockers()
+    assert "record_limit_mb" in blocker.message and "Set `record`" in blocker.fix
     summary = summary_of(replay(live.path))
     assert summary["matches_recording"]
     assert 50 < summary["ticks"] < 100

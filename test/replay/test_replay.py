@@ -25,6 +25,8 @@ FORMS = {
     "shuffled joints": ("mcap", "file", {"shuffle": True}),
 }
 
+RECORDED = "/praxis/recorded"
+
 
 @pytest.fixture
 def bag(tmp_path):
@@ -216,10 +218,12 @@ def test_the_outputs_are_a_bag_of_the_nodes_own_messages(bag, replay):
             (link.topic, time, reader.deserialize(data, link.msgtype))
             for link, time, data in reader.messages()
         ]
-    poses = [(time, m.pose.position) for topic, time, m in messages if topic == "/target_pose"]
+    poses = [
+        (time, m.pose.position) for topic, time, m in messages if topic == RECORDED + "/target_pose"
+    ]
     assert [time for time, _ in poses] == [START_NS + n * PERIOD for n in range(100)]
     np.testing.assert_allclose([(p.x, p.y, p.z) for _, p in poses], actions_of(output)[:, 1:4])
-    plans = [len(m.poses) for topic, _, m in messages if topic == "/praxis/plan"]
+    plans = [len(m.poses) for topic, _, m in messages if topic == RECORDED + "/praxis/plan"]
     assert plans == [21, 24, 24, 24, 24]
     ticks = [json.loads(m.data) for topic, _, m in messages if topic == "/praxis/tick"]
     assert [tick["seed"] for tick in ticks if "seed" in tick] == [0, 1, 2, 3, 4]
@@ -249,7 +253,7 @@ def test_a_missing_topic_lists_those_of_the_right_type(tmp_path, replay, capsys)
     assert "are /cell/wrist/image_raw, /cell/exterior/image_raw." in message
     assert "are /cell/joint_states." in message
     output = replay(bag, "--namespace", "cell")
-    assert Bag(output / "outputs.mcap").topics["/cell/target_pose"].count == 30
+    assert Bag(output / "outputs.mcap").topics[RECORDED + "/cell/target_pose"].count == 30
 
 
 def test_every_real_bag_gives_one_clear_message(data_dir, replay, capsys):
@@ -342,5 +346,10 @@ def test_a_joint_space_rig_replays_with_its_own_config(tmp_path, data_dir, bundl
     options = ["--bundle", so101, "--config", CONFIG / "so101.yaml", "--output", output]
     assert praxis("replay", write_bag(tmp_path / "bag", messages()), *options) == 0
     assert actions_of(output).shape == (50, 7)
-    assert Bag(output / "outputs.mcap").topics["/forward_position_controller/commands"].count == 50
+    assert (
+        Bag(output / "outputs.mcap")
+        .topics[RECORDED + "/forward_position_controller/commands"]
+        .count
+        == 50
+    )
     assert '"axes":["x","y","z"]' in (output / "report.html").read_text()

@@ -57,6 +57,20 @@ def test_a_live_overlapped_run_replays_exactly_even_after_a_kill(graph, tiny_bun
     assert (again / "actions.csv").read_bytes() == (graph.output / "actions.csv").read_bytes()
 
 
+def test_no_episode_starts_once_the_recording_has_ended(graph, tiny_bundle, tmp_path):
+    values = {"record": str(tmp_path / "run.mcap"), "record_limit_mb": 1, "autostart": True}
+    graph.launch(values | ROAMING, bundle=tiny_bundle)
+    lifelike(graph)
+    graph.drive()
+    graph.until(lambda: "limit" in graph.state()["recording_problem"])
+    assert graph.state()["state"] != "stopped"
+    assert graph.call("stop").success
+    refusal = graph.call("start")
+    assert not refusal.success and "record_limit_mb" in refusal.message
+    assert graph.set_parameter("record", "").successful
+    assert graph.call("start").success
+
+
 def doctor(graph, *options):
     command = [sys.executable, "-m", "praxis_ros", "doctor", "--live", "--json", "--seconds", "2"]
     command += ["--namespace", graph.namespace, *map(str, options)]
