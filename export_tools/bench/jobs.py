@@ -15,7 +15,7 @@ from export_tools.bench.machine import GIB, own_peak_bytes
 from export_tools.common.cache import cache_folder
 from export_tools.verify.comparison import compare
 from export_tools.verify.episodes import ResizedTicks, open_episode
-from praxis_ros.bundle.manifest import Backend, PolicySettings, Runtime
+from praxis_ros.bundle.manifest import PolicySettings
 from praxis_ros.policy.playback import Playable, iterate_chunks, play, time_chunks, time_reactions
 
 if TYPE_CHECKING:  # the bundle's process cannot import torch
@@ -26,16 +26,9 @@ WARM_UP_CHUNKS = 3
 
 
 def export_synthetic(
-    folder: Path,
-    size: str,
-    rig: str,
-    backend: Backend | None,
-    task: str,
-    quantize: str | None,
-    runtime: Runtime | None = None,
-    dense: str | None = None,
-    outliers: bool = False,
+    folder: Path, size: str, rig: str, task: str, outliers: bool, **options: Any
 ) -> Results:
+    """`options` are those of `export_bundle`."""
     started = time.monotonic()
     from export_tools.export import export_bundle
     from export_tools.synthetic.writer import synthesize
@@ -44,16 +37,7 @@ def export_synthetic(
     yield "cold", not any(cache_folder().glob("programs/*"))
     checkpoint = synthesize(folder / "checkpoint", rig, size, outliers=outliers)
     synthesis = time.monotonic() - imported
-    export_bundle(
-        checkpoint,
-        folder / "bundle",
-        [task],
-        backend,
-        quantize=quantize,
-        dense=dense,
-        checked=False,
-        runtime=runtime,
-    )
+    export_bundle(checkpoint, folder / "bundle", [task], checked=False, **options)
     yield "seconds", time.monotonic() - started - synthesis
 
 
@@ -65,12 +49,11 @@ def run_bundle(
     logging.getLogger("praxis_ros").setLevel(logging.ERROR)  # the report says if they are synthetic
     started = time.monotonic()
     policy = Policy.load(bundle, task)
-    load_seconds = time.monotonic() - started
-    loading = {"load_host_gib": own_peak_bytes() / GIB}
+    loading = {"load_seconds": time.monotonic() - started, "load_host_gib": own_peak_bytes() / GIB}
     settings = policy.bundle.manifest.policy
     episode = open_episode(settings, data)
     if timed:
-        yield "pass", _timed_pass(policy, episode, settings, timed, load_seconds) | loading
+        yield "pass", _timed_pass(policy, episode, settings, timed) | loading
     for actions in iterate_chunks(policy, episode, compared):
         yield "actions", ("bundle", actions.tolist())
     if reactions:
@@ -117,9 +100,9 @@ def run_lerobot(
     load_seconds = time.monotonic() - started
     episode = open_episode(source.settings, data)
     if timed:
-        result = _timed_pass(policy, episode, source.settings, timed, load_seconds)
+        result = _timed_pass(policy, episode, source.settings, timed)
         attention = policy.policy.attention_backend if device == "cuda" else "dense"
-        yield "pass", result | {"attention": attention}
+        yield "pass", result | {"load_seconds": load_seconds, "attention": attention}
 
     with count_routing(policy.policy.model) as counts:
         play(policy, episode, 2)
@@ -140,11 +123,7 @@ def _warm_up(settings: PolicySettings) -> int:
 
 
 def _timed_pass(
-    player: Playable,
-    episode: ResizedTicks,
-    settings: PolicySettings,
-    chunks: int,
-    load_seconds: float,
+    player: Playable, episode: ResizedTicks, settings: PolicySettings, chunks: int
 ) -> dict[str, Any]:
     times = time_chunks(player, episode, _warm_up(settings), chunks)
-    return {"load_seconds": load_seconds, "median_ms": float(np.median(times["chunk_ms"])), **times}
+    return {"median_ms": float(np.median(times["chunk_ms"])), **times}

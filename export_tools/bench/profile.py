@@ -96,17 +96,15 @@ def run_profile(bundle: Path, checkpoint: str, task: str, data: Path | None) -> 
     target = replace(target, backend=backend_of(manifest))
     source = Checkpoint.as_exported(checkpoint, manifest.origin.options or ())
     graph = trace(source, target, manifest.max_task_tokens)
-    costs = chunk_costs(
-        graph, manifest.policy.max_context_chunks, in_groups=target.backend.launch_lists
-    )
-    costs = [cost for cost in costs if target.backend.launch_lists or cost.kernel not in OPERATORS]
+    in_graph = target.backend.launch_lists
+    costs = chunk_costs(graph, manifest.policy.max_context_chunks, in_groups=in_graph)
+    costs = [cost for cost in costs if in_graph or cost.kernel not in OPERATORS]
     rates = card_rates(with_fp8=any(cost.operands == Format.FP8 for cost in costs))
     kernels = [(name.removesuffix(SUFFIX), ms) for name, ms in kernels]
     stages = [(stage_of(program), ms) for program, ms in calls]
     rows = attribute(costs * CHUNKS, kernels, stages, rates, CHUNKS)
-    rows.append(
-        Row(HOST, "what the GPU waits for", chunk_ms - sum(row.ms for row in rows), 0, 0, 0)
-    )
+    host_ms = chunk_ms - sum(row.ms for row in rows)
+    rows.append(Row(HOST, "what the GPU waits for", host_ms, 0, 0, 0))
     result: dict[str, Any] = rates | {"rows": [row._asdict() for row in rows], "fusions": {}}
     if decoder := graph.stages.get("step_video.0"):
         result["fusions"] = fusion_savings(target, decoder.arguments[0])

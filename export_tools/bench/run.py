@@ -85,11 +85,8 @@ class Benchmark:
             for side, run in (("bundle", self._run_bundle), ("lerobot", self._run_lerobot)):
                 if attempt < plan.rounds or len(self.report.valid_passes(side)) < plan.rounds:
                     run()
-        if (
-            plan.profiled
-            and self._on_gpu
-            and not backend_of(self._bundle.manifest).third_party_kernels
-        ):
+        own_kernels = self._on_gpu and not backend_of(self._bundle.manifest).third_party_kernels
+        if plan.profiled and own_kernels:
             self._run_profile()
         if plan.projected:
             self._run_projection()

@@ -61,9 +61,8 @@ def gate_add_kernel(
             lane_sum += result * gate
         routed += lane_sum
     elements = token * WIDTH + columns
-    shared = tl.load(
-        shared_results + (elements if SEPARATE_SHARED else token * SPAN + within), inside, 0
-    )
+    shared_elements = elements if SEPARATE_SHARED else token * SPAN + within
+    shared = tl.load(shared_results + shared_elements, inside, 0)
     branch = (routed.to(shared.dtype).to(tl.float32) + shared.to(tl.float32)).to(shared.dtype)
     total = tl.load(residual + elements, inside, 0.0).to(tl.float32) + branch.to(tl.float32)
     stored = total.to(shared.dtype)

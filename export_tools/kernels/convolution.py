@@ -241,10 +241,8 @@ def _layer_with_kernel(
     outputs, taps = len(kernel), _shape(kernel.shape[1:])
     size = _output_shape(_shape(clip.shape), taps, *geometry)
     on_hopper = geometry == (2, 1, 1) and hopper.supports_convolution(clip, kernel, dtype)
-    can_fuse_norm = (
-        hopper.can_fuse_norm(outputs) if on_hopper else _tile_for_norm(outputs) is not None
-    )
-    fused = following if can_fuse_norm else None
+    can_fuse = hopper.can_fuse_norm(outputs) if on_hopper else _tile_for_norm(outputs) is not None
+    fused = following if can_fuse else None
     out = clip.new_empty(*size, outputs, dtype=dtype) if keep or not fused else None
     activated = fused.result(clip, (*size, outputs), dtype) if fused else None
     arguments: dict[str, Any] = {

@@ -168,10 +168,10 @@ def norm_kernel(
         )
 
 
-def whole_rows(x: Tensor) -> tuple[tuple[int], dict[str, int]]:
-    """The grid and sizes of a kernel whose programs each hold some rows of `x`."""
+def whole_rows(x: Tensor, values: int = VALUES_PER_PROGRAM) -> tuple[tuple[int], dict[str, int]]:
+    """The grid and sizes of a kernel whose programs each take whole rows, about `values` in all."""
     width = x.shape[-1]
-    rows, height = x.numel() // width, max(1, VALUES_PER_PROGRAM // power_of_two(width))
+    rows, height = x.numel() // width, max(1, values // power_of_two(width))
     sizes = {"ROWS": rows, "WIDTH": width, "TILE_ROWS": height, "TILE_WIDTH": power_of_two(width)}
     return (ceil_div(rows, height),), sizes
 

@@ -44,10 +44,8 @@ def pool_kernel(
         present = tl.where(frame < MISSING, 0, MEANS)
         earlier = _patch_means(corners, means < present, LINE, CHANNELS)
         later = _patch_means(corners + FRAME, means < MEANS, LINE, CHANNELS)
-        elements = tl.program_id(0) * 2 * STEP + tl.arange(0, 2 * STEP)
-        tl.store(
-            out + frame * 2 * MEANS + elements, tl.interleave(earlier, later), elements < 2 * MEANS
-        )
+        pairs = tl.program_id(0) * 2 * STEP + tl.arange(0, 2 * STEP)
+        tl.store(out + frame * 2 * MEANS + pairs, tl.interleave(earlier, later), pairs < 2 * MEANS)
     else:
         values = _patch_means(corners + frame * FRAME, means < MEANS, LINE, CHANNELS)
         tl.store(out + frame * MEANS + means, values, means < MEANS)

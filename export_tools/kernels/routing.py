@@ -176,10 +176,7 @@ def route_into_tiles(
     shared_tiles = ceil_div(tokens, tile_rows) if shared else 0
     tiles = shared_tiles + (tokens * chosen + experts * (tile_rows - 1)) // tile_rows
     rows = assignments.new_empty(assignments.shape)
-    tile_experts, sources = (
-        assignments.new_empty(1 + tiles),
-        assignments.new_empty(tiles * tile_rows),
-    )
+    tile_experts, sources = rows.new_empty(1 + tiles), rows.new_empty(tiles * tile_rows)
     loads = assignments.new_empty(2 + experts)
     launch(
         place_kernel,

@@ -3,14 +3,14 @@
 Their plain definitions are PyTorch's own. Like those, they compute in float32 and round once.
 """
 
-import math
 from typing import Literal
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from export_tools.kernels.launch import ceil_div, launch, power_of_two
+from export_tools.kernels.launch import ceil_div, launch
+from export_tools.kernels.norm import whole_rows
 
 type Operation = Literal["copy", "add", "sub", "mul", "div", "rsqrt", "silu"]
 type Operand = Tensor | float
@@ -129,12 +129,5 @@ def sum_kernel(
 def sum_rows(out: Tensor, x: Tensor, factor: float) -> None:
     """Writes the sum over the last axis of `x`, times `factor`, to `out`."""
     assert x.is_contiguous() and out.is_contiguous()
-    rows, width = math.prod(x.shape[:-1]), x.shape[-1]
-    tile_rows = max(1, VALUES_PER_PROGRAM // power_of_two(width))
-    sizes = {
-        "ROWS": rows,
-        "WIDTH": width,
-        "TILE_ROWS": tile_rows,
-        "TILE_WIDTH": power_of_two(width),
-    }
-    launch(sum_kernel, (ceil_div(rows, tile_rows),), 4, 1, x=x, out=out, FACTOR=factor, **sizes)
+    grid, sizes = whole_rows(x, VALUES_PER_PROGRAM)
+    launch(sum_kernel, grid, 4, 1, x=x, out=out, FACTOR=factor, **sizes)

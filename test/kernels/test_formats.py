@@ -18,11 +18,6 @@ from export_tools.quantization.quantize import quantize_experts
 E2M1_VALUES = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def awkward_rows(rows, width):
     """Blocks of very different sizes, a row of zeros, negative zeros and one outlier."""
     sizes = torch.exp2(torch.randint(-14, 4, (rows, width // 16, 1), device=DEVICE).float())

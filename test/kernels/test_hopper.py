@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.kernels import ON_GPU, TARGETS, apart, assert_rounding_apart, integers, random
+from support.kernels import ON_GPU, TARGETS, apart, assert_rounding_apart, integers, random, scales
 
 from export_tools.kernels import fp8
 from export_tools.kernels.attention import Pattern, attention
@@ -20,21 +20,12 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def handwritten(operation, *args, **kwargs):
     kernels = []
     with kernels_for(TARGETS[1], lambda call: (kernels.append(call.kernel), run_now(call))):
         result = operation(*args, **kwargs)
     assert any(isinstance(kernel, CudaKernel) for kernel in kernels)
     return result
-
-
-def vector(size):
-    return 1 + random(size, dtype=torch.float32, scale=0.2)
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -50,7 +41,7 @@ def test_attention(pattern, queries, keys, padding, packed):
     rows = pattern.branches * queries
     tensors = (random(rows, 3072, scale=2), random(pattern.branches * keys, 2048), pattern, 128)
     options = {"padding": padding and integers(padding), "gates": random(rows, 64)}
-    options["code_scale"] = vector(1) / 50 if packed else None
+    options["code_scale"] = scales(1) / 50 if packed else None
     fast, plain = handwritten(attention, *tensors, **options), attention(*tensors, **options)
     if packed:
         assert apart(fast, plain) < 0.02
@@ -60,7 +51,7 @@ def test_attention(pattern, queries, keys, padding, packed):
 
 def factors(rows, outputs, packed):
     x, weight = random(rows, 1056), random(outputs, 1056, scale=1 / 32)
-    return x, fp8.pack(weight * vector(outputs)[:, None], (-1,)) if packed else weight
+    return x, fp8.pack(weight * scales(outputs)[:, None], (-1,)) if packed else weight
 
 
 def assert_alike(fast, plain, packed):
@@ -74,7 +65,7 @@ def assert_alike(fast, plain, packed):
 @pytest.mark.parametrize("epilogue", ["gate", "residual"])
 @pytest.mark.parametrize(("rows", "outputs"), [(300, 320), (2100, 3072)])
 def test_linear(rows, outputs, epilogue, packed):
-    arguments = (*factors(rows, outputs, packed), vector(outputs))
+    arguments = (*factors(rows, outputs, packed), scales(outputs))
     options = {epilogue: "silu" if epilogue == "gate" else random(rows, outputs)}
     fast = handwritten(linear, *arguments, **options)
     assert_alike(fast, linear(*arguments, **options), packed)
@@ -87,7 +78,7 @@ def test_heads(queries, keys, width, gates, packed):
     arguments = (
         *factors(1460, (queries + 2 * keys) * width + gates, packed),
         torch.cat([turns.cos(), turns.sin()], dim=1),
-        Heads(queries, keys, vector(width), vector(width), 1e-6),
+        Heads(queries, keys, scales(width), scales(width), 1e-6),
         torch.bfloat16,
     )
     for pair in zip(handwritten(project_heads, *arguments), project_heads(*arguments), strict=True):
@@ -124,10 +115,10 @@ def test_a_clip_is_convolved_as_defined_and_as_its_groups_are(inputs, outputs, s
     x, residual = random(6, *size, inputs).half(), random(6, *size, outputs).half()
     weight, scale = random(outputs, 3, 3, 3, inputs, scale=(27 * inputs) ** -0.5).half(), None
     if packed:
-        weight, scale = fp8.pack(weight, (1, 2, 3, 4)), vector(1) / 20
+        weight, scale = fp8.pack(weight, (1, 2, 3, 4)), scales(1) / 20
     layer, following = (
-        (weight, vector(outputs), torch.float16),
-        Activation(vector(outputs), 0.0, scale),
+        (weight, scales(outputs), torch.float16),
+        Activation(scales(outputs), 0.0, scale),
     )
 
     def frames(start, stop):

@@ -26,11 +26,6 @@ both_tiles = pytest.mark.parametrize("target", TARGETS, ids=["large tiles", "sma
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def vector(size):
     return 1 + random(size, dtype=torch.float32, scale=0.3)
 

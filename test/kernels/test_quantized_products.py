@@ -14,6 +14,7 @@ from support.kernels import (
     both,
     integers,
     random,
+    scales,
 )
 from torch.nn import functional
 
@@ -44,11 +45,6 @@ FORMATS_AND_TARGETS = [
 ]
 SUM_LIMIT = 5e-3 if ON_GPU else 1e-3  # bfloat16's rounding, and Hopper's short FP8 sums
 FP8_RESULT_LIMIT = 0.02 if ON_GPU else 0.01  # some of an FP8 result's values take the next code
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 @pytest.fixture(autouse=True)
@@ -160,10 +156,6 @@ def test_a_mixture_between_norms_with_the_shared_expert_in_fp8(quantize, target)
     assert cost < {"fp8": 0.08, "nvfp4": 0.27, "mixed": 0.22}[quantize]
     assert apart(fast[0], plain[0]) < cost / (2 if ON_GPU and quantize == "fp8" else 4)
     assert apart(fast[1], enter_block(fast[0], rest[-1])[1]) < FP8_RESULT_LIMIT
-
-
-def scales(count):
-    return 1 + random(count, dtype=torch.float32, scale=0.2)
 
 
 def dense(*shape):

@@ -17,6 +17,10 @@ def random(*shape, dtype=HALF, scale=1.0):
     return (torch.randn(shape, device=DEVICE) * scale).to(dtype)
 
 
+def scales(count):
+    return 1 + random(count, dtype=torch.float32, scale=0.2)
+
+
 def integers(values):
     return torch.as_tensor(values).to(DEVICE, torch.int32)
 
