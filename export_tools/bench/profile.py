@@ -4,6 +4,7 @@ import logging
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from difflib import SequenceMatcher
 from pathlib import Path
@@ -41,7 +42,7 @@ class Row(NamedTuple):
 def run_profile(bundle: Path, checkpoint: str, task: str, data: Path | None) -> Iterator[Any]:
     """Runs in a child process. ExecuTorch loads before PyTorch, so it runs as on a robot."""
     from praxis_ros import Policy
-    from praxis_ros.runtime.executorch_cuda import CudaRunner
+    from praxis_ros.runtime.opening import loader_for
 
     logging.getLogger("praxis_ros").setLevel(logging.ERROR)
     policy = Policy.load(bundle, task)
@@ -49,11 +50,12 @@ def run_profile(bundle: Path, checkpoint: str, task: str, data: Path | None) -> 
 
     # PyTorch and its tracer slow the host, so chunks and ExecuTorch's calls are timed before that.
     calls: list[tuple[str, float]] = []
-    plain_call = CudaRunner.call
+    runner: Any = getattr(loader_for(policy.bundle), "runner", None)  # a graph bundle has none
+    plain_call = runner and runner.call
 
-    def timed_call(runner: CudaRunner, program: str, inputs: Sequence[Any]) -> Sequence[Any]:
+    def timed_call(self: Any, program: str, inputs: Sequence[Any]) -> Any:
         started = time.perf_counter()
-        results = plain_call(runner, program, inputs)
+        results = plain_call(self, program, inputs)
         calls.append((program, 1000 * (time.perf_counter() - started)))
         return results
 
@@ -66,7 +68,7 @@ def run_profile(bundle: Path, checkpoint: str, task: str, data: Path | None) -> 
         return 1000 * (time.perf_counter() - started)
 
     time_chunks(policy, episode, WARM_UP_CHUNKS, 0)
-    with mock.patch.object(CudaRunner, "call", timed_call):
+    with mock.patch.object(runner, "call", timed_call) if runner else nullcontext():
         chunk_ms = mean(map(play, range(CHUNKS)))
 
     import torch
