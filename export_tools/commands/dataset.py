@@ -26,9 +26,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         nargs="+",
         metavar="RECORDING",
-        help="A recording of the node, or a folder of them. All need the same rig and tile size.",
+        help="A recording of the node, or a folder of them. All need the same rig and tile size, "
+        "and all must be real or all simulated.",
     )
     add_output_option(parser, "the dataset", "It must be new or empty")
+    parser.add_argument(
+        "--only",
+        choices=("successes", "interventions", "all"),
+        help="Keep the episodes that are marked as a success, those in which a person took over, "
+        "or all whole ones. Only `all` keeps slow episodes, and failures that nobody took over.",
+    )
     parser.add_argument(
         "--skip-damaged",
         action="store_true",
@@ -47,7 +54,9 @@ def run(arguments: argparse.Namespace) -> int:
         )
     if output.is_file() or any(output.glob("[!.]*")):
         raise PraxisError(f"{output} exists and is not an empty folder. Choose another --output.")
-    sources, warnings = scan_recordings(arguments.recordings, arguments.skip_damaged)
+    sources, warnings = scan_recordings(
+        arguments.recordings, arguments.skip_damaged, arguments.only
+    )
     for source in sources:
         refuse_inside(source.recording.bag, output)
     with staged(output, FOLDERS, sources[0].recording.bag) as folder:
@@ -65,6 +74,8 @@ def run(arguments: argparse.Namespace) -> int:
         )
     print_warnings(warnings)
     marks = [episode.success for episode in episodes]
+    if sources[0].is_simulated:
+        print("These recordings are of a simulated cell.")
     print(
         f"Episodes: {len(episodes)} ({marks.count(True)} succeeded, {marks.count(False)} failed, "
         f"{marks.count(None)} unmarked). Frames: {sum(each.frames for each in episodes)} "

@@ -16,7 +16,7 @@ from lerobot.datasets.lerobot_dataset import LeRobotDataset
 from lerobot.policies.praxis.praxis_core import so101
 from tqdm import tqdm
 
-from export_tools.dataset.recordings import DatasetEpisode, DatasetFrame, ScannedRecording
+from export_tools.dataset.episodes import DatasetEpisode, DatasetFrame, ScannedRecording
 from praxis_ros.bundle.manifest import PolicySettings
 from praxis_ros.control import RATE_HZ
 from praxis_ros.errors import PraxisError
@@ -58,7 +58,11 @@ def write_dataset(sources: Sequence[ScannedRecording], root: Path) -> None:
                         dataset.add_frame(_frame(rig, episode, sample, count == episode.frames))
                         bar.update()
                     dataset.save_episode()
-                    origin = {"recording": path.name, "bundle_digest": run.bundle_digest}
+                    origin = {
+                        "recording": path.name,
+                        "bundle_digest": run.bundle_digest,
+                        "simulated": source.is_simulated,
+                    }
                     origins.append({"episode_index": len(origins), **origin, **asdict(episode)})
     except BaseException as error:
         with suppress(Exception):

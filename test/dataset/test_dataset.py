@@ -18,12 +18,16 @@ from support.manifests import TASKS, policy_settings, write_bundle
 from support.replay import ChecksumPolicy, praxis
 
 from export_tools.checkpoint import Checkpoint
+from export_tools.dataset.recordings import scan_recordings
 from export_tools.verify.reference import LeRobotPolicy
 from praxis_ros.control import LocalInference
-from praxis_ros.control.controller import SETTLING_TICKS
+from praxis_ros.control.episode import SETTLING_TICKS
 from praxis_ros.control.events import Event
 from praxis_ros.inference.endpoint import Description
+from praxis_ros.outputs import MessageBuilder
+from praxis_ros.outputs.received import ReceivedCommands
 from praxis_ros.recording import recorder
+from praxis_ros.recording.writer import make_message
 
 TILE = (64, 128)  # the tiny checkpoint's
 CODEC_ERROR = 3.0  # of 255, a frame's mean
@@ -39,12 +43,15 @@ def picture(number, size=TILE):
 class Day:
     """A recorded cell, and what was really seen and done in it."""
 
-    def __init__(self, path, rig="droid", size=TILE):
+    def __init__(self, path, rig="droid", size=TILE, values=None, format_version=3):
         policy = policy_settings(rig, tile_height=size[0], tile_width=size[1])
         bundle = write_bundle(path.with_suffix(".bundle"), policy=policy)
-        self.cell = Cell(cell_settings(rig), inference=LocalInference(ChecksumPolicy(bundle), 0.2))
+        inference = LocalInference(ChecksumPolicy(bundle), 0.2)
+        self.cell = Cell(cell_settings(rig, values), inference=inference)
         self.path, self.ticks = path, []
         self._recorder = recorder.Recorder(path, self.cell.settings, Description.of(bundle))
+        self.header = self._recorder._run  # it is written with the first tick
+        self.header.format_version = format_version
         self.command = None  # a person's
         read, tick = self.cell.inputs.read, self.cell.controller.tick
         self.cell.controller.tick = lambda now, reading: tick(now, reading, command=self.command)
@@ -66,12 +73,23 @@ class Day:
             self.ticks.append(self.cell.tick())
             self._recorder.add_tick(self.ticks[-1], self.cell.controller.task)
 
-    def episode(self, ticks, task=TASKS[0]):
+    def episode(self, ticks, task=TASKS[0], *, by_person=0, mark=None, stops=True):
         self.call("set_task", task)
         self.call("start", "inf")
         self.run(ticks)
-        self.call("stop", "done")
-        self.run(2)
+        if by_person:
+            self.call("take_over")
+            self.run(by_person)
+            self.call("hand_back")
+        if stops:
+            self.call("stop", "done")
+            if mark:
+                self.call("mark", mark, episode=self.cell.controller.episode)
+            self.run(2)
+        return self
+
+    def set(self, values):
+        self.call("set", settings=values)
         return self
 
     def close(self):
@@ -153,7 +171,7 @@ def test_a_takeover_and_the_marks_are_in_the_dataset(tmp_path):
     for episode, mark in ((1, "failure"), (2, "failure"), (1, "success"), (9, "success")):
         day.call("mark", mark, episode=episode)
     day.run(1)
-    dataset = dataset_of(tmp_path / "dataset", day.close())
+    dataset = dataset_of(tmp_path / "dataset", day.close(), "--only", "all")
 
     assert column(dataset, "intervention").tolist() == [0] * 7 + [1] * 12 + [0] * (5 + 5 + 5)
     assert column(dataset, "success").tolist() == [1] * 24 + [0] * 5 + [-1] * 5
@@ -165,6 +183,149 @@ def test_a_takeover_and_the_marks_are_in_the_dataset(tmp_path):
     assert frame_error(dataset[12], "wrist", day.ticks[15].reading.frames["wrist"]) < CODEC_ERROR
     first = json.loads((tmp_path / "dataset/meta/praxis.json").read_text())["episodes"][0]
     assert first.items() >= {"recording": "run.mcap", "number": 1, "frames_by_person": 12}.items()
+
+
+def chosen(*paths, only=None):
+    """The numbers of the episodes that would be written, and what is said of the others."""
+    sources, warnings = scan_recordings(paths, False, only)
+    return [number for source in sources for number in source.episodes], " ".join(warnings)
+
+
+def test_only_whole_wanted_episodes_are_kept_and_the_others_are_named(tmp_path):
+    day = Day(tmp_path / "run.mcap", values={"dry_run": True})
+    day.episode(8, mark="success").set({"dry_run": False})  # 1
+    day.episode(8).episode(8, mark="success").episode(8, mark="failure")  # 2 to 4
+    day.episode(8, by_person=3, mark="failure")  # 5
+    day.set({"schedule.slowdown": 2}).episode(12, mark="success")  # 6
+    day.set({"schedule.slowdown": 1, "dry_run": True}).episode(8, by_person=3)  # 7
+    day.set({"dry_run": False})
+    for mark in (None, "success"):  # 8 and 9, which the guard stops
+        day.episode(8, stops=False)
+        day.cell.now += 5 * 10**9
+        day.run(2)
+        if mark:
+            day.call("mark", mark, episode=9)
+    day.episode(8, stops=False).call("reset")  # 10, and 11 is cut
+    day.run(8)
+    path = day.close()
+    kept, said = chosen(path)
+    assert kept == [2, 3, 5, 9, 10]
+    for text in ("1, 7 left out (a dry", "4 left out (marked", "6 left out (slow"):
+        assert f"episode {text}" in said
+    assert "8 left out (stopped by the guard" in said and "11 left out (cut" in said
+    assert chosen(path, only="successes")[0] == [3, 9]
+    assert chosen(path, only="interventions")[0] == [5]
+    assert chosen(path, only="all")[0] == [2, 3, 4, 5, 6, 8, 9, 10]
+
+
+@pytest.mark.parametrize("format_version", [2, 3])
+def test_an_episode_that_the_size_limit_cut_is_left_out(tmp_path, format_version):
+    day = Day(tmp_path / "run.mcap", values={"record_limit_mb": 1}, format_version=format_version)
+    path = day.episode(8).episode(150, mark="success").close()
+    assert chosen(path, only="all")[0] == [1]
+
+
+def test_an_old_recording_keeps_the_episode_that_a_shutdown_ended(tmp_path):
+    day = Day(tmp_path / "run.mcap", values={"record_limit_mb": 2048}, format_version=2)
+    assert chosen(day.episode(8).episode(8, stops=False).close()) == ([1, 2], "")
+
+
+def test_an_episode_across_files_is_written_whole_and_once(tmp_path, monkeypatch, refused):
+    monkeypatch.setattr(recorder, "FILE_BYTES", 200_000)
+    day = Day(tmp_path / "run.mcap").episode(40, mark="success")
+    day.close()
+    files = sorted(tmp_path.glob("*.mcap"))
+    assert len(files) > 2
+    dataset = dataset_of(tmp_path / "dataset", *files, "--only", "successes")
+    actions = np.float32([tick.action.values for tick in day.ticks if tick.action])
+    assert np.array_equal(column(dataset, "action"), actions)
+    files[1].unlink()
+    assert "is damaged" in refused(tmp_path)
+
+
+def test_simulated_and_real_recordings_do_not_mix(tmp_path, refused):
+    real = Day(tmp_path / "real.mcap").episode(8).close()
+    old = Day(tmp_path / "old.mcap", format_version=2)
+    old.header.notices = ["This policy is the demo's. Do not let it move a real arm."]
+    days = [
+        Day(tmp_path / f"{name}.mcap", values={name: True})
+        for name in ("simulated_robot", "use_sim_time")
+    ]
+    simulated = [day.episode(8).close() for day in (old, *days)]
+    assert chosen(*simulated)[0] == [1, 1, 1]
+    for path in simulated:
+        assert f"{path} of a simulated droid" in refused(real, path)
+
+
+def take_over(tmp_path, rig, steps, values=None):
+    """Each step is the person's commands, as offsets from the state by topic, and the arm's move.
+
+    Returns the states and the actions of the dataset's frames.
+    """
+    day = Day(tmp_path / "run.mcap", rig, values=values).episode(8, stops=False)
+    settings = day.cell.settings
+    received = ReceivedCommands(settings, day.ticks[-1].action.values)
+    day.cell.controller.tick = lambda now, reading: type(day.cell.controller).tick(
+        day.cell.controller, now, reading, command=received.read(now, sent, reading.state)
+    )
+    day.call("take_over")
+    for offsets, move in steps:
+        state = day.cell.state
+        sent = {
+            item.topic: [item.message]
+            for topic, offset in offsets.items()
+            for arm in MessageBuilder(settings, make_message).arms
+            for item in arm.commands(1, state + offset, state)
+            if item.topic == topic
+        }
+        day.run(1)
+        day.cell.state = state + move
+    day.call("stop", "done")
+    day.run(1)
+    (source,), _ = scan_recordings([day.close()], False, None)
+    frames = [frame for frame in source.samples() if frame.by_person]
+    assert len(frames) == len(steps)
+    return np.array([each.state for each in frames]), np.array([each.action for each in frames])
+
+
+@pytest.mark.parametrize("rig", ["droid", "so101"])
+def test_a_gripper_press_leaves_a_guided_move_a_move(tmp_path, rig):
+    unit = np.eye({"droid": 7, "so101": 6}[rig])
+    steps = [({"target_gripper": 2 * unit[-1]}, 0)] + [({}, 0.005 * unit[0])] * 10
+    states, actions = take_over(tmp_path, rig, steps)
+    assert np.array_equal(actions[:-1, :-1], states[1:, :-1])
+    assert actions[:, -1] == pytest.approx(1)  # although an object keeps it from closing
+
+
+def test_one_arm_is_commanded_while_the_other_is_guided(tmp_path):
+    unit = np.eye(14)
+    steps = [({"left/target": 0.02 * unit[0]}, 0.005 * (unit[0] + unit[7]))] * 10
+    states, actions = take_over(tmp_path, "yam", steps)
+    assert actions[:, 0] == pytest.approx(states[:, 0] + 0.02)
+    assert np.array_equal(actions[:-1, 7:13], states[1:, 7:13])
+
+
+@pytest.mark.parametrize("kind", ["pose", "twist"])
+def test_an_arm_that_is_guided_after_the_commands_ceased_moves_on(tmp_path, kind):
+    x, y = np.eye(7)[:2]
+    steps = [({"target_pose": 0.02 * x}, 0.005 * x)] * 4 + [({}, 0.001 * x)] * 6
+    steps += [({}, 0.005 * y)] * 10 + [({}, -0.005 * y)] * 10
+    states, actions = take_over(tmp_path, "droid", steps, {"arm.command.type": kind})
+    assert actions[:4, 0] == pytest.approx(states[:4, 0] + 0.02)
+    assert np.array_equal(actions[10:-1, :6], states[11:, :6])
+
+
+def test_a_command_that_a_blocked_arm_cannot_reach_stays_the_action(tmp_path):
+    x = np.eye(7)[0]
+    states, actions = take_over(tmp_path, "droid", [({"target_pose": 0.03 * x}, 0)] + [({}, 0)] * 9)
+    assert actions[:, 0] == pytest.approx(states[:, 0] + 0.03)
+
+
+def test_a_gripper_that_is_opened_by_hand_is_not_written_as_closed(tmp_path):
+    grip = np.eye(6)[5]
+    steps = [({"target_gripper": 2 * grip}, 0.2 * grip)] + [({}, -0.05 * grip)] * 4
+    states, actions = take_over(tmp_path, "so101", steps)
+    assert actions[0, 5] == 1 and np.array_equal(actions[1:-1, 5], states[2:, 5])
 
 
 def test_praxis_1s_training_step_takes_a_batch(tmp_path, tiny_checkpoint):
@@ -207,6 +368,8 @@ def test_ten_times_the_recording_takes_the_same_memory(tmp_path, monkeypatch):
         for _ in range(ticks):
             day.run(1)
             day.ticks[-1] = None
+        day.call("stop", "done")
+        day.run(1)
         words = ["dataset", day.close(), "--output", tmp_path / str(ticks)]
         printed = subprocess.check_output([sys.executable, "-c", script, *words], text=True)
         peaks.append(int(printed.split()[-1]) / 1024)
@@ -217,6 +380,7 @@ def test_ten_times_the_recording_takes_the_same_memory(tmp_path, monkeypatch):
 @pytest.fixture
 def refused(tmp_path, capsys):
     def run(*words):
+        capsys.readouterr()
         assert praxis("dataset", *words, "--output", tmp_path / "new/dataset") == 2
         assert not (tmp_path / "new").exists()
         (message,) = capsys.readouterr().err.splitlines()

@@ -72,10 +72,12 @@ def test_the_recording_makes_a_dataset_of_its_actions(files, tmp_path, monkeypat
 
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     assert praxis("dataset", files / "run.mcap", "--output", tmp_path / "dataset") == 0
+    (origin,) = json.loads((tmp_path / "dataset/meta/praxis.json").read_text())["episodes"]
+    assert origin["simulated"]  # a second episode, if there is one, failed and is left out
     dataset = LeRobotDataset("local/test", tmp_path / "dataset", video_backend="pyav")
     actions = [row["action"].numpy() for row in dataset.hf_dataset if not row["intervention"]]
     recording = Recording(Bag(files / "run.mcap"))
-    ticks = [entry.tick for entry in recording.entries()]
+    ticks = [entry.tick for entry in recording.entries() if entry.tick.episode == 1]
     assert np.array_equal(
         actions, np.float32([tick.action.values for tick in ticks if tick.action])
     )
