@@ -16,6 +16,7 @@ from praxis_ros.control.environment import Environment, PendingEncoding
 from praxis_ros.control.episode import Episode
 from praxis_ros.control.events import Cause, Event, Findings, Permit, Phase, Progress, Stop, Tick
 from praxis_ros.control.hold import hold_target
+from praxis_ros.control.homing import Homing, require_home
 from praxis_ros.control.inference import Inference
 from praxis_ros.control.input_guard import InputGuard
 from praxis_ros.control.motion_guard import outside_limits
@@ -26,6 +27,7 @@ from praxis_ros.errors import PraxisError
 from praxis_ros.inputs import SECOND, Reading, Values, resolve_at_root
 from praxis_ros.inputs.margins import MarginTracker
 from praxis_ros.inputs.stops import StopTopics
+from praxis_ros.motion.planner import Planner
 from praxis_ros.policy.tasks import Encoding
 from praxis_ros.settings import Settings
 from praxis_ros.settings.changes import changed, changes_in
@@ -90,7 +92,9 @@ class Controller:
         self.input_guard = InputGuard(settings.guard, self.margins)
         self._bundle_seed = bundle_seed
         self._tick_clock, self._sent = TickClock(), SentTargets(settings)
+        self._planner = Planner(settings, RATE_HZ)
         self._running: Episode | None = None
+        self._last_row: Values | None = None  # that was sent
         self._commanded: tuple[Values, Episode] | None = None  # the last target, until it is held
         self._goal: Goal | None = None
         self._start = Event("start")  # the last one that was granted
@@ -113,11 +117,10 @@ class Controller:
             return Phase.UNCONFIGURED
         if self.permit is not Permit.GRANTED:
             return Phase.STOPPED
-        return self._running.phase if self._running else Phase.STARTING
-
-    @property
-    def _is_playing(self) -> bool:
-        return self.phase in (Phase.WAITING, Phase.MOVING)
+        if self._running is None:
+            return Phase.STARTING
+        is_homing = isinstance(self._running, Homing) and self._running.phase.plays
+        return Phase.HOMING if is_homing else self._running.phase
 
     @property
     def input_fault(self) -> Stop | None:
@@ -195,6 +198,14 @@ class Controller:
             self.request_change({"task": goal.task}, now)
         self._goal, goal.receipt = goal, receipt
         self.poll(now)
+
+    def request_home(self, receipt: Receipt, now: int) -> None:
+        """A slow move to `arm.home`, under the rules of a start. It ends with the cause `homed`."""
+        self._require_no_goal()
+        self._check_start(receipt, now, alone=True)
+        require_home(self.settings)
+        self.starts += 1
+        self.apply(Event("home", "0"))
 
     def request_hand_back(self, receipt: Receipt, now: int) -> bool:
         """True if an episode goes on, which is held to the rules of a start."""
@@ -299,7 +310,7 @@ class Controller:
 
     def _vetoes(self, reading: Reading) -> list[Stop]:
         """Those that end a start come before those that it can wait out."""
-        if self._is_playing:
+        if self.phase.plays:
             return self._environment.vetoes(reading, False)
         found = self.position_blockers(reading) + self._environment.vetoes(reading, True)
         if self._next_encoding is not None:
@@ -316,6 +327,8 @@ class Controller:
         reasons = self._ordering_problems(receipt, "this start")
         if self.permit is not Permit.GRANTED:
             reasons += self._policy_problems()
+        elif self._start.name == "home":
+            reasons.append("the arm is going home. Wait for that, or stop it")
         elif alone:
             reasons.append("an episode is running. Stop it first")
         if self.taken_over:
@@ -393,7 +406,7 @@ class Controller:
     def apply(self, event: Event, cause: Cause = Cause.REQUESTED) -> None:
         """The only way that the state changes between ticks, so a recording misses nothing."""
         match event.name:
-            case "start":
+            case "start" | "home":
                 self._grant(event)
             case "stop" | "cancel":
                 cause = Cause.CANCELLED if event.name == "cancel" else cause
@@ -426,13 +439,14 @@ class Controller:
         assert self.permit is not Permit.GRANTED
         self.settings = settings = changed(self.settings, values)
         self.input_guard = InputGuard(settings.guard, self.margins)
+        self._planner = Planner(settings, RATE_HZ)
         if "seed" in values:
             self.next_seed = self._bundle_seed if settings.seed < 0 else settings.seed
         self._unreported_changes |= values
 
     def _halt(self, stop: Stop) -> None:
         loops = self._expects_rewinds and stop.cause is not Cause.OTHER_COMMANDER
-        loops &= self._start.time_limit is None
+        loops &= self._start.time_limit is None and self._start.name == "start"
         self._running, self.permit = None, Permit.AFTER_REWIND if loops else Permit.NONE
         self.last_stop = self._unreported_stop = stop
         if (goal := self._goal) is not None:
@@ -462,16 +476,19 @@ class Controller:
         tick = Tick(now, reading, clock.missed, clock.lateness, veto=veto)
         self.margins.take()  # drops what was measured between two ticks
         self.input_faults = self.input_guard.faults(now, reading)
+        self._planner.advance(tick.missed)
         self._advance(tick)
         if self.input_guard.stop_topic(reading):  # also if another cause ended the episode first
             self.permit = Permit.NONE
         if clock.gap < 0 and self.permit is Permit.AFTER_REWIND:
             self._grant(Event("start", str(math.inf)))
-        if tick.action is not None and self._running and not self.settings.dry_run:
-            self._sent.add(now, tick.action.values)
-            self._commanded = tick.action.values, self._running
-        elif self._commanded and not self._is_playing:
-            tick.hold, self._commanded = self._hold(tick, *self._commanded), None
+        if (sent := tick.sent) is not None and self._running and not self.settings.dry_run:
+            self._sent.add(now, sent)
+            self._last_row, self._commanded = sent, (sent, self._running)
+        elif self._commanded and not self.phase.plays:
+            self._hold(tick, *self._commanded)
+        if self.taken_over:
+            self._planner.release()
 
         tick.episode, tick.phase = self.episode, self.phase
         tick.taken_over = self.taken_over or tick.phase is Phase.TAKEN_OVER
@@ -513,7 +530,7 @@ class Controller:
                 self._halt(stop)
         findings.measures = self.margins.take()
 
-    def _hold(self, tick: Tick, target: Values, episode: Episode) -> Values | None:
+    def _hold(self, tick: Tick, target: Values, episode: Episode) -> None:
         """A controller would drive on to its last target. But a false state must not be sent."""
         state = tick.reading.state
         cameras = {
@@ -526,11 +543,31 @@ class Controller:
             for fault in self.input_faults
         )
         if state is None or is_doubted or episode.state_may_be_frozen(state):
-            return None
-        blocked = self.last_stop is not None and self.last_stop.cause is Cause.NOT_FOLLOWING
-        return hold_target(self.settings, target, state, blocked)
+            self._commanded = None
+            return
+        cause = self.last_stop and self.last_stop.cause
+        blocked = cause is Cause.NOT_FOLLOWING
+        if not blocked and self._planner.is_braking(tick.reading):
+            # Its last message brakes it smoothly. It is judged at rest, unless others have it now.
+            is_ours = not (self.taken_over or cause is Cause.OTHER_COMMANDER)
+            self._commanded = self._commanded if is_ours else None
+            return
+        tick.hold = hold_target(self.settings, self._planner.resting_target(target), state, blocked)
+        if tick.hold is not None:
+            tick.setpoint = self._planner.hold(tick.hold, tick.reading)
+        self._commanded = None
 
     def _begin(self, tick: Tick) -> None:
+        if self._start.name == "home":
+            self._running = Homing(self.settings, self._planner, self.margins, self._last_row)
+        else:
+            self._running, tick.begins = self._new_episode(tick.time), True
+        if self.taken_over:
+            self._running.pause()
+        else:
+            self._running.begin_history()
+
+    def _new_episode(self, now: int) -> Episode:
         assert self._inference is not None
         settings, start = self.settings, self._start
         seed = start.seed
@@ -540,13 +577,7 @@ class Controller:
             self.next_seed = min(seed + settings.seed_step, MAX_SEED)
         limit = min(start.time_limit or math.inf, settings.max_episode_time or math.inf)
         self.episode += 1
-        self.progress = Progress(self.episode, self.task, seed, tick.time, limit)
+        self.progress = Progress(self.episode, self.task, seed, now, limit)
         task = self.encoding or self.task or None
-        self._running = episode = Episode(
-            settings, self._inference, task, self.progress, self.margins, self._enforce_limits
-        )
-        tick.begins = True
-        if self.taken_over:
-            episode.pause()
-        else:
-            episode.begin_history()
+        parts = self.progress, self._planner, self.margins, self._enforce_limits
+        return Episode(settings, self._inference, task, *parts)

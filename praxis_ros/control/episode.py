@@ -1,5 +1,8 @@
 """One episode: asks the policy for chunks, and passes their rows through the motion guard."""
 
+import dataclasses
+import itertools
+
 import numpy as np
 
 from praxis_ros.control.clock import RATE_HZ
@@ -10,8 +13,10 @@ from praxis_ros.control.scheduler import Scheduler, Step
 from praxis_ros.control.slow_motion import SlowMotion
 from praxis_ros.inputs import SECOND, Reading, Values
 from praxis_ros.inputs.margins import MarginTracker
+from praxis_ros.motion.planner import Planner
 from praxis_ros.policy.tasks import Task
 from praxis_ros.settings import Settings
+from praxis_ros.settings.declaration import ScheduleSettings
 
 # Ticks to wait after a hand-back: at least the first, so that the arm's controller finds the
 # node's publisher again, and at most the second, for the person's commands to cease.
@@ -21,18 +26,21 @@ SETTLING_TICKS, MAX_HAND_BACK_TICKS = 5, 5 * RATE_HZ
 class Episode:
     """It proposes actions and reports faults. Only the controller starts or stops it."""
 
+    follows_policy = True
+
     def __init__(
         self,
         settings: Settings,
         inference: Inference,
         task: Task | None,
         progress: Progress,
+        planner: Planner,
         margins: MarginTracker,
         enforce_limits: bool,
     ) -> None:
         self._settings, self._inference, self._task = settings, inference, task
         self._progress, self._margins, self._enforce_limits = progress, margins, enforce_limits
-        self._requests = 0
+        self._planner, self._requests = planner, 0
         self._paused_guards: list[MotionGuard] = []  # from before the last takeover
         self._clear()
         self.phase = Phase.WAITING
@@ -56,11 +64,13 @@ class Episode:
         settings = self._settings
         self.scheduler = Scheduler(settings)
         self._pace = SlowMotion(settings, self.scheduler)
+        self._planner.begin(settings.schedule.slowdown, self.follows_policy)
         self._guards = [
             MotionGuard(settings, group, layout, self._margins)
             for group, _, layout in settings.arm_layouts
         ]
-        self._target: Values | None = None  # the last one, from which the next step is measured
+        self._target: Values | None = None  # the policy's last
+        self._sent: Values | None = None  # the last that was sent
         self._open_request: Request | None = None
         self._previous: Reading | None = None  # the last tick's
         self._ticks_since_hand_back = 0
@@ -97,27 +107,62 @@ class Episode:
         fallback, overlapped = self.scheduler.fallback, self.scheduler.overlapping
         if stop := self._take_chunk(tick):
             return stop
+        if tick.plan is not None and (stop := self._plan(tick, tick.plan)):
+            return stop
         step = self._pace.step(self._target, state)
         if fallback is None:
             tick.note = self.scheduler.fallback
 
-        if step.action and (stop := self._check_target(tick, step.action.values)):
-            return stop
         if step.action is None and settings.dry_run:
-            self._target = None  # the arm never went there, and the next chunk starts from the arm
+            self._target = self._sent = None  # the arm never went there: start from it again
+            self._planner.release()
             for guard in self._guards:
                 guard.forget_target()
+        if stop := self._check_command(tick, step.action.values if step.action else None):
+            return stop
         self._feed(tick, step, fill_gap=overlapped and settings.schedule.slowdown == 1)
         tick.action = step.action
         self.phase = Phase.MOVING if step.action else Phase.WAITING
         return None
 
-    def _check_target(self, tick: Tick, row: Values) -> Stop | None:
+    def _plan(self, tick: Tick, rows: Values) -> Stop | None:
+        """Plan a chunk, and check all of it before any of it moves the arm."""
         reading = tick.reading
+        assert reading.state is not None
+        if not self._planner.shapes:
+            return None
+        forecast = self._planner.plan(rows, reading)
+        found = [
+            (fault.row + 1, Stop(Cause(fault.cause), fault.message, (), fault.setting, fault.fix))
+            for fault in forecast.faults
+        ]
+        previous = reading.state if self._target is None else self._target
+        asked, settings = np.vstack([previous, rows]), self._settings
+        by_row = dataclasses.replace(settings, schedule=ScheduleSettings())  # without slow mode
+        for group, _, layout in settings.arm_layouts:
+            guard = MotionGuard(by_row, group, layout)
+            guard.measure(reading.state)
+            found += itertools.islice(guard.check_ahead(asked, forecast.rows, reading), 1)
+        if not found:
+            return None
+        row, stop = min(found, key=lambda item: item[0])
+        seconds = row * self._settings.schedule.slowdown / RATE_HZ
+        stop = dataclasses.replace(stop, message=f"in {seconds:.1f} s, {stop.message}")
+        return self._enforced([stop], tick)
+
+    def _check_command(self, tick: Tick, row: Values | None) -> Stop | None:
+        """`row` is the policy's. A shaped arm also moves on while there is none."""
+        reading, setpoint = tick.reading, self._planner.propose(row)
         assert tick.findings is not None and reading.state is not None
-        tick.findings.step = reading.state if self._target is None else self._target, row
-        self._target = row
-        return self._enforced([guard.check_target(row, reading) for guard in self._guards], tick)
+        if (sent := setpoint.row if setpoint else row) is None:
+            return None
+        tick.findings.step = reading.state if self._sent is None else self._sent, sent
+        self._target, self._sent = self._target if row is None else row, sent
+        stops = [guard.check_target(sent, reading) for guard in self._guards]
+        if (stop := self._enforced(stops, tick)) is None and setpoint:
+            self._planner.commit(setpoint)
+            tick.setpoint = setpoint
+        return stop
 
     def _enforced(self, stops: list[Stop | None], tick: Tick) -> Stop | None:
         if self._enforce_limits:

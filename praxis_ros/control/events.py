@@ -11,6 +11,7 @@ from praxis_ros.errors import with_fix
 from praxis_ros.inputs import Reading, Values
 from praxis_ros.inputs.faults import InputFault
 from praxis_ros.inputs.margins import Measure
+from praxis_ros.motion.planner import Setpoint
 from praxis_ros.policy.tasks import Encoding
 
 
@@ -21,6 +22,12 @@ class Phase(StrEnum):
     WAITING = "waiting"  # for a chunk
     MOVING = "moving"
     TAKEN_OVER = "taken_over"  # the episode goes on, and a person has the arm
+    HOMING = "homing"
+
+    @property
+    def plays(self) -> bool:
+        """Whether the arm is ours to command."""
+        return self in (Phase.WAITING, Phase.MOVING, Phase.HOMING)
 
 
 class Permit(StrEnum):
@@ -35,6 +42,7 @@ class Cause(StrEnum):
     REQUESTED = "requested"
     CANCELLED = "cancelled"
     TIME_LIMIT = "time_limit"
+    HOMED = "homed"
     STOP_TOPIC = "stop_topic"
     MISSING_INPUT = "missing_input"
     STALE_INPUT = "stale_input"
@@ -46,6 +54,8 @@ class Cause(StrEnum):
     NOT_FINITE = "not_finite"
     WORKSPACE = "workspace"
     JOINT_LIMIT = "joint_limit"
+    UNREACHABLE = "unreachable"
+    SINGULARITY = "singularity"
     SPEED = "speed"
     NOT_FOLLOWING = "not_following"
     OTHER_COMMANDER = "other_commander"
@@ -59,7 +69,7 @@ class Cause(StrEnum):
     @property
     def is_fault(self) -> bool:
         """False for the ends that somebody asked for."""
-        return self not in (Cause.REQUESTED, Cause.CANCELLED, Cause.TIME_LIMIT)
+        return self not in (Cause.REQUESTED, Cause.CANCELLED, Cause.TIME_LIMIT, Cause.HOMED)
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +99,16 @@ class Event(msgspec.Struct, frozen=True, omit_defaults=True):
     """A change of the controller's state between two ticks. Recordings store these fields."""
 
     name: Literal[
-        "start", "stop", "cancel", "reset", "set_task", "set", "take_over", "hand_back", "mark"
+        "start",
+        "home",
+        "stop",
+        "cancel",
+        "reset",
+        "set_task",
+        "set",
+        "take_over",
+        "hand_back",
+        "mark",
     ]
     argument: str = ""  # the wait in seconds, the reason, the task, or "success" or "failure"
     encoding: Encoding | None = None  # of a task in free text
@@ -142,6 +161,7 @@ class Tick:
     failure: str | None = None  # or how it failed
     plan: Values | None = None  # when a chunk was taken: the rows to play from this tick on
     action: Action | None = None  # has passed the guard
+    setpoint: Setpoint | None = None  # what is sent, where that is not the action or the hold
     hold: Values | None = None  # a last target, sent as play ends, that keeps the arm where it is
     stop: Stop | None = None  # happened at this tick or since the last one
     note: str | None = None  # why overlap has just fallen back to synchronous play
@@ -152,3 +172,10 @@ class Tick:
     taken_over: bool = False  # a person has the arm, within an episode or not
     command: Values | None = None  # that person's newest command, as a row
     changes: dict[str, Any] = field(default_factory=dict)  # settings that hold from this tick on
+
+    @property
+    def sent(self) -> Values | None:
+        """The row that is commanded at this tick, unless this is a dry run."""
+        if self.setpoint is not None:
+            return self.setpoint.row
+        return self.action.values if self.action else self.hold

@@ -83,6 +83,23 @@ class MotionGuard:
         self._target = target
         return first(stops)
 
+    def check_ahead(
+        self, rows: Values, sent: Values, reading: Reading
+    ) -> Iterator[tuple[int, Stop]]:
+        """A plan's faults by row: the policy's leaps, which smoothing would hide, and the limits.
+
+        `rows` are the policy's and `sent` what will be commanded. Both begin with the present.
+        """
+        for number, row in enumerate(sent):
+            stop, target = None, self._position(row)
+            if number < len(rows):
+                asked = self._position(rows[number])
+                stop, self._target = self.speed(asked), asked
+            if number and (
+                stop := stop or self.workspace(target) or self.joint_limits(target, reading)
+            ):
+                yield number, stop
+
     def check_position(self, reading: Reading, margin: float = 0.0) -> Iterator[Stop]:
         """Whether the arm itself is outside its targets' limits. `margin` is the workspace's, m."""
         if stop := self.joint_limits(self._measured, reading, ""):
@@ -103,7 +120,7 @@ class MotionGuard:
         """Each axis, the flange's coordinate in `base_frame`, and its limits. Pose rigs only."""
         if flange.rotation is not None:
             position = (self._to_base @ (*flange.values[:3], 1.0)).tolist()
-            low, high = self._arm.workspace_min, self._arm.workspace_max
+            low, high = self._arm.workspace_low, self._arm.workspace_max
             yield from zip("xyz", position, low, high, strict=True)
 
     def workspace(self, target: ArmPosition) -> Stop | None:

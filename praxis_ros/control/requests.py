@@ -14,7 +14,9 @@ MAX_WAITING = 1024  # requests; beyond that the oldest go unanswered
 
 class ControlRequest(NamedTuple):
     # "wait" changes nothing: its sender acts in `reply`, when its turn comes.
-    kind: Literal["start", "stop", "cancel", "takeover", "reset", "mark", "goal", "change", "wait"]
+    kind: Literal[
+        "start", "home", "stop", "cancel", "takeover", "reset", "mark", "goal", "change", "wait"
+    ]
     value: Any = None  # a reason, a flag, a `Goal`, or settings by name
 
 
@@ -55,6 +57,9 @@ class RequestQueue:
             case ("start", _):
                 answer = "started" if controller.request_start(receipt, now) else "already started"
                 return answer + " as a dry run" * controller.settings.dry_run
+            case ("home", _):
+                controller.request_home(receipt, now)
+                return "going home" + " as a dry run" * controller.settings.dry_run
             case ("stop" | "cancel", _):
                 return "stopped"
             case ("takeover", True):

@@ -46,6 +46,8 @@ class ArmInput:
         self.margins = self._checks.margins
         self.chain: kinematics.Chain | None = None
         self.limits: Values | None = None  # (2, joints), on joint-space rigs with a URDF
+        self.urdf = ""
+        self.measured_joints: Values | None = None  # at the last read, on pose rigs with a URDF
         self._description_error: PraxisError | None = None
         self._in_world = pose.pose_to_transform(arm.base_offset)
         self._to_flange = np.linalg.inv(pose.pose_to_transform(arm.pose.offset))
@@ -89,6 +91,7 @@ class ArmInput:
             self._checks.flange_from_joints = lambda joints: (
                 chain.transform(joints) @ self._to_flange
             )
+        self.urdf = model.urdf
         lower, upper, _ = model.limits(arm.joints)
         self._checks.set_range(lower, upper)
         if self.layout.joints is not None:
@@ -109,7 +112,7 @@ class ArmInput:
     ) -> bool:
         """Fill this arm's values in `state`. False if something is missing."""
         arm, gripper = self.settings, self.settings.gripper
-        measured = self.joints.read(streams)
+        measured, self.measured_joints = self.joints.read(streams), None
         reported = None if self._reads_joints else self._reported_pose(tree, streams)
         if self._description_error is not None:
             raise on_topic(self.description_topic, self._description_error)
@@ -140,6 +143,8 @@ class ArmInput:
                     if link.duplicates.detected(now):
                         found.append(duplicate_publisher(self._group, source, "this pose"))
                 found += self._checks.zero_position(tool, self._source)
+            if self.urdf:
+                self.measured_joints = np.array([positions[name] for name in arm.joints])
             flange = tool @ self._to_flange if self._has_offsets else tool
             placed = self._in_world @ tool @ self._to_flange if self._has_offsets else tool
             state[self.layout.pose] = pose.transform_to_pose(placed)

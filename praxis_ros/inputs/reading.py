@@ -1,6 +1,6 @@
 """What the inputs hold at one tick, as plain data. The guard decides what stops the arm."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -52,4 +52,7 @@ class Reading:
     stop_reason: InputFault | str | None = None  # with `stop_requested`
     more_problems: tuple[InputFault | str, ...] = ()  # of other inputs
     doubts: tuple[InputFault, ...] = ()  # implausible values; the guard's switches filter them
+    # For each arm, if any has a URDF: its text or "", and a pose rig's joints.
+    urdfs: tuple[str, ...] = field(default=(), kw_only=True)
+    joints: tuple[Values | None, ...] = field(default=(), kw_only=True)
     measures: tuple[Measure, ...] = ()  # of the plausibility checks and the heartbeat timeout

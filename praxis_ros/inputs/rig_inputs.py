@@ -146,6 +146,7 @@ class Inputs:
                 complete = False
         stop = self.stops.read(now, streams)
         problem = problems[0] if problems else None
+        modelled = self.arms if any(arm.urdf for arm in self.arms) else []
         return Reading(
             frames,
             state if complete else None,
@@ -157,6 +158,8 @@ class Inputs:
             tuple(problems[1:]),
             tuple(faults),
             sum((arm.margins.take() for arm in self.arms), self.stops.margins.take()),
+            urdfs=tuple(arm.urdf for arm in modelled),
+            joints=tuple(arm.measured_joints for arm in modelled),
         )
 
     def follow(self, settings: Settings) -> None:

@@ -28,17 +28,20 @@ class MessageBuilder:
     def commands(self, tick: Tick, stamp: int | None = None) -> list[Outgoing]:
         """Stamped with the tick's time, unless the moment of publication is given."""
         now = tick.time if stamp is None else stamp
-        state = tick.reading.state
-        if state is None or self._dry_run:
+        state, row = tick.reading.state, tick.sent
+        if state is None or row is None or self._dry_run:
             return self.halt(now)
-        if tick.action is None:
-            last = self.halt(now)
-            if tick.hold is not None:
-                last += [found for arm in self.arms for found in arm.hold(now, tick.hold)]
-            return last
-        self._moving = True
-        row = tick.action.values
-        return [found for arm in self.arms for found in arm.commands(now, row, state)]
+        self._moving |= tick.hold is None
+        found = [] if tick.hold is None else self.halt(now)
+        splines = tick.setpoint.joints if tick.setpoint else [None] * len(self.arms)
+        for arm, points in zip(self.arms, splines, strict=True):
+            if points is not None:
+                found.append(arm.spline(now, points, row, now - tick.time + tick.lateness))
+            elif tick.hold is None or arm.settings.command.type != "twist":
+                found.append(arm.command(now, row, state))
+            if tick.action is not None:
+                found += arm.grip(row)
+        return found
 
     def halt(self, now: int) -> list[Outgoing]:
         """Messages that stop the arms; none unless they were commanded since the last call."""

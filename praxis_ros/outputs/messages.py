@@ -1,13 +1,14 @@
 """Actions and plans as ROS messages. The caller supplies the message types."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from praxis_ros import rigs
-from praxis_ros.control import PERIOD
+from praxis_ros.control import PERIOD, RATE_HZ
 from praxis_ros.inputs import SECOND, Values
+from praxis_ros.motion import spline
 from praxis_ros.rigs import kinematics, pose
 from praxis_ros.settings import Settings
 
@@ -23,6 +24,7 @@ COMMAND_TYPES = {
     "joint_state": "sensor_msgs/msg/JointState",
 }
 GRIPPER_TYPES = {"float": "std_msgs/msg/Float64", "array": "std_msgs/msg/Float64MultiArray"}
+SHORTEST_SEGMENT = SECOND // 100
 PATH_TYPE = "nav_msgs/msg/Path"
 
 
@@ -62,37 +64,60 @@ class ArmMessages:
         closure = float(closure >= 0.5) if gripper.binary else min(max(closure, 0.0), 1.0)
         return gripper.open + closure * (gripper.closed - gripper.open)
 
-    def commands(self, now: int, row: Values, state: Values) -> list[Outgoing]:
-        command, gripper = self.settings.command, self.settings.gripper
-        if command.type == "pose":
-            message = self._poses(now, self._end_effector(row[None]))[0]
-        elif command.type == "twist":
-            message = self._twist(now, *self._velocity(row, state))
-        elif command.type == "joint_positions":
-            message = self._array(self._joint_values(row))
-        elif command.type == "joint_state":
-            message = self._joint_state(now, row)
-        else:
-            message = self._trajectory(row[None])
-        found = [Outgoing(command.topic, COMMAND_TYPES[command.type], message)]
-        if gripper.type in GRIPPER_TYPES:
-            position, name = self.gripper_position(row), GRIPPER_TYPES[gripper.type]
-            is_array = gripper.type == "array"
-            message = self._array([position]) if is_array else self._make(name, data=position)
-            found.append(Outgoing(gripper.topic, name, message))
-        return found
+    def command(self, now: int, row: Values, state: Values) -> Outgoing:
+        """The arm's message for one row."""
+        kind = self.settings.command.type
+        if kind == "pose":
+            return self._outgoing(self._poses(now, self._end_effector(row[None]))[0])
+        if kind == "twist":
+            return self._outgoing(self._twist(now, *self._velocity(row, state)))
+        if kind == "joint_trajectory":
+            return self._outgoing(self._rows_trajectory(row[None]))
+        return self.positions(now, self._joints(row), row)
+
+    def positions(self, now: int, joints: Values, row: Values) -> Outgoing:
+        """A forward controller's message. `row` gives the gripper, if that goes with the arm."""
+        values, kind = self._with_gripper(joints, row), self.settings.command.type
+        is_array = kind == "joint_positions"
+        return self._outgoing(self._array(values) if is_array else self._joint_state(now, values))
+
+    def spline(self, now: int, points: Values, row: Values, late: int) -> Outgoing:
+        """The message for a setpoint's spline, which began `late` ns ago.
+
+        Between positions with velocities, a trajectory controller's cubics are that very spline.
+        """
+        if self.settings.command.type != "joint_trajectory":
+            return self.positions(now, points[3], row)
+        knots: list[tuple[list[float], Values, int]] = []
+        for tick in range(1, len(points) - 2):
+            (position, step), time = spline.sample(points, tick), tick * PERIOD - late
+            if tick == len(points) - 3:  # the controller demands an exact zero at the end
+                earliest = (knots[-1][2] if knots else 0) + SHORTEST_SEGMENT
+                position, step, time = points[-1], 0 * step, max(time, earliest)
+            if time >= SHORTEST_SEGMENT:
+                velocity = np.append(
+                    step * RATE_HZ, [0.0] * (self.settings.gripper.type == "with_arm")
+                )
+                knots.append((self._with_gripper(position, row), velocity, time))
+        return self._outgoing(self._trajectory(knots))
+
+    def grip(self, row: Values) -> list[Outgoing]:
+        """The gripper's message, if it has a topic."""
+        gripper, position = self.settings.gripper, self.gripper_position(row)
+        if (name := GRIPPER_TYPES.get(gripper.type)) is None:
+            return []
+        is_array = gripper.type == "array"
+        message = self._array([position]) if is_array else self._make(name, data=position)
+        return [Outgoing(gripper.topic, name, message)]
 
     def halt(self, now: int) -> list[Outgoing]:
         """A position controller holds its last target by itself; a velocity must be set to zero."""
-        command = self.settings.command
-        if command.type != "twist":
-            return []
-        message = self._twist(now, np.zeros(3), np.zeros(3))
-        return [Outgoing(command.topic, COMMAND_TYPES[command.type], message)]
+        is_twist = self.settings.command.type == "twist"
+        return [self._outgoing(self._twist(now, np.zeros(3), np.zeros(3)))] if is_twist else []
 
-    def hold(self, now: int, row: Values) -> list[Outgoing]:
-        """The arm's part of `Tick.hold`. A twist needs only its zero."""
-        return [] if self.settings.command.type == "twist" else self.commands(now, row, row)[:1]
+    def _outgoing(self, message: Any) -> Outgoing:
+        command = self.settings.command
+        return Outgoing(command.topic, COMMAND_TYPES[command.type], message)
 
     def plan(self, now: int, rows: Values, chain: kinematics.Chain | None) -> list[Outgoing]:
         found = []
@@ -100,7 +125,7 @@ class ArmMessages:
             transforms = self._end_effector(rows)
         else:
             name = COMMAND_TYPES["joint_trajectory"]
-            found.append(Outgoing(self._joints_topic, name, self._trajectory(rows)))
+            found.append(Outgoing(self._joints_topic, name, self._rows_trajectory(rows)))
             if chain is None:
                 return found
             transforms = np.array([chain.transform(joints) for joints in self._joints(rows)])
@@ -129,20 +154,20 @@ class ArmMessages:
         """As the driver counts them."""
         return rows[..., self.layout.joints] + self.settings.joint_zeros
 
-    def _joint_values(self, row: Values) -> list[float]:
+    def _with_gripper(self, joints: Values, row: Values) -> list[float]:
         with_gripper = self.settings.gripper.type == "with_arm"
-        return [*self._joints(row), *([self.gripper_position(row)] * with_gripper)]
+        return [*joints, *([self.gripper_position(row)] * with_gripper)]
 
     def _joint_names(self) -> list[str]:
         gripper = self.settings.gripper
         return [*self.settings.joints, *([gripper.joint] * (gripper.type == "with_arm"))]
 
-    def _joint_state(self, now: int, row: Values) -> Any:
+    def _joint_state(self, now: int, values: list[float]) -> Any:
         return self._make(
             COMMAND_TYPES["joint_state"],
             header=self._header(now),
             name=self._joint_names(),
-            position=np.array(self._joint_values(row)),
+            position=np.array(values),
             velocity=np.empty(0),
             effort=np.empty(0),
         )
@@ -186,19 +211,25 @@ class ArmMessages:
         layout = self._make("std_msgs/msg/MultiArrayLayout", dim=[], data_offset=0)
         return self._make(COMMAND_TYPES["joint_positions"], layout=layout, data=np.array(values))
 
-    def _trajectory(self, rows: Values) -> Any:
-        """Row k is reached k + 1 ticks on. The stamp is zero, which means "start now"."""
-        nothing = np.empty(0)
+    def _rows_trajectory(self, rows: Values) -> Any:
+        """Row k is reached k + 1 ticks on."""
+        return self._trajectory(
+            (self._with_gripper(self._joints(row), row), np.empty(0), number * PERIOD)
+            for number, row in enumerate(rows, 1)
+        )
+
+    def _trajectory(self, knots: Iterable[tuple[list[float], Values, int]]) -> Any:
+        """Of positions, velocities and times in ns. The stamp is zero, which means "start now"."""
         points = [
             self._make(
                 "trajectory_msgs/msg/JointTrajectoryPoint",
-                positions=np.array(self._joint_values(row)),
-                velocities=nothing,
-                accelerations=nothing,
-                effort=nothing,
-                time_from_start=self._time("Duration", (index + 1) * PERIOD),
+                positions=np.array(positions),
+                velocities=velocities,
+                accelerations=np.empty(0),
+                effort=np.empty(0),
+                time_from_start=self._time("Duration", time),
             )
-            for index, row in enumerate(rows)
+            for positions, velocities, time in knots
         ]
         return self._make(
             COMMAND_TYPES["joint_trajectory"],

@@ -56,13 +56,16 @@ class Recording:
             raise PraxisError(
                 f"{bag.path} holds a replay's outputs and no frames. Give the bag it was made from."
             )
-        self.settings = make_settings(ABSENT_SETTINGS | self.run.settings)
+        arms = {name.partition(".")[0] for name in self.run.settings if ".command." in name}
+        absent = {f"{arm}.command.smooth": False for arm in arms}
+        self.settings = make_settings(ABSENT_SETTINGS | absent | self.run.settings)
 
     def entries(self) -> Iterator[Entry]:
         """Each tick, with its tiles as the reading's frames wherever they were recorded."""
         views = self.run.policy.views
         tiles: dict[str, Frame] = {}
         canvas_time = number = 0
+        urdfs: tuple[str, ...] = ()
         files = 1
         for time, topic, message in self.bag.messages([CANVAS_TOPIC, TICK_TOPIC]):
             if topic == CANVAS_TOPIC:
@@ -74,8 +77,9 @@ class Recording:
                 self.bag.warn(LOST.format(number))
                 return
             number, files = number + 1, files + entry.ends_file
-            if entry.frames in ("new", "same"):
-                entry.tick.reading = dataclasses.replace(entry.tick.reading, frames=tiles)
+            frames = tiles if entry.frames in ("new", "same") else {}
+            urdfs = entry.tick.reading.urdfs or urdfs
+            entry.tick.reading = dataclasses.replace(entry.tick.reading, frames=frames, urdfs=urdfs)
             yield entry
         if TICK_TOPIC in self.bag.topics and number < self.bag.topics[TICK_TOPIC].count:
             self.bag.warn(LOST.format(number))

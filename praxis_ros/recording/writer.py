@@ -1,12 +1,14 @@
 """Writes a run as a ROS 2 bag in MCAP files."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import cv2
 import mcap.writer
+import msgspec
 import numpy as np
 
 from praxis_ros.bags.bag import typestore
@@ -58,6 +60,7 @@ class RunWriter:
         self._run: journal.Run | None = run  # until it is written, at the first tick's time
         self._resolve, self._limit = resolve, limit_bytes
         self._settings, self._builder = settings, MessageBuilder(settings, make_message)
+        self._urdfs: tuple[str, ...] = ()
         self._clock = SteadyClock()
         self._compression = mcap.writer.CompressionType["NONE" if run.has_frames else "ZSTD"]
         self._closed_bytes = 0  # in earlier files
@@ -99,7 +102,11 @@ class RunWriter:
         messages = [] if self._run is None else [(journal.RUN_TOPIC, _text(self._run))]
         if canvas is not None:
             messages.append((journal.CANVAS_TOPIC, _png(canvas, tick.time)))
-        messages.append((journal.TICK_TOPIC, _text(entry)))
+        stored, urdfs = entry, tick.reading.urdfs
+        if urdfs and urdfs == self._urdfs:  # stored only when they change
+            reading = dataclasses.replace(tick.reading, urdfs=())
+            stored = msgspec.structs.replace(entry, tick=dataclasses.replace(tick, reading=reading))
+        messages.append((journal.TICK_TOPIC, _text(stored)))
         outgoing = self._builder.commands(tick)
         if tick.changes:  # only while stopped, so the old builder has just sent its last zero
             self._settings = changed(self._settings, tick.changes)
@@ -117,7 +124,7 @@ class RunWriter:
         for (topic, message), payload in zip(messages, payloads, strict=True):
             channel = self._channel(topic, message.__msgtype__)
             self._mcap.add_message(channel, time, bytes(payload), time)
-        self._run = None
+        self._run, self._urdfs = None, urdfs
         self._unflushed += size
         if self._unflushed > 1 << 20:
             self.flush()

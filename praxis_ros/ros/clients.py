@@ -7,7 +7,7 @@ from action_msgs.msg import GoalStatus
 from rclpy.action import ActionClient
 from rclpy.node import Node
 
-from praxis_ros.control import Phase, Tick
+from praxis_ros.control import Tick
 from praxis_ros.inputs import SECOND
 from praxis_ros.outputs import GoalGate
 from praxis_ros.outputs.messages import ArmMessages
@@ -45,7 +45,7 @@ class GripperGoals:
         return f"no {GRIPPER_ACTIONS[self._gripper.type]} server on {self._gripper.topic}"
 
     def update(self, tick: Tick) -> None:
-        if tick.episode != self._episode or tick.phase not in (Phase.MOVING, Phase.WAITING):
+        if tick.episode != self._episode or not tick.phase.plays:
             self._episode, self._wanted = tick.episode, None
             self._gate.forget()
         if tick.action is not None:
@@ -110,7 +110,7 @@ class ServoMode:
         mode = service.Request.POSE if command.type == "pose" else service.Request.TWIST
         self._request = service.Request(command_type=mode)
         self._client = node.create_client(service, self._name)
-        self._episode = 0
+        self._is_switched = False
         self.failure: str | None = None
 
     @property
@@ -119,11 +119,10 @@ class ServoMode:
         return None if ready else f"MoveIt Servo does not offer {self._name}"
 
     def update(self, tick: Tick) -> None:
-        running = tick.phase in (Phase.MOVING, Phase.WAITING)
-        if tick.taken_over:  # the person may switch the mode
-            self._episode = 0
-        if running and tick.episode != self._episode and self._client.service_is_ready():
-            self._episode = tick.episode
+        if tick.begins or not tick.phase.plays:  # in between, others may switch the mode
+            self._is_switched = False
+        if tick.phase.plays and not self._is_switched and self._client.service_is_ready():
+            self._is_switched = True
             self._client.call_async(self._request).add_done_callback(self._answered)
 
     def close(self) -> None:

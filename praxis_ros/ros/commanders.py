@@ -26,7 +26,7 @@ class OtherCommanders:
     def __init__(self, node: Node, name: str, type_name: str) -> None:
         self._node, self._name, self._type = node, name, type_name
         self.topic: str = node.resolve_topic_name(name)
-        self.own: deque[Any] = deque(maxlen=OWN_KEPT)  # our last commands, which we also receive
+        self.own: deque[Any] = deque(maxlen=OWN_KEPT)  # our last commands; threads append
         self.nodes: list[str] = []  # that have a publisher
         self._subscription: Any = None
         self._heard = self._found = -QUIET_SECONDS
@@ -88,7 +88,7 @@ class OtherCommanders:
                 if (taken := handle.take_message(kind, True)) is None:
                     break
                 with suppress(RuntimeError):  # damaged, and so not ours
-                    if (message := deserialize_message(taken[0], kind)) in reversed(self.own):
+                    if (message := deserialize_message(taken[0], kind)) in tuple(self.own)[::-1]:
                         continue
                     self._theirs.append(message)
                 received = taken[1]["received_timestamp"] / 1e9 or time.time()

@@ -84,6 +84,7 @@ class PolicyNode(LifecycleNode):  # type: ignore[misc]
         if run_task.is_built():
             self._goals = run_task.RunTaskServer(self, self._inbox, self._log)
         self._offer("start", lambda _: ControlRequest("start"), finish=self._with_start_warnings)
+        self._offer("home", lambda _: ControlRequest("home"), finish=self._with_start_warnings)
         self._offer("reset", lambda _: ControlRequest("reset"))
         self._offer("next_task", lambda _: ControlRequest("wait"), finish=self._choose_next_task)
         self._offer("mark", lambda asked: ControlRequest("mark", asked.data), SetBool, self._marked)

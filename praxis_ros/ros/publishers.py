@@ -3,24 +3,27 @@
 import dataclasses
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from rclpy.duration import Duration
 from rclpy.node import Node
 from rclpy.qos import QoSProfile
 
-from praxis_ros.control import Cause, Stop, Tick
+from praxis_ros.control import RATE_HZ, Cause, Stop, Tick
 from praxis_ros.errors import PraxisError
+from praxis_ros.inputs import Values
 from praxis_ros.outputs import MessageBuilder, Outgoing
-from praxis_ros.outputs.messages import COMMAND_TYPES
+from praxis_ros.outputs.messages import COMMAND_TYPES, ArmMessages
 from praxis_ros.rigs.kinematics import Chain
 from praxis_ros.ros.clients import GRIPPER_ACTIONS, GripperGoals, ServoMode
 from praxis_ros.ros.commanders import OtherCommanders
 from praxis_ros.ros.interfaces import interface, make
 from praxis_ros.ros.listeners import ServoUnits, listeners
+from praxis_ros.ros.streamer import Streamer
 from praxis_ros.settings import Settings
 
-FLUSH_SECONDS = 0.3
+FLUSH_SECONDS, BRAKING_SECONDS = 0.3, 1.0
 
 
 class Publishers:
@@ -37,6 +40,7 @@ class Publishers:
         self._topics: dict[str, Any] = {}  # publishers
         self._clients: list[GripperGoals | ServoMode] = []
         self._others: dict[str, OtherCommanders] = {}  # by command topic
+        self._streamers: dict[str, Streamer] = {}  # by command topic
         self._servo_units = ServoUnits(node)
         for topic in map(node.resolve_topic_name, self._commands):
             if topic in inputs:
@@ -51,6 +55,8 @@ class Publishers:
             for topic, name in self._commands.items():
                 self._others[topic] = OtherCommanders(node, topic, name)
             for arm in builder.arms:
+                if (command := arm.settings.command).rate > RATE_HZ:
+                    self._streamers[command.topic] = Streamer(command.rate, self._now)
                 if arm.settings.command.servo_service:
                     self._clients.append(ServoMode(node, arm.settings.command))
                 if arm.settings.gripper.type in GRIPPER_ACTIONS:
@@ -78,7 +84,8 @@ class Publishers:
             self._others[topic].expect(taken_over)
 
     def publish(self, tick: Tick, chains: Sequence[Chain | None]) -> None:
-        self._send(self._builder.commands(tick, self._now()))
+        outgoing, streamed = self._builder.commands(tick, self._now()), self._stream(tick)
+        self._send(each for each in outgoing if each.topic not in streamed)
         for client in () if self._dry_run else self._clients:
             client.update(tick)
         if tick.plan is not None:
@@ -139,6 +146,8 @@ class Publishers:
     def flush(self) -> None:
         """Before a publisher or the process ends: a last hold or zero must not be lost."""
         self.halt()
+        for streamer in self._streamers.values():
+            streamer.finish(BRAKING_SECONDS)
         for name in self._commands.keys() & self._topics.keys():
             self._topics[name].wait_for_all_acked(Duration(seconds=FLUSH_SECONDS))
 
@@ -146,9 +155,24 @@ class Publishers:
         self.flush()
         for publisher in self._topics.values():
             self._node.destroy_publisher(publisher)
-        for each in (*self._clients, *self._others.values()):
+        for each in (*self._streamers.values(), *self._clients, *self._others.values()):
             each.close()
         self._servo_units.watch([])
+
+    def _stream(self, tick: Tick) -> list[str]:
+        """Give the tick's splines to the streamers. Returns the topics that those now send on."""
+        if tick.setpoint is None or self._dry_run:
+            return []
+        topics = []
+        for arm, points in zip(self._builder.arms, tick.setpoint.joints, strict=True):
+            if points is not None and (topic := arm.settings.command.topic) in self._streamers:
+                send = partial(self._send_point, arm, tick.setpoint.row)
+                self._streamers[topic].play(points, tick.time - tick.lateness, send)
+                topics.append(topic)
+        return topics
+
+    def _send_point(self, arm: ArmMessages, row: Values, now: int, joints: Values) -> None:
+        self._send([arm.positions(now, joints, row)])
 
     def _advertise(self, topic: str, name: str) -> None:
         """Reliable, which every controller accepts; and one deep, so no old target is resent."""
@@ -163,6 +187,6 @@ class Publishers:
 
     def _send(self, outgoing: Iterable[Outgoing]) -> None:
         for topic, _, message in outgoing:
-            self._topics[topic].publish(message)
-            if topic in self._others:
+            if topic in self._others:  # first, since it may come back at once
                 self._others[topic].own.append(message)
+            self._topics[topic].publish(message)

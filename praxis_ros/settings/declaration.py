@@ -14,6 +14,7 @@ from praxis_ros.rigs import Arm, Rig
 
 NO_OFFSET = (0.0,) * 6
 MAX_SEED, MAX_EPISODE_SECONDS = 2**62, 86400.0
+NO_TABLE = -10.0
 JOINT_COMMANDS = ("joint_positions", "joint_trajectory", "joint_state")
 POSE_COMMANDS = ("pose", "twist")
 
@@ -133,6 +134,15 @@ class Guard:
     start_margin: float = setting(
         0.02, "How far outside the workspace the arm may be at a start, m.", limits=(0.0, 100.0)
     )
+    max_table_depth: float = setting(
+        0.06, "How far below a declared table the policy may aim the fingers, m.", limits=(0.0, 0.2)
+    )
+    min_singular_value: float = setting(
+        0.02,
+        "Inverse kinematics: a pose is singular if a radian of joint motion can move the flange "
+        "by less than this, m.",
+        limits=(0.0, 0.2),
+    )
     hold_distance: float = setting(
         0.005,
         "At a stop, an arm further than this from its last target is sent its measured pose, m.",
@@ -196,6 +206,24 @@ class Command:
         NO_OFFSET,
         "The frame that the controller moves, as seen from the flange: x, y, z, roll, pitch, yaw.",
         length=6,
+    )
+    response: str = setting(
+        "auto",
+        "`droid`: follow the policy's poses with the lag of the soft arm that it learned from, as "
+        "a stiff arm must. `auto`: only with joint commands, which are always stiff.",
+        choices=("auto", "droid", "none"),
+    )
+    smooth: bool = setting(
+        True, "Joint-space rigs: limit the acceleration of the policy's joint targets."
+    )
+    max_acceleration: float = setting(
+        3.5, "Joint commands on pose rigs: of the flange, m/s².", limits=(0.1, 20.0)
+    )
+    max_joint_acceleration: float = setting(
+        10.0, "Joint commands: of any joint, rad/s².", limits=(0.5, 100.0)
+    )
+    rate: float = setting(
+        15.0, "`joint_positions` and `joint_state`: commands a second.", limits=(15.0, 250.0)
     )
     release_when_blocked: bool = setting(
         True,
@@ -274,9 +302,37 @@ class ArmSettings:
         "as well.",
     )
     joint_max: tuple[float, ...] = setting((), "Highest joint targets, rad.")
+    posture: tuple[float, ...] = setting(
+        (), "Joints that an arm with more than six drifts towards, rad. Empty: those at the start."
+    )
+    table_height: float = setting(
+        NO_TABLE,
+        "The z of a table in `base_frame`, m. The fingers slide along it. -10: there is none.",
+        limits=(NO_TABLE, 3.0),
+    )
+    finger_length: float = setting(
+        0.112, "From the flange to the ends of the fingers, along its z axis, m.", limits=(0.0, 0.6)
+    )
+    home: tuple[float, ...] = setting(
+        (),
+        "Where `~/home` goes: the flange's x, y, z, roll, pitch and yaw in `base_frame`, or a "
+        "joint-space rig's joints as the policy counts them.",
+    )
+    home_speed: float = setting(
+        0.1, "On the way home, m/s. Turns may take four times that, rad/s.", limits=(0.01, 0.25)
+    )
+    home_opens_gripper: bool = setting(False, "Open the gripper before going home.")
     pose: PoseInput
     command: Command
     gripper: Gripper
+
+    @property
+    def workspace_low(self) -> tuple[float, ...]:
+        """`workspace_min`, where a declared table takes the place of the default floor."""
+        is_default = self.workspace_min[2] == ArmSettings.workspace_min[2]
+        if self.table_height > NO_TABLE and is_default:
+            return (*self.workspace_min[:2], self.table_height)
+        return self.workspace_min
 
     @property
     def joint_zeros(self) -> NDArray[np.float64]:

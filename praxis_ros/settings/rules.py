@@ -15,8 +15,9 @@ from praxis_ros.rigs.pose import Floats
 from praxis_ros.settings.declaration import (
     JOINT_COMMANDS,
     NO_OFFSET,
-    POSE_COMMANDS,
+    NO_TABLE,
     ArmSettings,
+    Command,
     Guard,
     Settings,
 )
@@ -129,8 +130,15 @@ def _inconsistent_arm(group: str, arm: ArmSettings) -> Problems:
 
 
 def _inconsistent_pose_arm(group: str, arm: ArmSettings) -> Problems:
-    if arm.command.type not in POSE_COMMANDS:
-        yield f"this rig's actions are poses: {group}.command.type must be pose or twist"
+    takes_joints = arm.command.type in JOINT_COMMANDS
+    if takes_joints and arm.pose.source not in ("urdf", "description"):
+        yield f"joint commands need the arm's URDF: {group}.pose.source must be description or urdf"
+    if takes_joints and len(arm.joints) < 6:
+        yield f"this rig's targets are poses, which {group}.joints cannot reach with under 6 joints"
+    if takes_joints and arm.command.offset != NO_OFFSET:
+        yield f"{group}.command.offset is for pose and twist commands; set only {group}.pose.offset"
+    if len(arm.home) not in (0, 6):
+        yield f"{group}.home must be the flange's x, y, z, roll, pitch and yaw"
     if arm.pose.source == "none":
         yield f"this rig needs the tool's pose: {group}.pose.source cannot be none"
     if arm.pose.source == "franka" and len(arm.joints) != 7:
@@ -140,10 +148,10 @@ def _inconsistent_pose_arm(group: str, arm: ArmSettings) -> Problems:
             f"the built-in Franka chain ends at the flange (link8), not at {arm.tool_frame}; "
             f"use another {group}.pose.source"
         )
-    if arm.gripper.type == "with_arm":
+    if arm.gripper.type == "with_arm" and not takes_joints:
         yield f"{group}.gripper.type with_arm needs a joint command"
-    if arm.joint_min or arm.joint_max:
-        yield f"this rig's targets are poses, so {group}.joint_min and joint_max cannot apply"
+    if (arm.joint_min or arm.joint_max) and not takes_joints:
+        yield f"the controller chooses the joints, so {group}.joint_min and joint_max cannot apply"
     if arm.joint_offsets:
         yield f"this rig's targets are poses, so {group}.joint_offsets cannot apply"
 
@@ -160,11 +168,26 @@ def _inconsistent_joint_arm(group: str, arm: ArmSettings, count: int, _: Floats 
     default_workspace = ArmSettings.workspace_min, ArmSettings.workspace_max
     if (arm.workspace_min, arm.workspace_max) != default_workspace:
         yield f"this rig's targets are joints: limit them with {group}.joint_min and joint_max"
+    if len(arm.home) not in (0, count):
+        yield f"{group}.home must list this rig's {count} joints"
+    if arm.command.response == "droid":
+        yield f"{group}.command.response is for rigs whose targets are poses"
+    if arm.table_height > NO_TABLE and arm.pose.source == "none":
+        yield f"{group}.table_height needs the arm's URDF; set {group}.pose.source"
+
+
+def _inconsistent_joints(group: str, arm: ArmSettings) -> Problems:
+    count = len(arm.joints)
     if arm.joint_min or arm.joint_max or arm.pose.source == "none":
         if not len(arm.joint_min) == len(arm.joint_max) == count:
             yield f"{group}.joint_min and {group}.joint_max need {count} values each"
         elif any(low >= high for low, high in zip(arm.joint_min, arm.joint_max, strict=True)):
             yield f"{group}.joint_min must be below {group}.joint_max for every joint"
+    if len(arm.posture) not in (0, count):
+        yield f"{group}.posture needs {count} values, one for each joint"
+    is_forward = arm.command.type in ("joint_positions", "joint_state")
+    if arm.command.rate != Command.rate and not (is_forward and arm.command.smooth):
+        yield f"{group}.command.rate needs smooth commands of type joint_positions or joint_state"
 
 
 def _invalid_camera(settings: Settings) -> Problems:
@@ -288,6 +311,7 @@ RULES = (
     SettingsRule(_inconsistent_arm, "arms", Severity.ERROR),
     SettingsRule(_inconsistent_pose_arm, "pose arms", Severity.ERROR),
     SettingsRule(_inconsistent_joint_arm, "joint arms", Severity.ERROR),
+    SettingsRule(_inconsistent_joints, "arms", Severity.ERROR),
     SettingsRule(_invalid_camera, "settings", Severity.ERROR),
     SettingsRule(_shared_topic, "settings", Severity.ERROR),
     SettingsRule(_wrong_units, "arms", Severity.REFUSED),

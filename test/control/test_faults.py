@@ -26,6 +26,7 @@ def test_no_bad_command_in_faulty_runs(share):
         harmless += run.harmless  # such a run fails if it stops, or never moves
     elsewhere = {Cause.OTHER_COMMANDER, Cause.CANCELLED, Cause.TIME_LIMIT}  # the node's own
     elsewhere |= {Cause.NO_LISTENER, Cause.BAD_SETUP, Cause.NOT_READY}
+    elsewhere |= {Cause.HOMED, Cause.UNREACHABLE, Cause.SINGULARITY}  # test/motion has these
     assert set(causes) == set(Cause) - elsewhere
     assert commands > 5 * runs and harmless > runs / 10
 

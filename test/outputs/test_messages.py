@@ -13,6 +13,10 @@ from praxis_ros.settings.declaration import Gripper
 DOWN = np.array([0.5, 0.1, 0.3, math.pi, 0, 0, 0.25])
 
 
+def commands(arm, now, row, state):
+    return [arm.command(now, row, state), *arm.grip(row)]
+
+
 def builder_for(rig="droid", values=None):
     return MessageBuilder(cell_settings(rig, values), messages.make)
 
@@ -24,7 +28,7 @@ def numbers(message):
 def test_a_pose_is_the_controllers_frame_in_the_base_frame():
     values = {"arm.command.offset": [0, 0, 0.1034, 0, 0, -math.pi / 4]}
     values["arm.base_offset"] = [0.2, 0, 0, 0, 0, 0]
-    target, grip = builder_for(values=values).arms[0].commands(3 * SECOND + 5, DOWN, DOWN)
+    target, grip = commands(builder_for(values=values).arms[0], 3 * SECOND + 5, DOWN, DOWN)
     assert (target.topic, target.message.header.frame_id) == ("target_pose", "fr3_link0")
     assert numbers(target.message.header.stamp) == [3, 5]
     assert numbers(target.message.pose.position) == pytest.approx([0.3, 0.1, 0.3 - 0.1034])
@@ -38,7 +42,7 @@ def test_a_pose_is_the_controllers_frame_in_the_base_frame():
 def test_a_joint_state_command_names_its_joints_and_gives_only_positions():
     values = {"arm.command.type": "joint_state", "arm.gripper.type": "with_arm"}
     row = np.array([0.1, 0.2, 0.3, 0.4, 0.5, 0.25])
-    [(_, kind, message)] = builder_for("so101", values).arms[0].commands(3 * SECOND, row, row)
+    [(_, kind, message)] = commands(builder_for("so101", values).arms[0], 3 * SECOND, row, row)
     assert kind == "sensor_msgs/msg/JointState" and numbers(message.header.stamp) == [3, 0]
     assert message.name == [*"abcde", "fr3_finger_joint1"]
     assert list(message.position) == pytest.approx([*row[:5], 0.03])
@@ -48,7 +52,7 @@ def test_a_joint_state_command_names_its_joints_and_gives_only_positions():
 def test_a_twist_points_at_the_target_within_the_speed_limit():
     arm = builder_for(values={"arm.command.type": "twist", "guard.max_speed": 0.4}).arms[0]
     for step, speed, turn in ((0.01, 0.08, 0.8), (0.1, 0.4, 0.4)):
-        twist = arm.commands(0, DOWN + np.array([0, step, 0, 0, 0, 0.1, 0]), DOWN)[0].message.twist
+        twist = arm.command(0, DOWN + np.array([0, step, 0, 0, 0, 0.1, 0]), DOWN).message.twist
         assert numbers(twist.linear) == pytest.approx([0, speed, 0])
         assert numbers(twist.angular) == pytest.approx([0, 0, turn])
 
@@ -81,11 +85,11 @@ def test_a_blocked_arm_can_be_released_without_loosening_its_grip(releases):
 
 def test_joint_commands_keep_the_configured_order():
     row, values = np.array([1, 2, 3, 4, 5, 1.0]), {"arm.gripper.type": "with_arm"}
-    (command,) = builder_for("so101", values).arms[0].commands(SECOND, row, row)
+    (command,) = commands(builder_for("so101", values).arms[0], SECOND, row, row)
     assert command.message.data.tolist() == [1, 2, 3, 4, 5, 0]
 
     values = {"arm.command.type": "joint_trajectory", "arm.gripper.type": "array"}
-    command, grip = builder_for("so101", values).arms[0].commands(SECOND, row, row)
+    command, grip = commands(builder_for("so101", values).arms[0], SECOND, row, row)
     (point,) = command.message.points
     assert command.message.joint_names == list("abcde") and point.positions.tolist() == [*row[:5]]
     assert numbers(command.message.header.stamp) == [0, 0]
@@ -97,7 +101,7 @@ def test_each_of_two_arms_gets_its_own_commands_and_path():
     paths = builder.plan(0, np.array([row] * 3), [None, None])
     assert [path.topic for path in paths] == ["~/left_arm/plan", "~/right_arm/plan"]
     assert [path.message.poses[2].pose.position.x for path in paths] == [0.5, 0.25]
-    target, grip = builder.arms[1].commands(0, row, row)
+    target, grip = commands(builder.arms[1], 0, row, row)
     assert (target.topic, target.message.pose.position.x) == ("right/target", 0.25)
     assert grip.message.data == pytest.approx(0.035)
 

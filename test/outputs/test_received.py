@@ -17,7 +17,11 @@ OFFSETS = {
 
 def sent(settings, row, state):
     arms = MessageBuilder(settings, make_message).arms
-    return {item.topic: [item.message] for arm in arms for item in arm.commands(1, row, state)}
+    return {
+        item.topic: [item.message]
+        for arm in arms
+        for item in (arm.command(1, row, state), *arm.grip(row))
+    }
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ LAYERS = [
     {"runtime", "settings"},
     {"policy"},
     {"inputs"},
+    {"motion"},
     {"control"},
     {"checks"},
     {"loading"},
@@ -210,7 +211,10 @@ def test_only_the_node_the_doctor_and_the_simulator_import_ros():
 
 def test_control_has_no_threads():
     concurrency = {"threading", "multiprocessing", "concurrent", "asyncio"}
-    assert breaches(lambda part, words: part == "control" and words[0] in concurrency) == []
+    assert (
+        breaches(lambda part, words: part in ("control", "motion") and words[0] in concurrency)
+        == []
+    )
 
 
 def test_importing_every_module_loads_nothing_of_the_workstation():

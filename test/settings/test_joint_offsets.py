@@ -58,7 +58,7 @@ def test_the_policy_sees_joints_from_its_own_zero():
 def test_commands_holds_and_a_persons_commands_are_the_drivers(kind, positions):
     settings = settings_with({"arm.command.type": kind})
     (arm,) = MessageBuilder(settings, make_message).arms
-    for sent, *_ in (arm.commands(1, ROW, ROW), arm.hold(1, ROW)):
+    for sent in (arm.command(1, ROW, ROW), arm.spline(1, np.tile(DRIVER[:5], (4, 1)), ROW, 0)):
         assert positions(sent.message) == pytest.approx(DRIVER)
         heard = ReceivedCommands(settings, None).read(0, {sent.topic: [sent.message]}, np.zeros(6))
         assert heard == pytest.approx(ROW)

@@ -90,7 +90,7 @@ def test_a_file_as_people_save_it_gives_the_same_settings(tmp_path, content):
         ("arm.workspace_min: [0, 0]", "needs 3 values"),
         ("arm.command.topic: target pose", "ROS name"),
         ("cameras.wrist.topic: /exterior/image_raw", "a topic of its own"),
-        ("arm.command.type: joint_positions", "must be pose or twist"),
+        ("arm.command.type: joint_positions", "need the arm's URDF"),
         ("arm.tool_frame: fr3_hand_tcp", "ends at the flange"),
         ("arm.pose.urdf: robot.urdf", "given but not used"),
         ("rig: so101", "config/so101.yaml"),

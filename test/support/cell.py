@@ -15,6 +15,7 @@ RIG_VALUES = {
         "arm.joints": ["a", "b", "c", "d", "e"],
         "arm.pose.source": "none",
         "arm.command.type": "joint_positions",
+        "arm.command.smooth": False,
         "arm.joint_min": [-1.5] * 5,
         "arm.joint_max": [1.5] * 5,
     },

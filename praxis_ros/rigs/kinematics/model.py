@@ -48,10 +48,10 @@ class JointLimits(NamedTuple):
 
 
 class RobotModel:
-    """`source` names the model in error messages."""
+    """`source` names the model in error messages. `urdf` is the text it was read from."""
 
-    def __init__(self, joints: Iterable[Joint], source: str) -> None:
-        self.source = source
+    def __init__(self, joints: Iterable[Joint], source: str, urdf: str = "") -> None:
+        self.source, self.urdf = source, urdf
         self.joints: dict[str, Joint] = {}
         self._joint_above: dict[str, Joint] = {}
         for joint in joints:

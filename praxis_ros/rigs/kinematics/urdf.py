@@ -29,7 +29,7 @@ def parse_urdf(xml: str | bytes, source: str = "the robot description") -> Robot
     if len(xml) > MAX_URDF_BYTES:
         raise PraxisError(f"{source} is over {MAX_URDF_BYTES >> 20} MiB", "Is it really a URDF?")
     try:
-        robot = _parse_xml(_text(xml).lstrip("\ufeff \t\r\n"))
+        robot = _parse_xml(text := _text(xml).lstrip("\ufeff \t\r\n"))
     except expat.ExpatError as error:
         raise PraxisError(
             f"{source} is not valid XML ({error})", "Give a complete URDF."
@@ -42,7 +42,7 @@ def parse_urdf(xml: str | bytes, source: str = "the robot description") -> Robot
     joints = [_JointReader(child, source).read() for child in robot if _tag(child) == "joint"]
     if not joints:
         raise PraxisError(f"{source} has no joints", "Give the URDF of the whole arm.")
-    return RobotModel(joints, source)
+    return RobotModel(joints, source, text)
 
 
 def _text(xml: str | bytes) -> str:

@@ -1,0 +1,112 @@
+"""The slow move to the configured home. It is played as an episode, with all of its checks."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from praxis_ros.control.clock import RATE_HZ
+from praxis_ros.control.episode import Episode
+from praxis_ros.control.events import Cause, Progress, Stop, Tick
+from praxis_ros.control.inference import Request, Result
+from praxis_ros.control.motion_guard import position_of, separation
+from praxis_ros.control.slow_motion import part_way
+from praxis_ros.errors import PraxisError
+from praxis_ros.inputs import Frame, Values
+from praxis_ros.inputs.margins import MarginTracker
+from praxis_ros.motion.planner import Planner
+from praxis_ros.rigs import pose
+from praxis_ros.settings import Settings
+
+TICKS_A_ROW = 4  # so that the whole move is a short plan, which is checked before it begins
+RADIANS_A_METRE = 4.0  # `home_speed` of 0.1 m/s also allows 0.4 rad/s
+OPENING_ROWS = 4  # about a second, in which only the gripper moves
+ARRIVED = 0.02, 0.1  # m, rad; a compliant arm ends a little short
+
+
+def require_home(settings: Settings) -> None:
+    for group, arm in settings.arms.items():
+        if not arm.home:
+            raise PraxisError(f"{group}.home is not set", "Give the pose or joints to go home to")
+
+
+class HomePath:
+    """Takes the policy's place, and answers the first request with the whole move."""
+
+    def __init__(self, settings: Settings, last_row: Values | None) -> None:
+        self._settings, self._last_row = settings, last_row
+        self.begin(None, None)
+
+    def begin(self, task: object, seed: int | None) -> None:
+        self._result: Result | None = None
+        self.goal: Values | None = None
+        self.is_played = False
+
+    def observe(self, frames: Mapping[str, Frame], state: Values, ticks_left: int | None) -> None:
+        self._state = state
+
+    def request(self, request: Request) -> None:
+        self.is_played = self.goal is not None
+        if not self.is_played:
+            self._result = Result(request, self._rows(), 0.0)
+
+    def poll(self, now: int) -> Result | None:
+        result, self._result = self._result, None
+        return result
+
+    def _rows(self) -> Values:
+        start, seconds, opens = self._state.copy(), 0.0, False
+        self.goal = goal = start.copy()
+        for _, arm, layout in self._settings.arm_layouts:
+            if layout.pose is None:
+                goal[layout.joints] = arm.home
+            else:
+                flange = pose.pose_to_transform(arm.base_offset) @ pose.pose_to_transform(arm.home)
+                goal[layout.pose] = pose.transform_to_pose(flange)
+            # Fingers that hold something read less closed than they were told to be.
+            grip = (start if self._last_row is None else self._last_row)[layout.gripper]
+            start[layout.gripper] = goal[layout.gripper] = 0.0 if arm.home_opens_gripper else grip
+            opens |= arm.home_opens_gripper
+            distance, angle = separation(position_of(layout, start), position_of(layout, goal))
+            seconds = max(seconds, max(distance, angle / RADIANS_A_METRE) / arm.home_speed)
+        # Half a cosine, whose peak is `home_speed`.
+        count = math.ceil(seconds * math.pi / 2 * RATE_HZ / TICKS_A_ROW) + 1
+        parts = [0.0] * OPENING_ROWS * opens + [
+            *(1 - np.cos(np.linspace(0, math.pi, count + 1))) / 2
+        ]
+        return np.array([part_way(self._settings.rig, start, goal, part) for part in parts])
+
+
+class Homing(Episode):
+    """It is not one of the policy's episodes: it has no number, seed, history or time limit."""
+
+    follows_policy = False
+
+    def __init__(
+        self, settings: Settings, planner: Planner, margins: MarginTracker, last_row: Values | None
+    ) -> None:
+        schedule = dataclasses.replace(settings.schedule, mode="synchronous", slowdown=TICKS_A_ROW)
+        settings = dataclasses.replace(settings, schedule=schedule)
+        self._home = HomePath(settings, last_row)
+        progress = Progress(0, "", None, 0, math.inf)
+        super().__init__(settings, self._home, None, progress, planner, margins, True)
+
+    def tick(self, tick: Tick, input_fault: Stop | None, taken_over: bool) -> Stop | None:
+        stop = super().tick(tick, input_fault, taken_over)
+        tick.request, tick.result, tick.observed = None, None, False
+        if stop is not None and stop.cause is Cause.INFERENCE_TIMEOUT:
+            return Stop(Cause.NOT_FOLLOWING, "the arm did not reach its home", fix="Is it blocked?")
+        if stop is None and self._home.is_played and not tick.setpoint and self._has_arrived(tick):
+            return Stop(Cause.HOMED, "the arm is at its home")
+        return stop
+
+    def _has_arrived(self, tick: Tick) -> bool:
+        goal, state = self._home.goal, tick.reading.state
+        if self._settings.dry_run or goal is None or state is None:
+            return self._settings.dry_run
+        gaps = [
+            separation(position_of(layout, goal), position_of(layout, state))
+            for layout in self._settings.rig.arms
+        ]
+        return bool((np.array(gaps) <= ARRIVED).all())
