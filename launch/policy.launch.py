@@ -20,7 +20,7 @@ DEFAULT_CONFIG = Path(__file__).parent.parent / "config" / "droid.yaml"
 # Left empty, each of these keeps the value that the config gives it.
 OVERRIDES = {
     "bundle": "The folder that `praxis export` wrote.",
-    "server": "In place of a bundle: the address of `praxis serve`, such as ws://gpu:8000.",
+    "server": "In place of a bundle: the address of `praxis serve`, such as wss://gpu:8000.",
     "jpeg_quality": "With a server: send frames as JPEG of this quality, for a thin link.",
     "task": "One of the bundle's tasks, or any sentence if it has free text.",
     "autostart": "true: move as soon as the inputs are good.",

@@ -6,8 +6,10 @@ import io
 import sys
 import textwrap
 from collections.abc import Sequence
+from typing import NoReturn
 
 from praxis_ros import __version__
+from praxis_ros.credentials import without_secrets
 from praxis_ros.errors import PraxisError
 
 # name -> (module with `EXAMPLE`, `add_arguments(parser)` and `run(arguments)`, one line of help)
@@ -36,9 +38,14 @@ PATH_MISTAKES = {
 EXPORT_PACKAGES = {"torch", "lerobot", "transformers", "triton", "safetensors", "huggingface_hub"}
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(without_secrets(message))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="praxis",
         description="Praxis-1 on a ROS 2 robot.",
         epilog="Begin with `praxis demo`. `praxis COMMAND --help` has an example of each command.",
@@ -55,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _run(name, parsers[name], words[1:])
     except (PraxisError, OSError) as error:
-        print(f"praxis {name}: {error}", file=sys.stderr)
+        print(without_secrets(f"praxis {name}: {error}"), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

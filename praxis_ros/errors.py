@@ -3,15 +3,19 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from praxis_ros.credentials import without_secrets
+
 
 class PraxisError(Exception):
     """A mistake in a user's input or set-up.
 
     The message names the cause and the fix. The command line prints it without a traceback and
     exits with status 2. Give `fix` separately where a caller, such as the doctor, shows it apart.
+    Tokens and passwords are masked, so a message may quote any input.
     """
 
     def __init__(self, message: str, fix: str = "") -> None:
+        message, fix = without_secrets(message), without_secrets(fix)
         super().__init__(with_fix(message, fix))
         self.message, self.fix = message, fix
 

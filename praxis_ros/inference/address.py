@@ -1,7 +1,11 @@
 """A server's address, the two ways to connect to it, and the errors for when that fails."""
 
 import http.client
+import logging
+import os
+import ssl
 from http import HTTPStatus
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import msgspec
@@ -9,12 +13,20 @@ from msgspec.structs import replace
 from websockets.asyncio.client import ClientConnection, connect
 
 from praxis_ros.control import LinkError
+from praxis_ros.credentials import TOKEN_VARIABLE, may_hold_secret
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference import link
 from praxis_ros.inference.endpoint import Description
 
 CONNECT_SECONDS = 10.0
 RUNWAY_PATH = "/api/v1/session"  # users may paste the address that Runway's clients use
+REFUSALS = (
+    *(HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN),
+    *(HTTPStatus.CONFLICT, HTTPStatus.SERVICE_UNAVAILABLE),
+)
+
+logger = logging.getLogger("praxis_ros.link")
+logger.setLevel(logging.INFO)  # below that, the library logs the header with the token
 
 
 class _ConnectWithoutRedirect(connect):
@@ -24,7 +36,11 @@ class _ConnectWithoutRedirect(connect):
 
 class ServerAddress:
     def __init__(self, text: str) -> None:
-        text = text.strip()
+        """An invalid address is never quoted: a mistyped one may still hold a password."""
+        if may_hold_secret(text := text.strip()):
+            raise PraxisError(
+                f"a server's address takes no password, token or query. Set {TOKEN_VARIABLE}."
+            )
         try:
             parts = urlsplit(text if "://" in text else f"ws://{text}")
             self._host, port = parts.hostname or "", parts.port
@@ -33,16 +49,17 @@ class ServerAddress:
         except ValueError:
             is_valid = False
         if not is_valid or " " in text:
-            raise PraxisError(f"{text!r} is not a server. Give ws://HOST:PORT or wss://HOST:PORT.")
-        if "@" in parts.netloc or parts.query:
             raise PraxisError(
-                f"a server's address takes no password or query. Set {link.TOKEN_VARIABLE}."
+                "the server's address is not valid. Give wss://HOST:PORT, or ws://localhost:PORT."
             )
         self._is_secure = parts.scheme == "wss"
         self._port = port or (443 if self._is_secure else link.DEFAULT_PORT)
         self._prefix = parts.path.rstrip("/").removesuffix(RUNWAY_PATH)  # behind a reverse proxy
         host = f"[{self._host}]" if ":" in self._host else self._host
         self.url = f"{parts.scheme}://{host}:{self._port}{self._prefix}"
+        if not (self._is_secure or link.is_loopback(self._host)):
+            fix = f"Give the server --tls-cert, and use wss://{host}:{self._port}"
+            link.refuse_unencrypted(self.url, fix)
         token = link.read_token()
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
 
@@ -72,6 +89,7 @@ class ServerAddress:
             additional_headers=self._headers,
             compression=None,
             proxy=None,
+            logger=logger,
             open_timeout=CONNECT_SECONDS,
             ping_interval=None,
             max_size=link.MAX_MESSAGE_BYTES,
@@ -81,15 +99,27 @@ class ServerAddress:
         return replace(description, name=f"the server {self.url}", location=self.url)
 
     def unreachable(self, error: Exception) -> LinkError:
+        if isinstance(error, ssl.SSLCertVerificationError):
+            return self._untrusted(error.verify_message.removesuffix("."))
         return LinkError(
             f"cannot reach {self.url} ({str(error) or type(error).__name__})",
             "Check that `praxis serve` runs there, with --host if it is another machine, and that "
             "wss:// is used exactly if it has TLS.",
         )
 
+    def _untrusted(self, why: str) -> LinkError:
+        trusted = os.environ.get("SSL_CERT_FILE")
+        if trusted and not Path(trusted).is_file():  # OpenSSL ignores that
+            why = f"SSL_CERT_FILE is {trusted}, which is not a file"
+        return LinkError(
+            f"the certificate of {self.url} is not trusted ({why})",
+            f"It must be valid now, and name {self._host}. If it is your own, copy it to this "
+            "machine and set SSL_CERT_FILE to its path.",
+        )
+
     def refusal(self, status: int, body: bytes) -> LinkError:
         """The server's own refusals have two lines: the cause and the fix."""
-        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.CONFLICT, HTTPStatus.SERVICE_UNAVAILABLE):
+        if status in REFUSALS:
             cause, _, fix = body[:500].decode(errors="replace").strip().partition("\n")
             return LinkError(f"{self.url} refused: {cause.removesuffix('.')}", fix)
         return LinkError(

@@ -4,6 +4,7 @@ Each message is one binary frame.
 """
 
 import hashlib
+import ipaddress
 import math
 import os
 from itertools import pairwise
@@ -13,14 +14,15 @@ import cv2
 import numpy as np
 import zstandard
 
+from praxis_ros.credentials import TOKEN_VARIABLE
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference.endpoint import Description
-from praxis_ros.inputs import Frame, decode_image
+from praxis_ros.inputs import Frame, decode_image, jpeg
 
 DEFAULT_PORT = 8000
 # The version in these paths makes a client and a server with different messages refuse each other.
 DESCRIPTION_PATH, TICKS_PATH = "/praxis/v2/description", "/praxis/v2/ticks"
-TOKEN_VARIABLE = "PRAXIS_TOKEN"  # not a ROS parameter, which anyone on the graph could read
+UNENCRYPTED_VARIABLE = "PRAXIS_ALLOW_UNENCRYPTED"
 STATUS_HEADER = "Praxis-Status"  # on a refused connection; the same values as /health
 MAX_MESSAGE_BYTES = 8 << 20
 MAX_MESSAGES_PER_SECOND = 1000
@@ -45,6 +47,24 @@ def read_token() -> str:
     return token
 
 
+def is_loopback(host: str) -> bool:
+    """By its spelling alone, since any other name may resolve elsewhere the next time."""
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def refuse_unencrypted(subject: str, fix: str) -> None:
+    """For a link without TLS beyond loopback. Raises, unless the user has allowed that."""
+    if os.environ.get(UNENCRYPTED_VARIABLE, "").strip().lower() not in ("1", "true"):
+        raise PraxisError(
+            f"{subject} is not encrypted, so others on the network could read the token and "
+            "choose the arm's targets",
+            f"{fix}. Or, on a private cable or a VPN, set {UNENCRYPTED_VARIABLE}=1 on both sides.",
+        )
+
+
 def pack_tile(tile: Frame, jpeg_quality: int) -> bytes:
     """Quality 0 is lossless: each row minus the row above, compressed with Zstandard.
 
@@ -61,9 +81,10 @@ def pack_tile(tile: Frame, jpeg_quality: int) -> bytes:
 
 def unpack_tile(data: bytes, shape: tuple[int, int, int]) -> Frame:
     if not data.startswith(zstandard.FRAME_HEADER):
-        tile = decode_jpeg(data)
-        if tile.shape == shape:
-            return tile
+        if (size := jpeg.declared_size(data)) == shape[:2]:  # so nothing larger is decoded
+            return decode_jpeg(data)
+        if size is None:
+            raise PraxisError("a tile is damaged: it is neither Zstandard nor JPEG")
     else:
         try:
             if zstandard.frame_content_size(data) == np.prod(shape):

@@ -32,7 +32,7 @@ def open_live(settings: Settings, worker: str = WORKER) -> Endpoint:
     if not settings.server:
         raise PraxisError(
             "no bundle was given. Set bundle:=DIR to what `praxis export` wrote, "
-            "or server:=ws://HOST:PORT"
+            "or server:=wss://HOST:PORT"
         )
     with needs_extra("server"):
         from praxis_ros.inference.remote import Remote

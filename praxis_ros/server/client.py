@@ -1,12 +1,17 @@
-"""One client's connection, with the rate limit and timeouts that both protocols share."""
+"""Connections, with the limits and timeouts that both protocols share."""
 
 import asyncio
+import socket
 import time
+from typing import Any
 
 from websockets.asyncio.server import ServerConnection
 
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference.link import MAX_MESSAGES_PER_SECOND
+
+MAX_CONNECTIONS = 32  # open at once, of which one has the policy
+CONNECTIONS_PER_SECOND, CONNECTION_BURST = 20, 200
 
 
 class TokenBucket:
@@ -23,9 +28,28 @@ class TokenBucket:
         return True
 
 
+class LimitedSocket(socket.socket):
+    """A listening socket. It applies the limits on connections before any TLS handshake."""
+
+    def __init__(self, address: str, port: int) -> None:
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        super().__init__(fileno=socket.create_server((address, port), family=family).detach())
+        self._rate_limit = TokenBucket(CONNECTIONS_PER_SECOND, CONNECTION_BURST)
+        self._open: list[socket.socket] = []
+
+    def accept(self) -> tuple[socket.socket, Any]:
+        connection, peer = super().accept()
+        self._open = [each for each in self._open if each.fileno() >= 0]
+        if len(self._open) >= MAX_CONNECTIONS or not self._rate_limit.take():
+            connection.close()
+            raise ConnectionAbortedError  # asyncio goes on to the next
+        self._open.append(connection)
+        return connection, peer
+
+
 class ClientSocket:
-    def __init__(self, socket: ServerConnection, idle_seconds: float) -> None:
-        self._socket, self._idle_seconds = socket, idle_seconds
+    def __init__(self, connection: ServerConnection, idle_seconds: float) -> None:
+        self._socket, self._idle_seconds = connection, idle_seconds
         self._rate_limit = TokenBucket(MAX_MESSAGES_PER_SECOND, MAX_MESSAGES_PER_SECOND)
 
     async def receive(self) -> bytes:

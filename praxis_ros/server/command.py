@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import ipaddress
 import logging
 import math
 import signal
@@ -15,14 +14,15 @@ from pathlib import Path
 
 import praxis_ros
 from praxis_ros.bundle.folder import Bundle
+from praxis_ros.credentials import TOKEN_VARIABLE
 from praxis_ros.errors import PraxisError, needs_extra
-from praxis_ros.inference.link import DEFAULT_PORT, TOKEN_VARIABLE, read_token
+from praxis_ros.inference import link
 from praxis_ros.inference.session import ServablePolicy
 from praxis_ros.runtime.no_torch import torch_hidden
 from praxis_ros.server.host import PolicyHost
 
 EXAMPLE = f"""export {TOKEN_VARIABLE}=$(cat token)
-praxis serve bundle --host 0.0.0.0"""
+praxis serve bundle --host 0.0.0.0 --tls-cert gpu.crt --tls-key gpu.key"""
 SHORTEST_TOKEN = 16
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -34,10 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--host",
         default="127.0.0.1",
         help="Listen on this address (default: %(default)s). Any but loopback needs a token, "
-        f"which server and clients read from the environment variable {TOKEN_VARIABLE}.",
+        f"which server and clients read from the environment variable {TOKEN_VARIABLE}, and "
+        f"--tls-cert unless {link.UNENCRYPTED_VARIABLE} is 1.",
     )
     port = "Listen on this port, or on any free one with 0 (default: %(default)s)."
-    add("--port", type=int, default=DEFAULT_PORT, help=port)
+    add("--port", type=int, default=link.DEFAULT_PORT, help=port)
     certificate = "Serve wss:// with this PEM certificate chain."
     add("--tls-cert", type=Path, metavar="FILE", help=certificate)
     key = "The certificate's private key, if the file of --tls-cert does not hold it."
@@ -53,7 +54,10 @@ def run(
         raise PraxisError(f"--port must be from 0 to 65535, not {arguments.port}.")
     if not 0 < arguments.idle_timeout < math.inf:
         raise PraxisError("--idle-timeout must be a number of seconds over 0.")
-    token, tls = _token_for(arguments.host), _tls(arguments.tls_cert, arguments.tls_key)
+    address, token = _resolve(arguments.host), link.read_token()
+    tls = _tls(arguments.tls_cert, arguments.tls_key)
+    if not link.is_loopback(address):
+        _require_protection(arguments.host, token, tls)
     bundle = Bundle.open(arguments.bundle)
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("praxis_ros.server").setLevel(logging.INFO)
@@ -61,19 +65,23 @@ def run(
     for notice in bundle.notices():
         print(notice, file=sys.stderr)
     with torch_hidden(), closing(PolicyHost(bundle, load or praxis_ros.Policy)) as host:
-        asyncio.run(_serve(host, arguments, token, tls))
+        asyncio.run(_serve(host, arguments, address, token, tls))
     return 0
 
 
 async def _serve(
-    host: PolicyHost, arguments: argparse.Namespace, token: str, tls: ssl.SSLContext | None
+    host: PolicyHost,
+    arguments: argparse.Namespace,
+    address: str,
+    token: str,
+    tls: ssl.SSLContext | None,
 ) -> None:
     with needs_extra("server"):
         from praxis_ros.server.listener import Listener
 
     try:  # before the weights are read, which takes long
         listener = Listener(host, token, arguments.idle_timeout)
-        server = await listener.listen(arguments.host, arguments.port, tls)
+        server = await listener.listen(address, arguments.port, tls)
     except OSError as error:
         raise PraxisError(
             f"cannot listen on {arguments.host}, port {arguments.port}: {error.strerror or error}. "
@@ -95,20 +103,25 @@ async def _serve(
             signal.signal(number, signal.SIG_DFL)
 
 
-def _token_for(host: str) -> str:
-    token = read_token()
+def _resolve(host: str) -> str:
+    """The one address to listen on: the IPv4 one, if the name has several."""
     try:
         found = socket.getaddrinfo(host or None, 0, flags=socket.AI_PASSIVE)
     except (OSError, UnicodeError) as error:
         raise PraxisError(f"--host {host!r} is not an address ({error}).") from error
-    is_local = all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
-    if not is_local and len(token) < SHORTEST_TOKEN:
+    return str(min(found, key=lambda entry: entry[0])[4][0])
+
+
+def _require_protection(host: str, token: str, tls: ssl.SSLContext | None) -> None:
+    if len(token) < SHORTEST_TOKEN:
         raise PraxisError(
             f"other machines can reach --host {host!r}, so it needs a token of {SHORTEST_TOKEN} "
             f"characters or more. Set {TOKEN_VARIABLE} here and on the robot; "
             "`openssl rand -hex 16` makes one."
         )
-    return token
+    if tls is None:
+        fix = "Give --tls-cert and --tls-key; docs/server.md shows how to make them"
+        link.refuse_unencrypted(f"without TLS, --host {host!r}", fix)
 
 
 def _tls(certificate: Path | None, key: Path | None) -> ssl.SSLContext | None:
@@ -116,12 +129,26 @@ def _tls(certificate: Path | None, key: Path | None) -> ssl.SSLContext | None:
         if key is not None:
             raise PraxisError("--tls-key needs --tls-cert.")
         return None
+    certificate = _pem_file(certificate, "certificate", "--tls-cert")
+    key = _pem_file(key or certificate, "private key", "--tls-key")
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
-        context.load_cert_chain(certificate.expanduser(), key and key.expanduser())
+        context.load_cert_chain(certificate, key)
     except OSError as error:
         raise PraxisError(
-            f"cannot use the certificate {certificate}: {error.strerror}. "
-            "Give a PEM certificate in --tls-cert and its key in --tls-key."
+            f"cannot use the certificate {certificate} with the key {key}: {error.strerror}",
+            "Give the key that the certificate was made with, without a passphrase.",
         ) from error
     return context
+
+
+def _pem_file(path: Path, kind: str, option: str) -> Path:
+    """OpenSSL's own errors do not say which of the two files is at fault."""
+    path, fix = path.expanduser(), f"Give its PEM file in {option}."
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise PraxisError(f"cannot read the {kind} {path}: {error.strerror}", fix) from error
+    if f"{kind.upper()}-----".encode() not in content:
+        raise PraxisError(f"{path} holds no {kind}", fix)
+    return path

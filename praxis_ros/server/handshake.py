@@ -31,6 +31,7 @@ def describe(description: Description, query: Query, arms: Embodiment, task: str
         "code_version": f"praxis_ros {__version__}",
         "arm": description.name,
         "bundle_digest": description.digest,
+        "stand_in": description.stand_in,
         "notices": description.notices,
         "embodiment": NAMES[policy.rig],
         "control_mode": query.control_mode,

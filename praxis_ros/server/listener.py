@@ -6,8 +6,7 @@ import logging
 import ssl
 from contextlib import suppress
 from http import HTTPStatus
-from typing import Any
-from urllib.parse import parse_qs
+from urllib.parse import parse_qs, urlsplit
 
 import msgspec
 from websockets.asyncio.server import Server, ServerConnection, serve
@@ -15,16 +14,15 @@ from websockets.exceptions import ConnectionClosed
 from websockets.frames import CloseCode
 from websockets.http11 import Request, Response
 
+from praxis_ros.credentials import TOKEN_VARIABLE
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference import link
 from praxis_ros.server import offboard, wire
-from praxis_ros.server.client import ClientSocket, TokenBucket
+from praxis_ros.server.client import ClientSocket, LimitedSocket
 from praxis_ros.server.host import PolicyHost
 from praxis_ros.server.node_session import NodeSession
 
 HEALTH_PATH = "/health"
-MAX_CONNECTIONS = 32  # open at once, of which one has the policy
-CONNECTIONS_PER_SECOND, CONNECTION_BURST = 20, 200
 HANDSHAKE_SECONDS = 5.0
 PING_SECONDS, PONG_SECONDS = 2.0, 10.0  # detect a dead connection
 HANDOVER_SECONDS = 0.5  # a new client waits this long for the previous session to end
@@ -43,27 +41,11 @@ class Listener:
         self._free = asyncio.Event()  # no session has the policy
         self._free.set()
 
-    async def listen(self, host: str, port: int, tls: ssl.SSLContext | None) -> Server:
-        rate_limit = TokenBucket(CONNECTIONS_PER_SECOND, CONNECTION_BURST)
-        connections: set[ServerConnection] = set()
-
-        class Counted(ServerConnection):
-            def connection_made(self, transport: Any) -> None:
-                super().connection_made(transport)
-                connections.add(self)
-                if len(connections) > MAX_CONNECTIONS or not rate_limit.take():
-                    transport.abort()
-
-            def connection_lost(self, exc: Exception | None) -> None:
-                connections.discard(self)
-                super().connection_lost(exc)
-
+    async def listen(self, address: str, port: int, tls: ssl.SSLContext | None) -> Server:
         return await serve(
             self._run_session,
-            host,
-            port,
+            sock=LimitedSocket(address, port),
             ssl=tls,
-            create_connection=Counted,
             process_request=self._admit,
             compression=None,
             server_header=None,
@@ -86,15 +68,17 @@ class Listener:
     async def _admit(self, socket: ServerConnection, request: Request) -> Response | None:
         path, _, query = request.path.partition("?")
         path = path.rstrip("/")
+        if not self._token and not _is_from_local_program(request):
+            cause = "without a token, it takes no browser and no address but loopback"
+            fix = f"Use localhost, or set {TOKEN_VARIABLE} on both sides"
+            return _refuse(socket, HTTPStatus.FORBIDDEN, cause, fix)
         if path == HEALTH_PATH:
             is_up = self.status in ("ready", "busy")
             code = HTTPStatus.OK if is_up else HTTPStatus.SERVICE_UNAVAILABLE
             return _json(socket, {"status": self.status}, code)
         if self._token and not self._is_authorized(request):
-            fix = f"Set {link.TOKEN_VARIABLE} to the server's"
+            fix = f"Set {TOKEN_VARIABLE} to the server's"
             return _refuse(socket, HTTPStatus.UNAUTHORIZED, "the token is missing or wrong", fix)
-        if not self._token and "Origin" in request.headers:  # any web page can reach loopback
-            return socket.respond(HTTPStatus.FORBIDDEN, "a browser needs a token.\n")
         if path == offboard.MODELS_PATH:
             return _json(socket, {"models": ["default"]})
         if path == link.DESCRIPTION_PATH:
@@ -158,6 +142,16 @@ class Listener:
             short = reason.encode(errors="replace")[:120].decode(errors="ignore")
             await asyncio.wait_for(socket.close(code, short), CLOSE_SECONDS)
         socket.transport.abort()
+
+
+def _is_from_local_program(request: Request) -> bool:
+    """Any web page can reach loopback. Its requests have an `Origin`, or its own name as `Host`."""
+    try:
+        (host,) = request.headers.get_all("Host")
+        name = urlsplit(f"//{host}").hostname or ""
+    except ValueError:
+        return False
+    return link.is_loopback(name) and "Origin" not in request.headers
 
 
 def _refuse(socket: ServerConnection, code: HTTPStatus, cause: str, fix: str) -> Response:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference.link import decode_jpeg
 from praxis_ros.inputs import Frame, Values
+from praxis_ros.inputs.images import MAX_PIXELS
 
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_DECODED_BYTES = 256 << 20  # of all frames decoded from one message
@@ -112,6 +113,8 @@ def stack(name: str, value: Any) -> Sequence[bytes | Frame]:
         array = _array(name, marked)
         if array.dtype == np.uint8 and array.ndim in (3, 4) and array.shape[-1] == 3:
             frames = array if array.ndim == 4 else array[None]
+            if frames.shape[1] * frames.shape[2] > MAX_PIXELS:
+                raise PraxisError(f"{name} has over {MAX_PIXELS} pixels in a frame. Scale it down")
     if frames is None:
         raise PraxisError(f"{name} is missing, or is neither JPEG nor uint8 RGB, (T, H, W, 3)")
     if not 0 < len(frames) <= MAX_FRAMES:

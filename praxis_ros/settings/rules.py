@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from praxis_ros.credentials import TOKEN_VARIABLE, may_hold_secret
 from praxis_ros.errors import PraxisError, with_fix
 from praxis_ros.rigs import kinematics
 from praxis_ros.rigs.pose import Floats
@@ -202,6 +203,12 @@ def _invalid_camera(settings: Settings) -> Problems:
             )
 
 
+def _secret_in_address(settings: Settings) -> Problems:
+    """Settings are written to recordings and summaries."""
+    if may_hold_secret(settings.server):
+        yield "server takes no password, token or query", f"Set {TOKEN_VARIABLE}"
+
+
 def _shared_topic(settings: Settings) -> Problems:
     topics = {}
     for view, camera in settings.cameras.items():
@@ -308,6 +315,7 @@ def _unusual_gripper_travel(group: str, arm: ArmSettings) -> Problems:
 
 # A rule may rely on the errors above it having been ruled out.
 RULES = (
+    SettingsRule(_secret_in_address, "settings", Severity.ERROR),
     SettingsRule(_inconsistent_arm, "arms", Severity.ERROR),
     SettingsRule(_inconsistent_pose_arm, "pose arms", Severity.ERROR),
     SettingsRule(_inconsistent_joint_arm, "joint arms", Severity.ERROR),

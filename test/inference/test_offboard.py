@@ -131,6 +131,7 @@ def test_stacks_prompts_and_seeds_give_the_policy_s_own_actions(positronic, tiny
     with Server(tiny_bundle, real=True) as server:
         with positronic.session(server, "sample_seed=7&num_steps=2&t_shift=12.5") as session:
             assert session.metadata["embodiment"] == "franka_ee"
+            assert session.metadata["stand_in"] is True
             expect(session.infer(request(0, 1)), 0, 1, 7, 21)
             expect(session.infer(request(0, 22)), 1, 22, 8, 24)
             policy.set_task(policy.tasks[1])
@@ -287,6 +288,7 @@ def test_bad_requests_are_refused_under_a_cap_on_memory(positronic, server):
         (wrist(array(data=bytes(8), dtype="|O8", shape=[1])), "Send plain numbers"),
         (wrist(array(data=b"", dtype="|u1", shape=[1 << 40, 9, 3])), "not a whole array"),
         (wrist(array(data=b"", dtype="|u1", shape=[1 << 40, 0, 9, 3])), "the limit is 1 to 25"),
+        (wrist(np.zeros((4097, 4096, 3), np.uint8)), "over 16777216 pixels"),
         (wrist(jpegs([small] * 26)), "the limit is 1 to 25"),
         (wrist(jpegs([huge])), "65000x65000"),
         (wrist(jpegs([small[:-40]])), "JPEG|damaged"),

@@ -31,12 +31,12 @@ from praxis_ros.bundle.writer import add_tasks
 from praxis_ros.control import Cause, LinkError, LocalInference, Phase, Request
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference import link
-from praxis_ros.inference.address import ServerAddress
 from praxis_ros.inference.endpoint import InProcess
 from praxis_ros.inference.messages import Begin, Observe, Ping
 from praxis_ros.inference.remote import Remote, WaitingRemote
 from praxis_ros.rigs import get_rig
-from praxis_ros.server import listener, wire
+from praxis_ros.server import wire
+from praxis_ros.server.client import MAX_CONNECTIONS
 
 LOOSE = {"guard.max_speed": 100.0, "guard.max_turn_speed": 100.0, "guard.max_joint_speed": 100.0}
 
@@ -154,43 +154,7 @@ def test_added_tasks_are_picked_up(tmp_path):
         assert list(chunks(remote, DROID, task="wipe")) == local_chunks(bundle, task="wipe")
 
 
-# Addresses, tokens and admission
-
-
-@pytest.mark.parametrize(
-    ("given", "url"),
-    [
-        (" gpu ", "ws://gpu:8000"),
-        ("WS://gpu:9/", "ws://gpu:9"),
-        ("wss://gpu/praxis/api/v1/session", "wss://gpu:443/praxis"),
-        ("[::1]:9", "ws://[::1]:9"),
-    ],
-)
-def test_an_address_is_normalized(given, url):
-    assert ServerAddress(given).url == url
-
-
-@pytest.mark.parametrize("given", ["", "http://gpu", "ws://gpu:x", "ws://a:b@gpu", "g pu", "a..b"])
-def test_an_invalid_address_is_refused(given):
-    with pytest.raises(PraxisError):
-        ServerAddress(given)
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        (["--host", "0.0.0.0"], "needs a token"),
-        (["--host", ""], "needs a token"),
-        (["--port", "70000"], "--port must be"),
-        (["--idle-timeout", "nan"], "--idle-timeout must be"),
-        (["--tls-key", "key"], "needs --tls-cert"),
-        (["--tls-cert", "missing"], "cannot use the certificate"),
-    ],
-)
-def test_invalid_options_are_refused(bundle, monkeypatch, capsys, options, message):
-    monkeypatch.setenv("PRAXIS_TOKEN", "short")
-    assert praxis("serve", bundle.path, *options) == 2
-    assert message in capsys.readouterr().err
+# Admission
 
 
 def test_a_port_in_use_is_refused_before_the_load(server, bundle):
@@ -199,33 +163,11 @@ def test_a_port_in_use_is_refused_before_the_load(server, bundle):
     assert done.returncode == 2 and "Choose another --host or --port" in done.stderr
 
 
-def test_tls_and_a_token(bundle, tmp_path, monkeypatch):
-    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
-    words = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=gpu -addext"
-    files = ["subjectAltName=IP:127.0.0.1", "-out", certificate, "-keyout", key]
-    subprocess.run([*words.split(), *files], check=True, capture_output=True)
-    with Server(bundle.path, "--tls-cert", certificate, "--tls-key", key, token=TOKEN) as server:
-        with pytest.raises(PraxisError, match="certificate verify failed"):
-            WaitingRemote(server.url)
-        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
-        with pytest.raises(PraxisError, match="token is missing or wrong") as caught:
-            WaitingRemote(server.url)
-        assert caught.value.fix == "Set PRAXIS_TOKEN to the server's."
-        monkeypatch.setenv("PRAXIS_TOKEN", f"{TOKEN}\r\n")
-        with loaded(WaitingRemote(server.url)) as remote:
-            assert list(chunks(remote, DROID)) == local_chunks(bundle)
-
-
 def test_a_server_of_another_protocol_version_is_refused(server, monkeypatch):
     monkeypatch.setattr(link, "DESCRIPTION_PATH", "/praxis/v0/description")
     with pytest.raises(PraxisError, match="of this version") as caught:
         WaitingRemote(server.url)
     assert "run the same praxis_ros on both machines" in caught.value.fix
-
-
-def test_a_web_page_cannot_use_a_server_without_a_token(server):
-    with pytest.raises(InvalidStatus, match="403"):
-        connect(server.url + link.TICKS_PATH, origin="https://example.invalid", proxy=None)
 
 
 def test_health_and_a_client_that_waits_for_the_load(bundle, tmp_path):
@@ -287,7 +229,9 @@ def bad_messages():
         ([tile], "a tile for each"),
         ([bomb, tile], "not 64x32"),
         ([tile[:-2], tile], "damaged"),
-        ([huge, tile], "65000x65000"),
+        ([huge, tile], "not 64x32"),
+        ([jpeg[:-40], tile], "JPEG|damaged"),
+        ([b"\x89PNG", tile], "neither Zstandard nor JPEG"),
     ):
         yield [begin, encode(Observe(tiles, [0.0] * 7, None))], why
 
@@ -323,7 +267,7 @@ def test_bad_messages_are_refused_under_a_cap_on_memory_and_an_episode_goes_on(b
                 with socket.create_connection(address) as other, suppress(ConnectionError):
                     other.sendall(junk)
             played.append(next(episode))
-            for _ in range(2 * listener.MAX_CONNECTIONS):
+            for _ in range(2 * MAX_CONNECTIONS):
                 last = others.enter_context(socket.create_connection(address, PATIENCE))
             with suppress(ConnectionError):
                 assert last.recv(1) == b""

@@ -10,6 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 # A part imports only parts of an earlier layer.
 LAYERS = [
+    {"credentials"},
     {"errors"},
     {"jobs", "local_state", "machine"},
     {"rigs", "bundle"},

@@ -44,8 +44,10 @@ def on_server():
 
 
 @pytest.fixture
-def serve(on_server, graph):
-    graph.environment["PRAXIS_TOKEN"] = TOKEN
+def serve(on_server, graph, monkeypatch):
+    unencrypted = {"PRAXIS_ALLOW_UNENCRYPTED": "1"}  # the two namespaces share a private link
+    graph.environment |= {"PRAXIS_TOKEN": TOKEN, **unencrypted}
+    monkeypatch.setenv(*unencrypted.popitem())
     with ExitStack() as servers:
         yield lambda bundle, **options: servers.enter_context(
             Server(bundle, "--host", GPU, "--port", 8000, token=TOKEN, prefix=on_server, **options)
