@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 from support import free_text
-from support.manifests import encoded_task
+from support.manifests import encoded_task, write_bundle
 from support.replay import ChecksumPolicy, praxis, small_bundle, summary_of
 from support.served import Server
 
 import praxis_ros
+from praxis_ros.bundle.manifest import Origin
 from praxis_ros.bundle.writer import add_tasks
 from praxis_ros.runtime.text_encoder import TextEncoder
 
@@ -56,6 +57,16 @@ def test_a_served_run_replays_exactly_on_a_bundle_that_has_gained_tasks(
     assert praxis("replay", record, "--bundle", bundle.path, "--output", tmp_path / "again") == 0
     summary = summary_of(tmp_path / "again")
     assert summary["matches_recording"] is True and summary["stop_counts"]["link_lost"] == 1
+
+
+def test_a_server_of_stand_in_weights_gets_no_live_start(graph, tmp_path):
+    made = Origin(checkpoint="lab/run", text_encoder="enc", text_padding=32, synthetic=True)
+    with Server(write_bundle(tmp_path / "toy", origin=made).path) as server:
+        real_arm = {"simulated_robot": False, "guard.check_config": False}
+        graph.launch(PATIENT_LINK | real_arm | {"server": server.url})
+        graph.drive()
+        graph.until(lambda: "simulated_robot" in graph.call("start").message)
+        assert graph.finish()["chunks"] == 0
 
 
 def test_added_tasks_need_no_reload(graph, tiny_bundle, tmp_path):
