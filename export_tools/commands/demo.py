@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
     synthetic = bundle.manifest.origin.synthetic
     picks_cubes = set(TASKS) <= set(tasks) and not synthetic
     values = {"task": TASKS[0]} if picks_cubes else cell.SYNTHETIC_LIMITS
-    limits = f"the limits of config/{'droid' if picks_cubes else 'synthetic'}.yaml"
+    limits = "the default limits" if picks_cubes else "the limits of config/synthetic.yaml"
     if synthetic:
         print("The weights are synthetic: the loop is real, but the motion means nothing.")
 

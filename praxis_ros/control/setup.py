@@ -9,14 +9,14 @@ NO_CONFIG = Stop(
     Cause.BAD_SETUP,
     "no config describes this robot, so its frames, topics and limits are guesses",
     setting="config",
-    fix="Give config:=FILE; `praxis doctor --draft FILE` writes one. For a simulator, set "
-    "simulated_robot",
+    fix="Give config:=FILE; `praxis doctor --live --rig RIG --draft FILE` writes one. For a "
+    "simulator, set simulated_robot",
 )
 STAND_IN_WEIGHTS = Stop(
     Cause.BAD_SETUP,
     "the policy has random or stand-in weights, which must not move a real arm",
     setting="simulated_robot",
-    fix="Export a real checkpoint, or set dry_run. If the cell is a simulator, set simulated_robot",
+    fix="Use a real checkpoint's bundle, or set dry_run. For a simulator, set simulated_robot",
 )
 
 

@@ -14,7 +14,8 @@ from praxis_ros.settings import Settings
 from praxis_ros.settings.declaration import ArmSettings
 
 GRIPPER_SLACK = 0.1  # of its travel
-LIMITS_FIX = "Check base_frame, tool_frame and the offsets; if they are right, widen the limits"
+POSE_FIX = "Check base_frame, tool_frame and the offsets; if they are right, widen the workspace"
+JOINTS_FIX = "Move it inside, or check the driver's zero and units, and the joint limits"
 
 
 def check_arms(settings: Settings, monitor: InputMonitor) -> Iterator[Finding]:
@@ -25,13 +26,15 @@ def check_arms(settings: Settings, monitor: InputMonitor) -> Iterator[Finding]:
             needed = arm.joints if reads_joints or arm.pose.urdf else ()
             yield from _joints(group, arm, needed, ranges)
             yield from _stale_copies(group, arm, monitor)
-            yield from _gripper_direction(group, arm, monitor, rests_closed=layout.pose is None)
+            if layout.pose is not None:  # an SO-101 rests closed
+                yield from _gripper_direction(group, arm, monitor)
         if monitor.state is None or monitor.last is None:
             continue
         guard = MotionGuard(settings, group, layout)
         guard.measure(monitor.state)
         if stop := next(guard.check_position(monitor.last), None):
-            yield error("frames", f"{group} starts outside its limits: {stop.message}", LIMITS_FIX)
+            fix = JOINTS_FIX if layout.pose is None else POSE_FIX
+            yield error("frames", f"{group} starts outside its limits: {stop.message}", fix)
         elif layout.pose is not None:
             place = ", ".join(f"{value:.3f}" for value in monitor.state[layout.pose][:3])
             turn = ", ".join(f"{value:.0f}" for value in np.degrees(monitor.state[layout.pose][3:]))
@@ -60,20 +63,13 @@ def _stale_copies(group: str, arm: ArmSettings, monitor: InputMonitor) -> Iterat
             )
 
 
-def _gripper_direction(
-    group: str, arm: ArmSettings, monitor: InputMonitor, *, rests_closed: bool
-) -> Iterator[Finding]:
+def _gripper_direction(group: str, arm: ArmSettings, monitor: InputMonitor) -> Iterator[Finding]:
     gripper = arm.gripper
     starts = [value for (_, name), value in monitor.joints.starts.items() if name == gripper.joint]
-    closure = gripper.closure(starts[0]) if starts else 0.0
-    if rests_closed and gripper.open < gripper.closed:
-        text = f"{gripper.joint} opens downwards in the config, and an SO-101's opens upwards"
-    elif not rests_closed and abs(closure - 1) < GRIPPER_SLACK:
+    if starts and abs(gripper.closure(starts[0]) - 1) < GRIPPER_SLACK:
         text = f"{gripper.joint} begins at {starts[0]:.3g}, which the config calls closed"
-    else:
-        return
-    fix = f"If the gripper is open at {gripper.closed:g}, swap {group}.gripper.open and closed"
-    yield warning("joints", f"{text}, so it may be inverted", fix)
+        fix = f"If the gripper is open at {gripper.closed:g}, swap {group}.gripper.open and closed"
+        yield warning("joints", f"{text}, so it may be inverted", fix)
 
 
 def _joints(

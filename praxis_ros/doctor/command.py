@@ -1,6 +1,7 @@
 """`praxis doctor`"""
 
 import argparse
+import dataclasses
 import json
 import tempfile
 from collections.abc import Iterator
@@ -9,10 +10,12 @@ from pathlib import Path
 
 from praxis_ros.bags import Bag
 from praxis_ros.bundle.folder import Bundle
+from praxis_ros.control.setup import STAND_IN_WEIGHTS, is_live
+from praxis_ros.doctor.calibration import calibrated_values, check_calibration
 from praxis_ros.doctor.cameras import canvas_picture
 from praxis_ros.doctor.draft import Draft
 from praxis_ros.doctor.examine import check_config, examine
-from praxis_ros.doctor.findings import Finding, ok, warning
+from praxis_ros.doctor.findings import Finding, error, ok, warning
 from praxis_ros.doctor.machine import check_machine
 from praxis_ros.doctor.server import check_server
 from praxis_ros.doctor.topic_source import BagTopicSource, TopicSource
@@ -24,9 +27,10 @@ from praxis_ros.replay.commands import options
 from praxis_ros.replay.output import refuse_inside
 from praxis_ros.replay.sources import resolver
 from praxis_ros.rigs import RIGS
+from praxis_ros.rigs.so101 import SO101
 from praxis_ros.settings import Settings
 
-EXAMPLE = """praxis doctor --bundle bundle --config config/droid.yaml --live
+EXAMPLE = """praxis doctor --bundle bundle --config robot.yaml --live
 praxis doctor --bag my_bag --rig droid --draft robot.yaml"""
 LIVE_SECONDS = 3.0
 
@@ -63,6 +67,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=list(RIGS),
         help="The rig, if no bundle or config names one (default: droid).",
     )
+    parser.add_argument(
+        "--calibration",
+        type=Path,
+        metavar="JSON",
+        help="Compute an SO-101's joint offsets and gripper travel from this file of "
+        "lerobot-calibrate. They go into a draft, and a config is checked against them.",
+    )
     parser.add_argument("--json", action="store_true", help="Print the findings as JSON.")
 
 
@@ -74,8 +85,13 @@ def run(arguments: argparse.Namespace) -> int:
     described = Description.of(bundle) if bundle else server.description if server else None
     given = options.read_choices(arguments)
     rig = described.policy.rig if described else arguments.rig
+    calibrated = calibrated_values(arguments.calibration) if arguments.calibration else {}
+    if calibrated and (rig := rig or SO101.name) != SO101.name:
+        raise PraxisError(f"--calibration is for an SO-101, and the rig is {rig}. Leave it out.")
     settings = None
-    if not arguments.draft and (arguments.config or arguments.bag or arguments.live):
+    if not arguments.draft and (
+        arguments.config or given.overrides or arguments.bag or arguments.live
+    ):
         settings = given.settings(rig)
         rig = settings.rig.name
     if settings is not None and described is not None:
@@ -88,9 +104,18 @@ def run(arguments: argparse.Namespace) -> int:
         findings.append(ok("config", f"{arguments.config} is valid for the rig {rig}"))
     if arguments.bag or arguments.live:
         with _open_source(arguments) as source:
-            findings += _examine(source, arguments, described, settings, rig or Settings.rig_name)
+            if settings is None:
+                draft = _draft(source, arguments, described, rig or Settings.rig_name, calibrated)
+                settings = draft.settings
+                text = f"drafted {arguments.draft}; its comments say what to edit"
+                findings += [ok("config", text), *draft.warnings]
+            findings += _examine(source, arguments, described, settings)
     elif settings is not None:
         findings += check_config(settings)
+    findings += check_calibration(settings, calibrated) if calibrated else ()
+    if described and described.stand_in and (settings is None or is_live(settings)):
+        fix = "Use a real checkpoint. For a simulator, add --set simulated_robot=true"
+        findings.append(error("server" if server else "bundle", STAND_IN_WEIGHTS.message, fix))
     _print(findings, arguments)
     return int(any(finding.level == "error" for finding in findings))
 
@@ -130,23 +155,30 @@ def _open_source(arguments: argparse.Namespace) -> Iterator[TopicSource]:
         yield source
 
 
+def _draft(
+    source: TopicSource,
+    arguments: argparse.Namespace,
+    described: Description | None,
+    rig: str,
+    calibrated: dict[str, object],
+) -> Draft:
+    given = options.read_choices(arguments)
+    given = dataclasses.replace(given, overrides={**calibrated, **given.overrides})
+    views = described.policy.views if described else RIGS[rig].views
+    draft = Draft(source, RIGS[rig], views, given)
+    with arguments.draft.open("x", encoding="utf-8") as file:
+        file.write(draft.text())
+    return draft
+
+
 def _examine(
     source: TopicSource,
     arguments: argparse.Namespace,
     described: Description | None,
-    settings: Settings | None,
-    rig: str,
+    settings: Settings,
 ) -> Iterator[Finding]:
     policy = described.policy if described else None
-    views = policy.views if policy else RIGS[rig].views
-    if settings is None:
-        draft = Draft(source, RIGS[rig], views, options.read_choices(arguments))
-        with arguments.draft.open("x", encoding="utf-8") as file:
-            file.write(draft.text())
-        settings = draft.settings
-        yield ok("config", f"drafted {arguments.draft}; its comments say what to edit")
-        yield from draft.warnings
-
+    views = policy.views if policy else settings.rig.views
     found = examine(source, settings, views, resolver(arguments.namespace))
     yield from found.findings
     if isinstance(source, BagTopicSource):

@@ -12,16 +12,22 @@ from praxis_ros.doctor.topic_source import TopicSource
 from praxis_ros.errors import PraxisError
 from praxis_ros.inputs import Kind
 from praxis_ros.replay.feed import SettingsOptions
-from praxis_ros.rigs import Arm, Rig
+from praxis_ros.rigs import Arm, Rig, yam
+from praxis_ros.rigs.grippers import known_gripper
 from praxis_ros.settings import Settings, dump_settings, make_settings
+from praxis_ros.settings.declaration import ArmSettings
+from praxis_ros.settings.mistakes import FULL_TURN
 from praxis_ros.settings.parameters import arm_groups
-from praxis_ros.settings.rules import FULL_TURN
 
 FRANKA_JOINT = re.compile(r"(.*(?:fr3|panda|fer)\w*?_)joint1")
 # These cannot be inferred from topics, so a draft lists them even at their defaults.
 TO_EDIT = ("command.type", "command.topic", "gripper.type", "gripper.topic")
 TO_EDIT_FOR_POSES = ("workspace_min", "workspace_max", "base_offset", "command.offset")
-FLOOR = "The workspace bounds the flange: raise its floor by the length of the gripper."
+FLOOR = "The workspace's floor must be the table's height plus the length of the gripper."
+FRANKA_HAND_TOPIC = re.compile(r"(.*franka_gripper)/joint_states")
+SO101_ACCELERATION = 30.0  # rad/s², as in config/so101.yaml
+# As in config/droid.yaml, which gives the reasons.
+FRANKA_HAND_ACTION = {"type": "action", "open": 0.039, "binary": True, "min_interval": 1.0}
 TO_CHECK = ("joints", "joint_topics", "gripper.joint", "gripper.open", "gripper.closed")
 
 
@@ -44,6 +50,11 @@ class Draft:
             self._to_edit.append("guard.max_speed" if is_pose else "guard.max_joint_speed")
         self._shown += [*values, *self._to_edit]
         self.settings: Settings = make_settings({"rig": rig.name, **values, **options.overrides})
+        for group, arm, layout in self.settings.arm_layouts:
+            if layout.joints is not None and not arm.joint_offsets:
+                text = f"{group}.joint_offsets is unknown, and a driver's zero is seldom LeRobot's"
+                fix = "Run `praxis doctor --calibration FILE` on LeRobot's calibration of this arm"
+                self.warnings.append(warning("draft", text, fix))
 
     @property
     def guesses(self) -> list[str]:
@@ -85,9 +96,15 @@ class Draft:
             yield "command.topic", f"{side}/target_pose"
             yield "gripper.topic", f"{side}/target_gripper"
         if count is None:
-            yield from self._pose(group, side, joints)
+            frames = dict(self._pose(group, side, joints))
+            yield from frames.items()
+            if gripper is not None:
+                yield from self._known_gripper(gripper, found.topics[gripper])
+            if self._rig.name == "yam":
+                yield from self._yam(group, side, str(frames["tool_frame"]))
             return
         yield from (("command.type", "joint_positions"), ("gripper.type", "with_arm"))
+        yield "command.max_joint_acceleration", SO101_ACCELERATION
         yield "command.topic", "forward_position_controller/commands"
         if described := dict(self._description(joints, side)):
             yield from described.items()
@@ -100,6 +117,21 @@ class Draft:
             yield "joint_max", [round(high + 0.1, 3) for _, high in spans]
             text = f"{group}.joint_min and joint_max are a guess: the range seen, plus 0.1 rad"
             self.warnings.append(warning("draft", text, "Set them to the arm's own limits"))
+
+    def _known_gripper(self, joint: str, topic: str) -> Iterator[tuple[str, object]]:
+        if known := known_gripper(self._rig.name, joint):
+            yield "workspace_min", [*ArmSettings.workspace_min[:2], known.floor]
+            yield "finger_length", known.length
+        if server := FRANKA_HAND_TOPIC.fullmatch(topic):
+            yield "gripper.topic", f"{server[1]}/gripper_action"
+            yield from ((f"gripper.{name}", value) for name, value in FRANKA_HAND_ACTION.items())
+
+    def _yam(self, group: str, side: str, tool_frame: str) -> Iterator[tuple[str, object]]:
+        yield "base_offset", [*yam.BASES[side], 0.0, 0.0, 0.0]
+        text = f"{group}.base_offset is a guess: the arm's place in training"
+        self.warnings.append(warning("draft", text, "Set its y to half your bases' distance"))
+        if tool_frame.endswith("gripper"):
+            yield from (("pose.offset", yam.I2RT_WRIST), ("command.offset", yam.I2RT_WRIST))
 
     def _pose(self, group: str, side: str, joints: list[str]) -> Iterator[tuple[str, object]]:
         franka = next(filter(None, map(FRANKA_JOINT.fullmatch, joints)), None)
@@ -115,8 +147,9 @@ class Draft:
             yield "base_frame", self._survey.first[poses[0]].header.frame_id or "base_link"
         else:
             yield from (("pose.source", "tf"), ("base_frame", "base_link"), ("tool_frame", "tool0"))
-        text = f"{group}.base_frame and tool_frame are a guess, and the policy needs the flange"
-        fix = f"Check them; if the tool frame is further out, set {group}.pose.offset"
+        needed = "grasp site" if self._rig.name == "yam" else "flange"
+        text = f"{group}.base_frame and tool_frame are a guess, and the policy needs the {needed}"
+        fix = f"Check them; if the tool frame is another, set {group}.pose.offset"
         self.warnings.append(warning("draft", text, fix))
 
     def _description(self, joints: list[str], side: str) -> Iterator[tuple[str, object]]:

@@ -6,15 +6,14 @@ from collections.abc import Mapping
 from praxis_ros.doctor.findings import Finding, warning
 from praxis_ros.doctor.survey import Span, TopicSurvey, is_stale
 from praxis_ros.rigs import Arm, Rig
-from praxis_ros.settings.rules import known_travel
+from praxis_ros.rigs.grippers import SO101_JAW, known_gripper
 
 GRIPPER = re.compile("finger|gripper|knuckle|jaw", re.IGNORECASE)
 # Without a URDF, only its name tells that a joint mimics another.
 MIMIC = re.compile(r"mimic|inner|outer|tip|pad|right_(finger|knuckle)|finger_?(joint)?_?2")
 OPEN_AT_ZERO = re.compile(r"knuckle|robotiq|finger_joint$")
 YAM_JOINTS = 6  # its fingers are only numbered: joint7 and joint8
-# The points of so101_new_calib.urdf's range that the policy was trained with as open and closed.
-SO101_TRAVEL, SO101_RANGE = (0.634, -0.148), (-0.175, 1.745)
+SO101_RANGE = -0.175, 1.745  # rad; of the jaw in so101_new_calib.urdf
 
 
 class ArmJoints:
@@ -31,7 +30,7 @@ class ArmJoints:
         mimics = {name for model in models for name, joint in model.joints.items() if joint.mimic}
         names = [name for name in self.spans if name not in mimics and "mimic" not in name]
         fingers = [name for name in names if GRIPPER.search(name)]
-        fingers.sort(key=lambda name: (not known_travel(name), bool(MIMIC.search(name))))
+        fingers.sort(key=lambda name: (not known_gripper(rig.name, name), bool(MIMIC.search(name))))
         joints = self._ordered([name for name in names if name not in fingers], layout)
         count = YAM_JOINTS if rig.name == "yam" else layout.joint_count
         self.joints, further = joints[:count], joints[len(joints[:count]) :]
@@ -43,12 +42,14 @@ class ArmJoints:
     def travel(self, name: str) -> Span:
         """The gripper's positions when open and when closed."""
         low, high = self.spans[name]
-        if (ends := known_travel(name)) and _is_within((low, high), ends):
-            return ends
+        known = known_gripper(self._rig.name, name)
+        if known and known is not SO101_JAW and _is_within((low, high), (known.open, known.closed)):
+            return known.open, known.closed
         low, high = round(low, 4), round(high, 4)
         first = self._survey.joints.starts[self.topics[name], name]
         if self._rig.name == "so101" and _is_within((low, high), SO101_RANGE):
-            ends, reason = SO101_TRAVEL, "as in training, for the radians of so101_new_calib.urdf"
+            ends = SO101_JAW.open, SO101_JAW.closed
+            reason = "as in training, for the radians of so101_new_calib.urdf"
         elif low == high:
             ends, reason = (low, 0.0 if low else 1.0), "it never moved, and was taken to be open"
         elif OPEN_AT_ZERO.search(name):
@@ -66,20 +67,23 @@ class ArmJoints:
         return ends
 
     def _sources(self, side: str) -> list[tuple[str, Mapping[str, Span]]]:
-        """The best topic first: one without stale joints, and then the one with most joints."""
+        """The best topic first: one without stale joints, a driver's own, with most joints."""
         found = {
             topic: {name: span for name, span in spans.items() if side in topic or side in name}
             for topic, spans in self._survey.joints.by_topic.items()
             if not self._survey.joints.holds_only_efforts(topic)
         }
 
-        def rank(topic: str) -> tuple[bool, int, bool, str]:
+        def rank(topic: str) -> tuple[bool, bool, int, bool, str]:
             stale = any(
                 is_stale(span, others.get(name, span))
                 for name, span in found[topic].items()
                 for others in found.values()
             )
-            return stale, -len(found[topic]), "joint_states" not in topic, topic
+            is_merged = any(
+                spans and spans.keys() < found[topic].keys() for spans in found.values()
+            )
+            return stale, is_merged, -len(found[topic]), "joint_states" not in topic, topic
 
         return [(topic, found[topic]) for topic in sorted(found, key=rank)]
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from praxis_ros.control.setup import setup_blockers
 from praxis_ros.doctor.arms import check_arms
 from praxis_ros.doctor.cameras import check_cameras
 from praxis_ros.doctor.findings import Finding, error, warning
@@ -23,8 +24,13 @@ class Examination(NamedTuple):
 
 
 def check_config(settings: Settings, joint_limits: Values | None = None) -> list[Finding]:
-    problems = find_problems(settings, Severity.WARNING, joint_limits)
-    return [warning("config", message, fix) for message, fix in problems]
+    """Errors are what the node would refuse a start for."""
+    refusals = setup_blockers(settings, joint_limits, stand_in=False, has_config=True)
+    problems = find_problems(settings, Severity.WARNING, joint_limits, live=bool(refusals))
+    return [
+        *(error("config", stop.message, stop.fix) for stop in refusals),
+        *(warning("config", message, fix) for message, fix in problems),
+    ]
 
 
 def examine(

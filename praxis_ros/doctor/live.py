@@ -1,7 +1,7 @@
-"""A running ROS graph. The doctor only listens: it publishes no command and calls no service."""
+"""A running ROS graph. The doctor publishes no command and changes no parameter."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -9,17 +9,22 @@ from rclpy.parameter import Parameter
 from rclpy.qos import DurabilityPolicy, ReliabilityPolicy
 
 from praxis_ros.bags import Message, Topic
+from praxis_ros.control import Cause, Stop
 from praxis_ros.doctor.topic_source import TopicEndpoint
 from praxis_ros.inputs import Kind
+from praxis_ros.ros.clients import GRIPPER_ACTIONS
+from praxis_ros.ros.listeners import OBSERVERS, ServoUnits, listeners
 from praxis_ros.ros.own_node import own_node
 from praxis_ros.ros.stop_topic import StopSubscription
 from praxis_ros.ros.subscriptions import Subscription, prepare_readers
+from praxis_ros.settings.declaration import ArmSettings
 
 # DDS discovery never reports completion, so it counts as done once the graph stops changing. A
 # participant that missed our announcement appears only at its own next one, up to 3 s later.
 QUIET_SECONDS, MIN_DISCOVERY_SECONDS, MAX_DISCOVERY_SECONDS = 1.5, 3.5, 10.0
 MAX_MATCHING_SECONDS = 6.0
 POLL_SECONDS = 0.005
+SERVO_SECONDS = 2.0  # for its reply
 
 AnySubscription = Subscription | StopSubscription
 
@@ -55,7 +60,27 @@ class LiveTopicSource:
         return [_endpoint(info) for info in self._node.get_publishers_info_by_topic(topic)]
 
     def subscribers(self, topic: str) -> list[TopicEndpoint]:
-        return [_endpoint(info) for info in self._node.get_subscriptions_info_by_topic(topic)]
+        found = self._node.get_subscriptions_info_by_topic(topic)
+        return [_endpoint(info) for info in found if not info.node_name.startswith(OBSERVERS)]
+
+    def controller_blockers(self, arm: ArmSettings, resolve: Callable[[str], str]) -> list[Stop]:
+        found = []
+        if action := GRIPPER_ACTIONS.get(arm.gripper.type):
+            name = resolve(arm.gripper.topic)
+            offers = self.publishers(f"{name}/_action/feedback")
+            if f"{action}_FeedbackMessage" not in (offer.type for offer in offers):
+                fix = "Start it, or correct gripper.type and gripper.topic in the config"
+                found.append(Stop(Cause.NO_LISTENER, f"no {action} server on {name}", fix=fix))
+        if arm.command.type == "twist":
+            units = ServoUnits(self._node)
+            names = listeners(self._node, resolve(arm.command.topic), units.TYPE)
+            end = time.monotonic() + SERVO_SECONDS
+            while names and time.monotonic() < end:
+                units.watch(names)
+                self._executor.spin_once(0.1)
+                time.sleep(0.1)
+            found += units.blockers()
+        return found
 
     def listen(self, topics: Mapping[str, Kind], use_sim_time: bool) -> Iterator[Message]:
         """Through the node's own subscriptions, so it gets what the node would get."""

@@ -65,7 +65,7 @@ def check_machine(bundle: Bundle | None, *, is_client: bool = False) -> Iterator
         try:
             TextEncoder(bundle).tokenize(bundle.task().text)
         except PraxisError as failure:
-            yield from_error("packages", failure, "Install the free-text extra")
+            yield from_error("packages", failure, 'In a clone, run: pip install ".[free-text]"')
 
 
 def _tuning(bundle: Bundle) -> Finding:

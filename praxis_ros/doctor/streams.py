@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 
 from praxis_ros.control import RATE_HZ, Cause
+from praxis_ros.control.setup import is_live
 from praxis_ros.doctor.findings import Finding, error, ok, warning
 from praxis_ros.doctor.monitor import InputMonitor
 from praxis_ros.doctor.topic_source import TopicSource
@@ -61,6 +62,9 @@ def check_topic(
             f"{name} runs at {rate:.1f} Hz, so the policy's {RATE_HZ} Hz history repeats samples",
             f"Set its driver to {RATE_HZ} Hz or more",
         )
+    if any(offer.node.endswith("/joint_state_publisher") for offer in offers):
+        text = f"{name} comes from joint_state_publisher, which repeats a dead driver's last values"
+        yield warning("topics", text, "Set joint_topics to the drivers' own topics")
     if kind in (Kind.IMAGE, Kind.POSE):  # joints and TF may come from several publishers
         if traffic.backward_stamps:
             yield warning(
@@ -119,6 +123,10 @@ def check_commands(
     source: TopicSource, settings: Settings, resolve: Callable[[str], str]
 ) -> Iterator[Finding]:
     """On a live graph: would the commands reach a controller?"""
+    refusal = error if is_live(settings) else warning  # the node would refuse a start
+    for arm in settings.arms.values():
+        for stop in source.controller_blockers(arm, resolve):
+            yield refusal("commands", stop.message, stop.fix or "Check that it is running")
     for configured, type_name in MessageBuilder(settings, make_message).command_topics().items():
         name = resolve(configured)
         listeners = [s for s in source.subscribers(name) if s.node != resolve(NODE_NAME)]
@@ -130,7 +138,7 @@ def check_commands(
             ]
             hint = f"; {type_name} is listened for on {', '.join(others[:8])}" if others else ""
             fix = f"Start the controller, or change the topic in the config{hint}"
-            yield warning("commands", f"nothing listens on {name}", fix)
+            yield refusal("commands", f"nothing listens on {name}", fix)
         for listener in listeners:
             if listener.type != type_name:
                 text = f"{listener.node} expects {listener.type} on {name}, not {type_name}"

@@ -1,13 +1,15 @@
 """What the doctor examines: a bag here, a live graph in `live.py`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, Protocol
 
 import yaml
 
 from praxis_ros.bags import Bag, Message, Topic
+from praxis_ros.control import Stop
 from praxis_ros.inputs import SECOND, Kind
 from praxis_ros.replay.sources import decode_input, timed_messages
+from praxis_ros.settings.declaration import ArmSettings
 
 
 class TopicEndpoint(NamedTuple):
@@ -26,7 +28,11 @@ class TopicSource(Protocol):
 
     def publishers(self, topic: str) -> list[TopicEndpoint]: ...
 
-    def subscribers(self, topic: str) -> list[TopicEndpoint]: ...
+    def subscribers(self, topic: str) -> list[TopicEndpoint]:
+        """Those that may act on a command, so no recorder or viewer."""
+
+    def controller_blockers(self, arm: ArmSettings, resolve: Callable[[str], str]) -> list[Stop]:
+        """A missing gripper action server, and a Servo that would scale twists."""
 
     def listen(self, topics: Mapping[str, Kind], use_sim_time: bool) -> Iterator[Message]:
         """Messages on those topics, for the duration that the user asked for."""
@@ -59,6 +65,9 @@ class BagTopicSource:
             return []
 
     def subscribers(self, topic: str) -> list[TopicEndpoint]:
+        return []
+
+    def controller_blockers(self, arm: ArmSettings, resolve: Callable[[str], str]) -> list[Stop]:
         return []
 
     def listen(self, topics: Mapping[str, Kind], use_sim_time: bool) -> Iterator[Message]:

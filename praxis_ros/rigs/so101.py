@@ -2,6 +2,9 @@
 
 from praxis_ros.rigs.rig import Arm, Rig
 
+# The medians of the training data's gripper readings, in percent of the calibrated range.
+GRIP_CLOSED, GRIP_OPEN = 1.4, 42.1
+
 SO101 = Rig(
     name="so101",
     embodiment="so101",

@@ -1,6 +1,14 @@
 """YAM: two arms, left then right. Both poses are in the rig's one world frame."""
 
+import re
+
 from praxis_ros.rigs.rig import POSE_ARM_VALUES, Arm, Rig
+
+# Each base in that frame, facing along x. The table's top is at z = 0.3, under an 11 mm plate.
+BASES = {"left": (0.3, 0.305, 0.311), "right": (0.3, -0.305, 0.311)}
+# A pose is that of the grasp site, between the fingers. A URDF's chain ends at the wrist.
+WRIST_FRAME = re.compile(r"(gripper|link_?6)$")
+I2RT_WRIST = (0.0, 0.0, -0.1347, 3.141593, 0.0, 0.0)  # i2rt's link `gripper`, seen from the site
 
 YAM = Rig(
     name="yam",

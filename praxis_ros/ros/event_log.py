@@ -12,6 +12,7 @@ from praxis_ros.ros.log import Log
 from praxis_ros.ros.publishers import Publishers
 from praxis_ros.settings import Settings
 from praxis_ros.settings.rules import settings_warnings
+from praxis_ros.settings.shipped import shipped_config
 
 MOTION_CAUSES = (Cause.SPEED, Cause.WORKSPACE, Cause.NOT_FOLLOWING)
 
@@ -44,7 +45,8 @@ class EventLog:
                 log.error(f"stopped: {stop}")
             scatters = self._synthetic and settings.rig.name == "droid" and stop is not tick.veto
             if stop.cause in MOTION_CAUSES and scatters:
-                log.info("synthetic weights scatter; for a simulator, use config/synthetic.yaml")
+                config = shipped_config("synthetic.yaml")
+                log.info(f"synthetic weights scatter; for a simulator, use the limits of {config}")
 
     def state(self, snapshot: Snapshot, publishers: Publishers, files: RunFiles) -> None:
         log = self._log

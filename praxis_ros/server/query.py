@@ -11,6 +11,7 @@ from msgspec import Meta
 from praxis_ros.bundle.manifest import PolicySettings
 from praxis_ros.control import blend
 from praxis_ros.errors import PraxisError
+from praxis_ros.rigs.so101 import GRIP_CLOSED, GRIP_OPEN
 
 type Reading = Annotated[float, Meta(ge=-1000, le=1000)]
 
@@ -40,8 +41,8 @@ class Query(msgspec.Struct, kw_only=True):
     max_in_flight: Annotated[int, Meta(ge=1, le=16)] = 16
     rtc_stride: Annotated[int, Meta(ge=1, le=20)] = 12
     rtc_reach_max_m: Annotated[float, Meta(ge=0.2, le=1.0)] | bool = True  # YAM only
-    grip_closed: Reading = 1.4  # SO-101's readings: the medians of the training data
-    grip_open: Reading = 42.1
+    grip_closed: Reading = GRIP_CLOSED
+    grip_open: Reading = GRIP_OPEN
 
 
 def fixed_settings(policy: PolicySettings) -> dict[str, Any]:

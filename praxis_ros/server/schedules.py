@@ -16,7 +16,7 @@ from praxis_ros.errors import PraxisError
 from praxis_ros.inference.session import ServablePolicy
 from praxis_ros.inputs import Frame, Values
 from praxis_ros.policy.canvas import Canvas
-from praxis_ros.rigs import get_rig, pose
+from praxis_ros.rigs import get_rig, pose, yam
 from praxis_ros.runtime.network import history_ticks
 from praxis_ros.server import wire
 from praxis_ros.server.embodiments import VIEW_KEYS, Embodiment, Fields, first_of
@@ -25,7 +25,7 @@ from praxis_ros.server.query import Query
 PLAN_KEY = "action_prefix"
 REPORT_TICKS = 15  # after a chunk's end, stop waiting for the client to report its start
 # YAM's reach, in the rig's world frame (m), as Runway's server has it.
-YAM_BASES = ((0.30, 0.305, 0.311), (0.30, -0.305, 0.311))
+YAM_BASES = tuple(yam.BASES.values())
 YAM_TOOL_LENGTH, YAM_SHOULDER_OUT, YAM_SHOULDER_UP, YAM_REACH = 0.1347, 0.02, 0.104, 0.595
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from praxis_ros.rigs import Arm, Rig
+from praxis_ros.rigs.grippers import FRANKA_HAND
 
 NO_OFFSET = (0.0,) * 6
 MAX_SEED, MAX_EPISODE_SECONDS = 2**62, 86400.0
@@ -119,8 +120,7 @@ class Guard:
     )
     check_config: bool = setting(
         True,
-        "Refuse offsets and joint limits that seem to be in millimetres or degrees, and the "
-        "built-in Franka chain under another base frame.",
+        "Refuse settings that seem mistaken, such as a wrong unit, frame or gripper direction.",
     )
     heartbeat_topics: tuple[str, ...] = setting(
         (),
@@ -290,7 +290,10 @@ class ArmSettings:
         length=6,
     )
     workspace_min: tuple[float, ...] = setting(
-        (-0.2, -0.8, 0.0), "Lowest x, y, z of the flange's target in `base_frame`, m.", length=3
+        (-0.2, -0.8, FRANKA_HAND.floor),
+        "Lowest x, y, z of the flange's target in `base_frame`, m. The default keeps a Franka "
+        "Hand's fingertips above the base's plane.",
+        length=3,
     )
     workspace_max: tuple[float, ...] = setting((0.9, 0.8, 1.1), "Highest x, y, z, m.", length=3)
     joint_offsets: tuple[float, ...] = setting(

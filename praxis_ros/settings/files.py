@@ -14,6 +14,7 @@ from praxis_ros.errors import PraxisError
 from praxis_ros.settings.declaration import Settings
 from praxis_ros.settings.parameters import flatten, make_settings, parameters_for, rig_of, user_path
 from praxis_ros.settings.sections import EVERY_NODE, check_sections, sections_for
+from praxis_ros.settings.shipped import shipped_config
 
 SECTION = "ros__parameters"
 MAX_FILE_BYTES = 256 * 1024
@@ -66,7 +67,7 @@ def check_rig(configured: str, bundled: str) -> None:
     if configured != bundled:
         raise PraxisError(
             f"the settings are for rig {configured} and the bundle is for {bundled}. "
-            f"Start from config/{bundled}.yaml"
+            f"Start from {shipped_config(f'{bundled}.yaml')}"
         )
 
 
@@ -136,7 +137,8 @@ def _parse(path: Path) -> dict[Any, Any]:
     except (yaml.YAMLError, ValueError, TypeError, OverflowError, RecursionError):
         raise PraxisError(f"{path} is not YAML text. Save it as UTF-8") from None
     if len(documents) != 1 or not isinstance(documents[0], dict) or not documents[0]:
-        raise PraxisError(f"{path} must hold one table of parameters, as config/droid.yaml does")
+        example = shipped_config("droid.yaml")
+        raise PraxisError(f"{path} must hold one table of parameters, as {example} does")
     return documents[0]
 
 

@@ -1,51 +1,23 @@
 """The checks on settings beyond one value's type and range. `RULES`, at the end, lists them all."""
 
-import math
-import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from enum import Enum, auto
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
 from praxis_ros.credentials import TOKEN_VARIABLE, may_hold_secret
 from praxis_ros.errors import PraxisError, with_fix
-from praxis_ros.rigs import kinematics
 from praxis_ros.rigs.pose import Floats
+from praxis_ros.settings import mistakes
 from praxis_ros.settings.declaration import (
     JOINT_COMMANDS,
     NO_OFFSET,
     NO_TABLE,
     ArmSettings,
     Command,
-    Guard,
     Settings,
 )
-
-MAX_TOOL_OFFSET = 1.0  # m; a Franka Hand's is 0.1034 and a Robotiq 2F-85's 0.17
-MAX_BASE_OFFSET = 5.0  # m
-MAX_REACH = 3.0  # m; an FR3 reaches 0.86
-FULL_TURN = 2 * math.pi + 0.02  # rad, with room for rounding
-FRANKA_ROOT = "base"  # franka_description's root link, which is at link0 unless it was moved
-FRANKA_HAND = re.compile(r"(fr3|panda|fer)\w*_(hand|hand_tcp|EE)$")
-# The largest value that can still stop a real arm, its unit, and the unit that a larger suggests.
-LOOSEST = {
-    "max_speed": (5.0, "m/s", "cm/s or mm/s"),
-    "max_turn_speed": (12.0, "rad/s", "degrees"),
-    "max_joint_speed": (12.0, "rad/s", "degrees"),
-    "max_following_distance": (1.0, "m", "centimetres or millimetres"),
-    "max_following_angle": (math.pi, "rad", "degrees"),
-    "start_margin": (0.5, "m", "centimetres or millimetres"),
-    "jump_turn_speed": (50.0, "rad/s", "degrees"),
-}
-# A joint's name -> its positions when open and when closed.
-KNOWN_GRIPPERS = {
-    re.compile(r"(fr3|panda|fer).*finger_joint1$"): (0.04, 0.0),
-    re.compile("robotiq_85_left_knuckle_joint$"): (0.0, 0.7929),
-}
-
-Problems = Iterator[str | tuple[str, str]]  # each a message, or a message and its fix
+from praxis_ros.settings.mistakes import Problems
+from praxis_ros.settings.shipped import shipped_config
 
 
 class Severity(Enum):
@@ -66,21 +38,19 @@ class SettingsRule(NamedTuple):
     live_severity: Severity | None = None  # when commanding a real arm, if that differs
 
 
-def check_rules(settings: Settings, *, live: bool = False) -> None:
-    """Raise for the first rule that forbids these settings."""
-    for message, fix in find_problems(settings, Severity.ERROR, live=live):
+def check_rules(settings: Settings) -> None:
+    """Raise for the first rule that forbids these settings, whatever they command."""
+    for message, fix in find_problems(settings, Severity.ERROR):
         raise PraxisError(message, fix)
     if settings.guard.check_config:
-        for message, fix in find_problems(settings, Severity.REFUSED, live=live):
+        for message, fix in find_problems(settings, Severity.REFUSED):
             raise PraxisError(
                 message, f"{fix}. If it is right as it is, turn guard.check_config off"
             )
 
 
-def settings_warnings(
-    settings: Settings, joint_limits: Floats | None = None, *, live: bool = False
-) -> list[str]:
-    found = find_problems(settings, Severity.WARNING, joint_limits, live=live)
+def settings_warnings(settings: Settings, joint_limits: Floats | None = None) -> list[str]:
+    found = find_problems(settings, Severity.WARNING, joint_limits)
     return [with_fix(message, fix) for message, fix in found]
 
 
@@ -99,17 +69,15 @@ def find_problems(
         else:
             limits = None if joint_limits is None else joint_limits[:, layout.joints]
             calls.setdefault("joint arms", []).append((group, arm, layout.joint_count, limits))
-    example = f"config/{settings.rig.name}.yaml is a working example"
     for rule in RULES:
         if severity is ((live and rule.live_severity) or rule.severity):
             for arguments in calls.get(rule.scope, ()):
                 for problem in rule.check(*arguments):
-                    yield (problem, example) if isinstance(problem, str) else problem
+                    yield (problem, _example(settings)) if isinstance(problem, str) else problem
 
 
-def known_travel(joint: str) -> tuple[float, float] | None:
-    """The positions of a well-known gripper's joint, open and closed."""
-    return next((ends for name, ends in KNOWN_GRIPPERS.items() if name.search(joint)), None)
+def _example(settings: Settings) -> str:
+    return f"{shipped_config(f'{settings.rig.name}.yaml')} is a working example"
 
 
 def _inconsistent_arm(group: str, arm: ArmSettings) -> Problems:
@@ -166,8 +134,9 @@ def _inconsistent_joint_arm(group: str, arm: ArmSettings, count: int, _: Floats 
         yield f"{group}.command.type must be {' or '.join(JOINT_COMMANDS)} on this rig"
     if arm.pose.source not in ("urdf", "description", "none"):
         yield f"{group}.pose.source must be urdf, description or none on this rig"
-    default_workspace = ArmSettings.workspace_min, ArmSettings.workspace_max
-    if (arm.workspace_min, arm.workspace_max) != default_workspace:
+    # Recordings and parameter dumps of 0.1.0 spell out its default floor of 0.
+    unset = ArmSettings.workspace_min, (*ArmSettings.workspace_min[:2], 0.0)
+    if arm.workspace_min not in unset or arm.workspace_max != ArmSettings.workspace_max:
         yield f"this rig's targets are joints: limit them with {group}.joint_min and joint_max"
     if len(arm.home) not in (0, count):
         yield f"{group}.home must list this rig's {count} joints"
@@ -224,95 +193,7 @@ def _shared_topic(settings: Settings) -> Problems:
             yield f"{users[topic]} and {name} are both {topic}; each needs a topic of its own"
 
 
-def _wrong_units(group: str, arm: ArmSettings) -> Problems:
-    for name, offset, longest in (
-        ("pose.offset", arm.pose.offset, MAX_TOOL_OFFSET),
-        ("command.offset", arm.command.offset, MAX_TOOL_OFFSET),
-        ("base_offset", arm.base_offset, MAX_BASE_OFFSET),
-    ):
-        length, angle = math.hypot(*offset[:3]), max(offset[3:], key=abs)
-        found = {
-            f"is {length:g} m long, as if in millimetres or centimetres": length > longest,
-            f"turns by {angle:g} rad, as if in degrees": abs(angle) > FULL_TURN,
-        }
-        if faults := [text for text, applies in found.items() if applies]:
-            yield f"{group}.{name} {', and '.join(faults)}", "Give metres and radians"
-    for name, limits in (("joint_min", arm.joint_min), ("joint_max", arm.joint_max)):
-        if abs(angle := max(limits, key=abs, default=0.0)) > 2 * FULL_TURN:
-            yield f"{group}.{name} holds {angle:g} rad, as if in degrees", "Give radians"
-
-
-def _franka_in_other_frame(group: str, arm: ArmSettings) -> Problems:
-    frame = arm.base_frame.lstrip("/")
-    if arm.pose.source != "franka" or frame == FRANKA_ROOT:
-        return
-    # `left_fr3_joint1` and `right_fr3_link0` belong to different arms.
-    generic_parts = r"fr3(v2)?|panda|fer|(link|joint)_?\d$|[\W_]"
-    prefixes = {re.sub(generic_parts, "", name) for name in (frame, arm.joints[0])} - {""}
-    if not frame.endswith("link0") or len(prefixes) > 1:
-        text = "the built-in Franka chain begins at the arm's own link0, so its poses are not in"
-        sources = f"{group}.pose.source to description, urdf or tf"
-        yield f"{text} {frame}", f"Set {group}.base_frame to that link, or {sources}"
-
-
-def _loose_limits(settings: Settings) -> Problems:
-    for name, (most, unit, mistaken) in LOOSEST.items():
-        if (value := getattr(settings.guard, name)) > most:
-            text = f"guard.{name} is {value:g} {unit}, which stops no real arm, as if in {mistaken}"
-            yield text, f"For a real arm give {unit}; the default is {getattr(Guard, name):g}"
-
-
-def _huge_workspace(group: str, arm: ArmSettings) -> Problems:
-    if (reach := max(map(abs, arm.workspace_min + arm.workspace_max))) > MAX_REACH:
-        text = f"the {group}'s workspace reaches {reach:g} m from its base"
-        fix = f"Give {group}.workspace_min and workspace_max in metres"
-        yield f"{text}, as if in centimetres or millimetres", fix
-
-
-def _not_the_flange(group: str, arm: ArmSettings) -> Problems:
-    offset = f"{group}.pose.offset"
-    if arm.pose.source == "franka" and arm.pose.offset != NO_OFFSET:
-        text = f"the built-in Franka chain gives the flange already, and {offset} moves it again"
-        yield text, f"If the controller moves the TCP, set only {group}.command.offset"
-    if FRANKA_HAND.search(arm.tool_frame) and arm.pose.offset == NO_OFFSET:
-        text = f"{group}.tool_frame is {arm.tool_frame}, a frame of the hand"
-        tcp = "[0.0, 0.0, 0.1034, 0.0, 0.0, -0.785398]"
-        fix = f"Set it to link8, or set {offset}: for the TCP, to {tcp}"
-        yield f"{text}, and is taken for the flange", fix
-
-
-def _franka_in_root_frame(group: str, arm: ArmSettings) -> Problems:
-    if arm.pose.source == "franka" and arm.base_frame.lstrip("/") == FRANKA_ROOT:
-        text = f"the built-in Franka chain takes the frame {FRANKA_ROOT} to be at the arm's link0"
-        yield text, f"If your URDF mounts the arm elsewhere, set {group}.pose.source to description"
-
-
-def _unlimited_joints(group: str, arm: ArmSettings, count: int, urdf: Floats | None) -> Problems:
-    if urdf is None and arm.pose.source == "urdf":
-        with suppress(PraxisError):  # the inputs report a bad URDF
-            urdf = np.array(kinematics.read_urdf(arm.pose.urdf).limits(arm.joints)[:2])
-    if urdf is None and arm.pose.source != "none":
-        return
-    low, high = np.full((2, count), [[-np.inf], [np.inf]]) if urdf is None else urdf
-    if arm.joint_min:
-        low, high = np.maximum(low, arm.joint_min), np.minimum(high, arm.joint_max)
-    spans = zip(arm.joints, high - low, strict=True)
-    if free := [name for name, span in spans if span > 2 * FULL_TURN]:
-        fix = f"Set {group}.joint_min and {group}.joint_max, in radians"
-        yield f"there is no limit on {', '.join(free)} within two turns", fix
-
-
-def _unusual_gripper_travel(group: str, arm: ArmSettings) -> Problems:
-    gripper = arm.gripper
-    if (ends := known_travel(gripper.joint)) is None:
-        return
-    if not 0 < (ratio := (gripper.closed - gripper.open) / (ends[1] - ends[0])) < 1.5:
-        fault = "are inverted" if ratio < 0 else "seem to be in another unit"
-        usual = f"{gripper.joint} is usually open at {ends[0]:g} and closed at {ends[1]:g}"
-        fix = "Set those, unless your driver differs"
-        yield f"{group}.gripper.open and closed {fault}: {usual}", fix
-
-
+REFUSED_IF_LIVE = Severity.WARNING, Severity.REFUSED
 # A rule may rely on the errors above it having been ruled out.
 RULES = (
     SettingsRule(_secret_in_address, "settings", Severity.ERROR),
@@ -322,12 +203,16 @@ RULES = (
     SettingsRule(_inconsistent_joints, "arms", Severity.ERROR),
     SettingsRule(_invalid_camera, "settings", Severity.ERROR),
     SettingsRule(_shared_topic, "settings", Severity.ERROR),
-    SettingsRule(_wrong_units, "arms", Severity.REFUSED),
-    SettingsRule(_franka_in_other_frame, "pose arms", Severity.REFUSED),
-    SettingsRule(_loose_limits, "settings", Severity.WARNING),
-    SettingsRule(_huge_workspace, "pose arms", Severity.WARNING),
-    SettingsRule(_not_the_flange, "pose arms", Severity.WARNING),
-    SettingsRule(_franka_in_root_frame, "pose arms", Severity.WARNING),
-    SettingsRule(_unlimited_joints, "joint arms", Severity.WARNING),
-    SettingsRule(_unusual_gripper_travel, "arms", Severity.WARNING),
+    SettingsRule(mistakes.wrong_units, "arms", Severity.REFUSED),
+    SettingsRule(mistakes.franka_in_other_frame, "pose arms", Severity.REFUSED),
+    SettingsRule(mistakes.franka_in_root_frame, "pose arms", Severity.WARNING),
+    SettingsRule(mistakes.loose_limits, "settings", *REFUSED_IF_LIVE),
+    SettingsRule(mistakes.huge_workspace, "pose arms", *REFUSED_IF_LIVE),
+    SettingsRule(mistakes.length_of_another_gripper, "settings", *REFUSED_IF_LIVE),
+    SettingsRule(mistakes.not_the_trained_frame, "settings", *REFUSED_IF_LIVE),
+    SettingsRule(mistakes.misapplied_tcp, "pose arms", *REFUSED_IF_LIVE),
+    SettingsRule(mistakes.misplaced_arms, "settings", *REFUSED_IF_LIVE),
+    SettingsRule(mistakes.unlimited_joints, "joint arms", *REFUSED_IF_LIVE),
+    SettingsRule(mistakes.large_positions, "arms", *REFUSED_IF_LIVE),
+    SettingsRule(mistakes.unusual_gripper_travel, "settings", *REFUSED_IF_LIVE),
 )

@@ -6,12 +6,14 @@ import importlib.util
 
 from praxis_ros.errors import PraxisError, needs_extra
 from praxis_ros.replay.commands import options
+from praxis_ros.settings.shipped import shipped_config
 from praxis_ros.sim.scene import COLOURS, SEEDS
 
-EXAMPLE = """
+CONFIG = shipped_config("sim.yaml")
+EXAMPLE = f"""
 praxis sim --seed 7
 # and in another terminal:
-ros2 launch praxis_ros policy.launch.py bundle:=bundle config:=config/droid.yaml
+ros2 launch praxis_ros policy.launch.py bundle:=bundle config:={CONFIG}
 """
 SPECTATOR_HZ, SPECTATOR_HEIGHT = 15, 360
 
@@ -63,7 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
         drivers.add_camera("spectator", SPECTATOR_HZ, SPECTATOR_HEIGHT, always=False)
         drivers.jobs.append((SPECTATOR_HZ, report_pick))
         print(
-            f"Scene {arguments.seed} is running on the topics of config/droid.yaml. Watch it on "
+            f"Scene {arguments.seed} is running. Give the node config:={CONFIG}. Watch it on "
             "spectator/image_raw. Ctrl-C ends it.",
             flush=True,
         )

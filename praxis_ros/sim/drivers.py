@@ -1,4 +1,4 @@
-"""The cell's drivers as a ROS node, on the topics of `config/droid.yaml`."""
+"""The cell's drivers as a ROS node, on the default topics."""
 
 import array
 import math

@@ -18,8 +18,10 @@ from praxis_ros.doctor.topic_source import BagTopicSource
 from praxis_ros.policy.canvas import Canvas
 from praxis_ros.rigs import kinematics
 from praxis_ros.rigs.pose import matrix_to_quaternion
+from praxis_ros.rigs.so101 import SO101
 from praxis_ros.runtime.gpu import GpuInfo
 from praxis_ros.settings import load_settings
+from praxis_ros.settings.shipped import shipped_config
 
 EXTERIOR, WRIST, JOINTS = "/exterior/image_raw", "/wrist/image_raw", "/joint_states"
 
@@ -167,7 +169,7 @@ FAULTS = {
     "centimetres": (
         on(JOINTS, setting()),
         ("--set", "arm.workspace_max=[90, 80, 110]"),
-        "warning config: the arm's workspace reaches 110 m",
+        "error config: the arm's workspace reaches 110 m",
     ),
     "not finite": (on(JOINTS, lambda message: message.position.put(0, np.nan)), (), "NaN"),
     "workspace": (
@@ -209,8 +211,10 @@ def test_the_twist_example_takes_franka_ros2s_pose_of_a_real_episode(tmp_path, d
 
     def messages():
         for time, topic, message in episode_messages(bags.droid_rows(data_dir, 90)):
-            yield time, topic, message
+            yield time, "/franka/joint_states" if topic == JOINTS else topic, message
             if topic == JOINTS:
+                fingers = bags.joint_state(message.name[7:], message.position[7:], time)
+                yield time, "/franka_gripper/joint_states", fingers
                 tcp, stamped = chain.transform(message.position[:7]), pose_stamped(time, "base")
                 turn = matrix_to_quaternion(tcp[:3, :3])
                 vars(stamped.pose.position).update(zip("xyz", tcp[:3, 3], strict=True))
@@ -282,11 +286,12 @@ def test_a_draft_for_a_joint_space_rig(tmp_path, data_dir, doctor, described):
 
     bag, draft = write_bag(tmp_path / "bag", messages()), tmp_path / "draft.yaml"
     lines = doctor("--bag", bag, "--rig", "so101", "--draft", draft)
-    assert [line[:14] for line in lines] == ["warning draft:"] * (2 - described)
+    assert [line[:14] for line in lines] == ["warning draft:"] * (3 - described)
     settings = load_settings(draft)
     assert settings.arms["arm"].joints == settings.rig.value_names[:5]
     assert settings.arms["arm"].pose.source == ("description" if described else "none")
     assert "gripper.open and closed are a guess" in draft.read_text()
+    assert "joint_offsets is unknown" in draft.read_text()
 
 
 def test_a_draft_for_two_arms(tmp_path, doctor):
@@ -349,7 +354,15 @@ def test_a_real_bundle_is_checked_without_torch_or_ros(tiny_bundle):
         "import sys; sys.modules['rclpy'] = None; from praxis_ros.cli import main; "
         "status = main(); assert 'torch' not in sys.modules; sys.exit(status)"
     )
-    command = [sys.executable, "-c", script, "doctor", "--bundle", tiny_bundle]
+    command = [
+        sys.executable,
+        "-c",
+        script,
+        "doctor",
+        "--bundle",
+        tiny_bundle,
+        "--set=dry_run=true",
+    ]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     for expected in ("ExecuTorch loads all", "synthetic weights", "ROS 2 cannot be imported"):
@@ -357,3 +370,53 @@ def test_a_real_bundle_is_checked_without_torch_or_ros(tiny_bundle):
     done = subprocess.run([*command, "--live"], capture_output=True, text=True)
     assert done.returncode == 2
     assert "--live needs ROS 2" in done.stderr
+
+
+def test_what_would_refuse_a_real_arms_start_is_an_error_and_else_a_warning(doctor, tiny_bundle):
+    options = ("--bundle", tiny_bundle, "--set", "guard.max_speed=50")
+    errors = [line for line in doctor(*options) if line.startswith("error")]
+    assert len(errors) == 2 and "guard.max_speed" in errors[0] and "stand-in" in errors[1]
+    for excuse in ("dry_run=true", "simulated_robot=true"):
+        text = "\n".join(doctor(*options, "--set", excuse))
+        assert "error " not in text and "warning config: guard.max_speed" in text
+        assert "warning bundle: This bundle has synthetic weights" in text
+
+
+@pytest.fixture
+def calibration(tmp_path):
+    ranges = [(758, 3292), (900, 3400), (800, 3000), (1000, 3200), (0, 4095), (2030, 3480)]
+    motors = {
+        name: {"id": n, "drive_mode": 0, "homing_offset": -900, "range_min": low, "range_max": high}
+        for n, (name, (low, high)) in enumerate(zip(SO101.value_names, ranges, strict=True), 1)
+    }
+    (tmp_path / "follower.json").write_text(json.dumps(motors, indent=4))
+    return tmp_path / "follower.json"
+
+
+def test_a_config_is_checked_against_lerobots_calibration(doctor, calibration):
+    options = ("--calibration", calibration, "--config", shipped_config("so101.yaml"))
+    right = {
+        "arm.joint_offsets": [-0.035, 0.156, -0.227, 0.08, -0.001],
+        "arm.gripper.open": 0.909,
+        "arm.gripper.closed": 0.004,
+    }
+    for line, (name, value) in zip(doctor(*options), right.items(), strict=True):
+        assert line.startswith(f"error joints: {name} ") and line.endswith(f"set it to {value}")
+    assert doctor(*options, *(f"--set={name}={value}" for name, value in right.items())) == []
+    assert doctor("--calibration", calibration) == []
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("gripper", "jaw"),
+        ("758", "3900"),
+        ("4095", "5000"),
+        (": 0", ": 1"),
+        ("{", "\xff"),
+    ],
+)
+def test_a_wrong_calibration_file_is_refused(calibration, capsys, old, new):
+    calibration.write_text(calibration.read_text().replace(old, new), "latin-1")
+    assert praxis("doctor", "--calibration", calibration) == 2
+    assert "is not LeRobot's calibration" in capsys.readouterr().err

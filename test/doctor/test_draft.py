@@ -1,5 +1,7 @@
 """The draft goes by the data."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import yaml
@@ -8,9 +10,12 @@ from support.bags import FR3_JOINTS, START_NS, write_bag
 
 from praxis_ros.bags import Bag
 from praxis_ros.doctor.draft import Draft
+from praxis_ros.doctor.examine import check_config
 from praxis_ros.doctor.topic_source import BagTopicSource
 from praxis_ros.replay.feed import SettingsOptions
 from praxis_ros.rigs import get_rig
+from praxis_ros.settings import flatten, load_settings
+from praxis_ros.settings.shipped import shipped_config
 
 ARM, FINGER = FR3_JOINTS[:7], FR3_JOINTS[7]
 STILL = np.random.default_rng(0).integers(0, 256, (18, 32, 3), np.uint8)
@@ -110,3 +115,36 @@ def test_the_keys_to_edit_are_written_out(draft):
     assert arm.keys() >= {"workspace_min", "workspace_max", "base_frame"}
     assert arm["command"].keys() == {"type", "topic", "offset"}
     assert arm["gripper"].keys() == {"joint", "open", "closed", "type", "topic"}
+
+
+def test_a_frankas_own_topics_win_over_the_merged_one_and_its_hand_gets_the_action(draft):
+    topics = {
+        "/joint_states": moving([*ARM, FINGER]),
+        "/franka/joint_states": moving(ARM),
+        "/franka_gripper/joint_states": moving([FINGER]),
+    }
+    _, arm, _ = draft(topics)
+    shipped = load_settings(shipped_config("droid.yaml")).arms["arm"]
+    assert arm.joint_topics == tuple(f"/{topic}" for topic in shipped.joint_topics)
+    assert arm.gripper == replace(shipped.gripper, topic=f"/{shipped.gripper.topic}")
+
+
+def test_the_floor_is_drafted_for_a_robotiqs_length(draft):
+    made, arm, _ = draft({"/joint_states": moving([*ARM, "robotiq_85_left_knuckle_joint"])})
+    assert arm.workspace_min[2] == 0.18 and not check_config(made.settings)
+
+
+def test_a_yam_is_drafted_with_the_frames_of_its_training(draft, data_dir):
+    def joints(k):
+        return moving([f"joint{number}" for number in range(1, 7)])(k) | {"joint7": -0.01 * k}
+
+    made, _, _ = draft(
+        {"/left/joint_states": joints, "/right/joint_states": joints},
+        "yam",
+        urdf=(data_dir / "urdf/yam/yam.urdf").read_text(),
+    )
+    assert not check_config(made.settings)
+    drafted, shipped = flatten(made.settings), flatten(load_settings(shipped_config("yam.yaml")))
+    for name in shipped:
+        if name.endswith(("offset", "frame", "open", "closed")):
+            assert drafted[name] == shipped[name], name

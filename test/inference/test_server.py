@@ -140,7 +140,7 @@ def test_replay_compare_and_doctor_take_a_server(server, bundle, tmp_path, monke
     assert summary_of(tmp_path / "compared")["bundles"][0]["path"] == server.url
 
     capsys.readouterr()
-    assert praxis("doctor", "--server", server.url, "--json") == 0
+    assert praxis("doctor", "--server", server.url, "--json", "--set=dry_run=true") == 0
     assert {"server", "link"} <= {each["subject"] for each in json.loads(capsys.readouterr().out)}
 
 

@@ -164,4 +164,4 @@ def test_the_yam_config_places_both_arms_in_one_frame(data_dir):
         positions = {f"joint{n}": 0.3 for n in range(1, 7)} | {"joint7": finger}
         bench.joints(positions, topic=f"/{side}/joint_states")
     left, right = bench.state().reshape(2, 7)
-    assert left - right == pytest.approx([0, 0.6, 0, 0, 0, 0, 1])
+    assert left - right == pytest.approx([0, 0.61, 0, 0, 0, 0, 1])

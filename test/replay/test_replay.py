@@ -80,7 +80,7 @@ def test_the_real_episode_replays_to_the_actions_of_the_policy_fed_directly(
 
 def test_every_form_of_the_real_episode_gives_the_same_bytes(tmp_path, data_dir, replay):
     rows = bags.droid_rows(data_dir)
-    options = ("--config", CONFIG / "droid.yaml", "--ignore-limits")
+    options = ("--ignore-limits",)
     plain = replay(write_bag(tmp_path / "plain", episode_messages(rows)), *options)
     assert summary_of(plain)["actions"] == 361
     lines = (plain / "actions.csv").read_bytes().splitlines()

@@ -33,7 +33,7 @@ def test_the_droid_episode_over_dds_gives_at_most_one_action_a_period(graph, dat
         joints = fill(JointState(), messages.joints(now, dict(zip(JOINTS, positions, strict=True))))
         graph.publish("joint_states", "sensor_msgs/msg/JointState", joints)
 
-    files = [f"--params-file {CONFIG / name}.yaml".split(" ", 1) for name in ("droid", "synthetic")]
+    files = [f"--params-file {CONFIG / name}.yaml".split(" ", 1) for name in ("sim", "synthetic")]
     values = PATIENT | {"autostart": True}
     arguments = [word for name, value in values.items() for word in ("-p", f"{name}:={value}")]
     targets = graph.listen("target_pose")

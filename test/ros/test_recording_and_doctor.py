@@ -83,7 +83,8 @@ def doctor(graph, *options):
 def test_the_doctor_examines_a_graph(graph, tmp_path):
     from rclpy.qos import qos_profile_sensor_data
 
-    graph.cell = Cell(cell_settings(values={"guard.max_camera_age": 5, "guard.max_state_age": 5}))
+    patient = {"guard.max_camera_age": 5, "guard.max_state_age": 5, "simulated_robot": True}
+    graph.cell = Cell(cell_settings(values=patient))
     config = tmp_path / "config.yaml"
     config.write_text(dump_settings(graph.cell.settings))
     lifelike(graph, size=(234, 416))
@@ -104,6 +105,20 @@ def test_the_doctor_examines_a_graph(graph, tmp_path):
         assert expected in found, found
     assert found.count("error ") == 1, found
     assert (tmp_path / "canvas.png").exists()
+
+
+def test_the_doctor_finds_the_controllers_that_would_refuse_a_start(graph, tmp_path):
+    from geometry_msgs.msg import TwistStamped
+
+    graph.node.declare_parameter("moveit_servo.command_in_type", "unitless")
+    graph.node.create_subscription(TwistStamped, "twist", lambda _: None, 1)
+    values = {"command.type": "twist", "command.topic": "twist", "gripper.type": "action"}
+    options = [f"--set=arm.{name}={value}" for name, value in values.items()]
+    graph.cell = Cell(cell_settings())
+    graph.drive(hz=5)
+    found = doctor(graph, *options, "--canvas", tmp_path / "canvas.png")
+    assert "error commands: MoveIt Servo's command_in_type is unitless" in found, found
+    assert "error commands: no control_msgs/action/GripperCommand server" in found, found
 
 
 def test_the_doctor_tells_stop_devices_apart_and_misses_a_heartbeat(graph, tmp_path):

@@ -16,7 +16,7 @@ from support.ros_graph import PATIENCE, PATIENT, until
 from export_tools.demo.cache import demo_bundle
 from praxis_ros.cli import main
 
-CONFIG = Path(__file__).parents[2] / "config/droid.yaml"
+CONFIG = Path(__file__).parents[2] / "config/sim.yaml"
 # Only the limits on time give way to a busy machine.
 TIMES = {name: value for name, value in PATIENT.items() if not name.endswith("_speed")}
 

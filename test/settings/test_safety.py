@@ -3,12 +3,11 @@
 import random
 from pathlib import Path
 
-import numpy as np
 import pytest
 import yaml
 
 from praxis_ros.errors import PraxisError
-from praxis_ros.settings import dump_settings, flatten, load_settings, make_settings, rules
+from praxis_ros.settings import dump_settings, flatten, load_settings, make_settings
 from praxis_ros.settings.files import check_params_files, read_values
 from praxis_ros.settings.rules import settings_warnings
 
@@ -121,48 +120,6 @@ def test_a_wrong_unit_or_frame_is_refused_unless_the_check_is_off(values, words)
     with pytest.raises(PraxisError, match=words):
         make_settings(values)
     make_settings(values | {"guard.check_config": False})
-
-
-@pytest.mark.parametrize(
-    ("values", "words"),
-    [
-        ({"arm.workspace_max": [90, 80, 110]}, "centimetres"),
-        ({"guard.max_turn_speed": 90}, "degrees"),
-        ({"guard.max_following_distance": 15}, "centimetres"),
-        ({"arm.gripper.open": 40}, "another unit"),
-        ({"arm.gripper.open": 0, "arm.gripper.closed": 0.04}, "inverted"),
-        ({"arm.pose.offset": [0, 0, 0.1034, 0, 0, 0]}, "flange already"),
-        ({"arm.base_frame": "base"}, "link0"),
-        ({"guard.start_margin": 2}, "centimetres"),
-        ({"arm.pose.source": "description", "arm.tool_frame": "fr3_hand_tcp"}, "for the flange"),
-    ],
-)
-def test_a_suspicious_value_gets_a_warning(values, words):
-    (warning,) = settings_warnings(make_settings(values))
-    assert words in warning
-
-
-def test_a_rule_can_be_stricter_for_a_live_run(monkeypatch):
-    strict = [rule._replace(live_severity=rules.Severity.REFUSED) for rule in rules.RULES]
-    monkeypatch.setattr(rules, "RULES", strict)
-    settings = make_settings({"guard.max_speed": 50})
-    assert settings_warnings(settings) and not settings_warnings(settings, live=True)
-    with pytest.raises(PraxisError, match=r"stops no real arm.*turn guard\.check_config off"):
-        rules.check_rules(settings, live=True)
-
-
-def test_a_joint_with_no_limit_is_warned_of():
-    limits = np.array([[-1.0] * 6, [1.0] * 6])
-    limits[:, 4] = -np.inf, np.inf
-    (warning,) = settings_warnings(make_settings(SO101), limits)
-    assert "no limit on wrist_roll" in warning
-    limited = SO101 | {"arm.joint_min": [-3] * 5, "arm.joint_max": [3] * 5}
-    assert not settings_warnings(make_settings(limited), limits)
-
-
-def test_of_the_shipped_configs_only_the_synthetic_one_is_warned_of():
-    warned = [p.name for p in CONFIG.rglob("*.yaml") if settings_warnings(load_settings(p))]
-    assert warned == ["synthetic.yaml"]
 
 
 ODD_VALUES = [

@@ -28,8 +28,8 @@ def test_every_shipped_config_loads_and_survives_a_round_trip(path, tmp_path):
     assert load(tmp_path, dump_settings(settings)) == settings
 
 
-def test_the_droid_config_spells_out_the_defaults_and_the_demo_has_the_synthetic_limits():
-    assert load_settings(ROOT / "config/droid.yaml") == make_settings()
+def test_the_sim_config_has_the_defaults_and_the_demo_has_the_synthetic_limits():
+    assert load_settings(ROOT / "config/sim.yaml") == make_settings({"simulated_robot": True})
     assert load_settings(ROOT / "config/synthetic.yaml") == make_settings(SYNTHETIC_LIMITS)
 
 

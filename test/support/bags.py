@@ -86,7 +86,7 @@ def fingerprint(folder):
 
 
 def episode_messages(ticks, *, encoding="rgb8", padding=0, shuffle=False, hz=15):
-    """`ticks` gives (frames by view, seven joints, gripper closure), on `droid.yaml`'s topics."""
+    """`ticks` gives (frames by view, seven joints, gripper closure), on the default topics."""
     order = np.random.default_rng(0)
     for number, (frames, joints, closure) in enumerate(ticks):
         time_ns = START_NS + number * 10**9 // hz

@@ -10,7 +10,7 @@ from praxis_ros.replay.commands import options
 from praxis_ros.replay.feed import Feed
 from praxis_ros.replay.replay import FILES, replay
 
-EXAMPLE = "praxis replay my_bag --bundle bundle --config config/droid.yaml --output results"
+EXAMPLE = "praxis replay my_bag --bundle bundle --config robot.yaml --output results"
 PRINTED_STOPS = 5
 
 
