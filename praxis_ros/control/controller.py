@@ -8,7 +8,7 @@ state between two ticks is an `Event`, which a recording keeps and `apply` repea
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from praxis_ros.control.clock import RATE_HZ, TickClock
@@ -19,6 +19,7 @@ from praxis_ros.control.hold import hold_target
 from praxis_ros.control.homing import Homing, require_home
 from praxis_ros.control.inference import Inference
 from praxis_ros.control.input_guard import InputGuard
+from praxis_ros.control.lease import Lease
 from praxis_ros.control.motion_guard import outside_limits
 from praxis_ros.control.sent_targets import SentTargets
 from praxis_ros.control.snapshot import Goal, Snapshot
@@ -32,6 +33,7 @@ from praxis_ros.policy.tasks import Encoding
 from praxis_ros.settings import Settings
 from praxis_ros.settings.changes import changed, changes_in
 from praxis_ros.settings.declaration import MAX_SEED
+from praxis_ros.settings.parameters import flatten
 
 # What a start that may wait waits out: inputs and controllers that are not up yet.
 AWAITED = frozenset(
@@ -82,6 +84,7 @@ class Controller:
         self.next_task: str | None = None  # chosen, and not yet in effect
         self._next_encoding: PendingEncoding | None = None
         self._task_failure: str | None = None  # why `next_task` never will be
+        self.lease: Lease | None = None
         self.episode = 0
         self.progress: Progress | None = None  # of the latest episode
         self.next_seed = bundle_seed if settings.seed < 0 else settings.seed
@@ -123,6 +126,10 @@ class Controller:
         return Phase.HOMING if is_homing else self._running.phase
 
     @property
+    def chosen_task(self) -> str:
+        return self.task if self.next_task is None else self.next_task
+
+    @property
     def input_fault(self) -> Stop | None:
         return next(iter(self.input_faults), None)
 
@@ -138,6 +145,7 @@ class Controller:
             permit=self.permit,
             starts=self.starts,
             taken_over=self.taken_over,
+            lease_holder=self.lease.holder if self.lease else "",
             stop=self.last_stop,
             task="" if self._inference is None else self._environment.task_name(self.task),
             next_task=self.next_task or "",
@@ -183,6 +191,7 @@ class Controller:
 
     def request_start(self, receipt: Receipt, now: int, wait_seconds: float | None = None) -> bool:
         """False if it had been started already. With no time to wait, all must be well now."""
+        self._require_no_lease()
         self._require_task()
         self._check_start(receipt, now, wait_seconds is not None)
         is_new = self.permit is not Permit.GRANTED
@@ -192,6 +201,7 @@ class Controller:
     def request_goal(self, goal: Goal, receipt: Receipt, now: int) -> None:
         """One episode, which begins once its task is encoded. `goal.stop` tells when it is over."""
         goal.check()
+        self._require_no_lease()
         self._require_no_goal()
         self._check_start(receipt, now, alone=True)  # first, so that a refusal keeps the task
         if goal.task.strip():
@@ -223,6 +233,7 @@ class Controller:
 
     def request_reset(self) -> None:
         self._require_configured()
+        self._require_no_lease()
         self._require_no_goal()
         self.reset()
 
@@ -232,9 +243,10 @@ class Controller:
             raise PraxisError("there has been no episode yet. Mark one after its start")
         self.apply(Event("mark", "success" if success else "failure", episode=self.episode))
 
-    def request_change(self, values: Mapping[str, Any], now: int) -> None:
+    def request_change(self, values: Mapping[str, Any], now: int, holder: str = "") -> None:
         """Change the task or settings, by dotted name: all of them, or none."""
         self._require_configured()
+        self._require_no_lease(holder)
         others = {name: value for name, value in values.items() if name != "task"}
         encoding = None
         if "task" in values:
@@ -262,7 +274,7 @@ class Controller:
         try:
             yield
         except PraxisError:
-            if self._goal is None and self.permit is not Permit.NONE:
+            if self._goal is None and self.lease is None and self.permit is not Permit.NONE:
                 self.stop("a new task was refused")
             raise
 
@@ -288,6 +300,51 @@ class Controller:
             else:
                 goal.episode = self.episode + 1
                 self.start(0.0, goal.seed, goal.time_limit)
+
+    # A lease
+
+    def request_lease(self, holder: str, values: Mapping[str, Any], now: int) -> None:
+        """Take or keep the lease, and change the task or settings until it ends."""
+        self._require_no_lease(holder)
+        if self.permit is not Permit.NONE or self._goal is not None:
+            raise PraxisError("an episode is running. Stop it first")
+        own = flatten(self.settings) | {"task": self.chosen_task}
+        self.request_change(values, now, holder)
+        self.lease = lease = self.lease or Lease(holder)
+        lease.replaced = {name: own[name] for name in values} | lease.replaced
+        self.renew_lease(holder)
+
+    def request_leased_start(self, holder: str, receipt: Receipt, now: int) -> None:
+        self.require_lease(holder)
+        self._require_task()
+        self._check_start(receipt, now, alone=True)
+        self.start(time_limit=self.settings.max_episode_time)
+
+    def require_lease(self, holder: str) -> None:
+        """For a request that relies on the holder's settings, which go when the lease ends."""
+        if self.lease is None or self.lease.holder != holder:
+            raise PraxisError("the lease has expired")
+
+    def renew_lease(self, holder: str) -> None:
+        if self.lease is not None and self.lease.holder == holder:
+            self.lease.renewed = self._clock().taken
+
+    def watch_lease(self, now: int) -> None:
+        """Call regularly, just after the renewals that have arrived."""
+        if self.lease and (reason := self.lease.expiry(self.settings.guard, self._clock().taken)):
+            self.end_lease(self.lease.holder, reason, now)
+
+    def end_lease(self, holder: str, reason: str, now: int) -> None:
+        """Stop the arm, and put the node's own task and settings back."""
+        if self.lease is None or self.lease.holder != holder:
+            return
+        values, self.lease = self.lease.replaced, None
+        self.stop(reason, Cause.CANCELLED)
+        # These two need a file or an encoder, and their failure must not keep the rest changed.
+        parts = [{name: values.pop(name)} for name in ("task", "record") if name in values]
+        with ExitStack() as changes:
+            for part in [*parts, values]:
+                changes.callback(self.request_change, part, now)
 
     # The rules of a start
 
@@ -362,6 +419,10 @@ class Controller:
     def _require_no_goal(self) -> None:
         if self._goal is not None:
             raise PraxisError("a goal of run_task is running. Cancel it, or stop the node, first")
+
+    def _require_no_lease(self, holder: str = "") -> None:
+        if self.lease is not None and self.lease.holder != holder:
+            raise PraxisError(f"{self.lease.holder} is using the node. End that command first")
 
     def _require_task(self) -> None:
         """A start must never run the task before the chosen one."""

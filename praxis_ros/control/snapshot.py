@@ -16,6 +16,7 @@ class Snapshot:
     permit: Permit
     starts: int  # granted since the launch
     taken_over: bool
+    lease_holder: str
     stop: Stop | None  # why it is stopped
     task: str
     next_task: str  # while that is being encoded

@@ -1,60 +1,49 @@
-"""Episodes on a real cell, through the running node, judged by its operator."""
+"""Episodes on a real cell, through the running node, judged by its operator.
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+The command holds the node's lease, so the node stops the arm and takes its own settings back even
+if this process is killed. Each episode's row is written before the arm moves.
+"""
+
+import time
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from praxis_ros.control import Phase
+from praxis_ros.control import Cause, Phase
 from praxis_ros.errors import PraxisError
 from praxis_ros.evaluation.episodes import EpisodeResult
 from praxis_ros.evaluation.operator import Operator
-from praxis_ros.evaluation.plan import (
-    SEED_STEP,
-    EvaluationPlan,
-    SavedProgress,
-    keep_edited_table,
-    resume,
-)
+from praxis_ros.evaluation.plan import SavedProgress, begin
 from praxis_ros.evaluation.results import Results
+from praxis_ros.replay.sources import resolver
 from praxis_ros.ros.client import NodeClient, NodeLostError, connect
 from praxis_ros.ros.state import State
-from praxis_ros.settings.declaration import MAX_SEED
+from praxis_ros.settings import NODE_NAME
 
-NODE_LOST = "node_lost"
-OWN_OPTIONS = {"task": "--task", "seed": "--seed", "max_episode_time": "--seconds"}
+NODE_LOST, INTERRUPTED = "node_lost", "interrupted"
 DRY_RUN = "The node is in a dry run, so the arm does not move."
+LEASE_WAIT = 3.0  # s, for the lease of a command that has just been killed to expire
 
 
-def evaluate(node: str, folder: Path, overrides: Mapping[str, Any], *, resumes: bool) -> Results:
-    """`overrides` are the fields of `EvaluationPlan` that the user gave."""
-    saved = (
-        resume(folder.expanduser(), overrides)
-        if resumes
-        else SavedProgress(plan=EvaluationPlan(**overrides))
-    )
-    plan = saved.plan
-    highest = MAX_SEED - SEED_STEP * plan.episodes
-    if not 0 <= plan.seed <= highest:
-        raise PraxisError(f"--seed must be from 0 to {highest}")
-    for name in plan.set.keys() & OWN_OPTIONS.keys():
-        raise PraxisError(f"an evaluation sets {name} itself. Give {OWN_OPTIONS[name]}")
-    if not resumes and (folder.expanduser() / "summary.json").exists():
-        raise PraxisError(
-            f"{folder} holds results already. Add --resume, or choose another --output"
-        )
-    results = Results(folder, "Evaluation on a cell", resumes=resumes)
-    with connect(node) as client:
+def evaluate(folder: Path, options: Mapping[str, Any], *, resumes: bool) -> Results:
+    """`options` are the fields of `EvaluationPlan` that the user gave."""
+    saved = begin(folder, options, resumes=resumes)
+    results = Results(folder, "Evaluation on a cell", resumes=True)
+    results.episodes, results.written = saved.rows, list(saved.rows)
+    with connect(resolver(saved.plan.namespace or "")(NODE_NAME)) as client:
         evaluation = Evaluation(client, Operator(), results, saved)
         try:
             with suppress(EOFError):
                 evaluation.run()
         finally:
-            if saved.rows and (len(saved.rows) < plan.episodes or saved.awaits_mark):
-                print(f"\n{len(saved.rows)} episodes are in {folder}. To go on, add --resume.")
+            count = len(results.written)
+            if count and (count < saved.plan.episodes or saved.awaits_mark):
+                with suppress(OSError):  # the terminal has closed
+                    print(f"\n{count} episodes are in {folder}. To go on, add --resume.")
     return results
 
 
@@ -63,46 +52,39 @@ class Evaluation:
         self, client: NodeClient, operator: Operator, results: Results, saved: SavedProgress
     ) -> None:
         self._client, self._operator, self._results = client, operator, results
-        self._saved, self._plan = saved, saved.plan
-        state = client.state
+        self._saved, self._plan, self._rows = saved, saved.plan, saved.rows
+        deadline = time.monotonic() + LEASE_WAIT
+        state = client.wait(lambda state: not state.lease_holder or time.monotonic() > deadline)
         saved.bundle_digest = saved.bundle_digest or state.bundle_digest
         self._require_same_bundle(state)
-        if state.state != Phase.STOPPED:
-            raise PraxisError(f"{client.name} is running an episode. Call {client.name}/stop first")
         self._plan.tasks = self._plan.tasks or list(state.tasks)
-        results.episodes, results.notes = saved.rows, list(state.notices)
+        results.notes = list(state.notices)
         results.subtitle = f"Played by {client.name}, and judged by its operator."
-        if saved.rows and (copy := keep_edited_table(results.folder, saved)):
-            operator.say(f"episodes.csv was edited, and is rewritten. Yours is now {copy}.")
 
     def run(self) -> None:
-        rows = self._saved.rows
-        if self._saved.awaits_mark:
-            self._operator.say(f"Episode {len(rows)}, {rows[-1].task!r}, has no mark yet.")
-            self._mark()
-        with self._restoring_parameters():
-            for task in self._plan.tasks:  # refuse an unknown task before the first episode
-                self._client.set({"task": task, **self._plan.set})
-            while len(rows) < self._plan.episodes and self._play(len(rows) + 1):
-                self._mark()
-                if self._plan.record:
-                    self._client.set({"record": ""})
-
-    @contextmanager
-    def _restoring_parameters(self) -> Iterator[None]:
-        names = [*OWN_OPTIONS, *self._client.parse(self._plan.set), *["record"] * self._plan.record]
-        before = self._client.get(list(dict.fromkeys(names)))
+        client, plan, rows = self._client, self._plan, self._rows
+        if rows and rows[-1].cause == INTERRUPTED:
+            self._update_row(client.state)
+        is_lost = False
         try:
-            yield
+            for task in plan.tasks:  # refuse an unknown task before the first episode
+                client.lease({**plan.set, "task": task})
+            self._write()
+            if self._saved.awaits_mark:
+                self._operator.say(f"Episode {len(rows)}, {rows[-1].task!r}, has no mark yet.")
+                self._mark()
+            while len(rows) < plan.episodes and self._play(len(rows) + 1):
+                self._mark()
+                if plan.record:
+                    self._set_at_rest({"record": ""})
         except NodeLostError:
-            before.clear()
+            is_lost = True
             raise
         finally:
             try:
-                if before:
-                    self._client.set(before)
+                client.end_lease(waits=not is_lost)
             except PraxisError as error:
-                self._operator.say(f"The node keeps the evaluation's settings: {error}")
+                self._operator.say(f"The node may keep a setting of the evaluation: {error}")
 
     def _play(self, number: int) -> bool:
         """False if the operator quits."""
@@ -110,57 +92,82 @@ class Evaluation:
         operator.say(f"\nEpisode {number} of {plan.episodes}: {plan.task(number)}")
         while True:
             # Encode the task before the prompt, so that the arm never starts long after Enter.
-            client.set({"task": plan.task(number), **plan.set})
+            self._set_at_rest({**plan.set, "task": plan.task(number)})
             client.fresh_state()
-            ready = client.wait(lambda state: not state.next_task)
+            ready = client.wait(lambda state: bool(state.task_failure) or not state.next_task)
+            if ready.task_failure:
+                raise PraxisError(ready.task_failure)
             if ready.dry_run:
                 operator.say(DRY_RUN)
             if not operator.wants_to_start():
                 return False
-            if (refusal := self._run_episode(number, ready.task)) is None:
+            if (refusal := self._run_episode(number, ready)) is None:
                 return True
             operator.say(f"Not started: {refusal}")
 
-    def _run_episode(self, number: int, task: str) -> str | None:
+    def _run_episode(self, number: int, ready: State) -> str | None:
         """Returns None, or the reason why no episode began."""
-        client, operator, plan = self._client, self._operator, self._plan
+        client, plan, seed = self._client, self._plan, self._plan.seed_of(number)
         before = client.wait(lambda _: True)
         self._require_same_bundle(before)
-        if before.task != task or before.state != Phase.STOPPED:
-            client.wait(lambda state: state.state == Phase.STOPPED)
-            return "something else has used the node meanwhile"
-        # The node keeps the time limit itself, so it holds even if this program is killed.
-        values = {**plan.set, "seed": plan.seed_of(number), "max_episode_time": plan.seconds}
+        if before.lease_holder != client.holder:
+            return "the node has lost contact with this command meanwhile"
+        if before.state != Phase.STOPPED:
+            return "the arm is going home"
+        values: dict[str, Any] = {"seed": seed, "max_episode_time": plan.seconds}
         if plan.record:
             values["record"] = f"{self._results.folder.resolve() / 'recordings'}/"
-        client.set(values)
-
-        def has_ended(state: State) -> bool:
-            return state.starts > before.starts and state.state == Phase.STOPPED
-
+        client.lease(values, is_held=True)
+        row = EpisodeResult(
+            *(number, ready.task, seed, 0.0, 0.0, INTERRUPTED, None, "its end was not seen"),
+            node_episode=before.episode + 1,
+            dry_run=ready.dry_run,
+        )
+        self._rows.append(row)
+        self._write(awaits_mark=True)
         try:
-            started, answer = client.call("start")
-            if not started:
-                return answer
-            operator.say(
-                f"{answer[0].upper()}{answer[1:]}." + " Enter stops." * operator.can_interrupt
-            )
-            client.wait(lambda state: has_ended(state) or operator.wants_to_stop())
-            if not has_ended(client.state):
-                client.call("stop")
-            ended = client.wait(has_ended)
+            refusal = self._start_and_wait(before)
         except NodeLostError as error:
             client.send("stop")  # in case the node still receives requests
-            last = client.last_configured
-            self._add(
-                number, before, msgspec.structs.replace(last, cause=NODE_LOST, message=str(error))
-            )
+            lost = {"state": Phase.STOPPED, "cause": NODE_LOST, "message": str(error)}
+            self._finish_row(msgspec.structs.replace(client.last_configured, **lost))
             raise
         except BaseException:  # Ctrl-C, or a closed terminal
             client.call("stop")
-            self._add(number, before, client.fresh_state())
+            self._finish_row(client.fresh_state())
             raise
-        return None if self._add(number, before, ended) else f"{ended.cause}: {ended.message}"
+        ended = client.state
+        if not self._finish_row(ended):
+            return refusal or f"{ended.cause}: {ended.message}"
+        self._operator.say(f"Ended after {ended.duration_s:.1f} s: {ended.message}.")
+        if ended.recording_problem:
+            self._operator.say(f"The recording is incomplete: {ended.recording_problem}.")
+        return None
+
+    def _start_and_wait(self, before: State) -> str | None:
+        """Returns None once the episode is over, or the reason for a refusal."""
+        client, operator = self._client, self._operator
+
+        def has_ended(state: State) -> bool:
+            return state.starts != before.starts and state.state == Phase.STOPPED
+
+        started, answer = client.start_leased()
+        if not started:
+            return answer
+        operator.say(f"{answer[0].upper()}{answer[1:]}." + " Enter stops." * operator.can_interrupt)
+        client.wait(lambda s: self._update_row(s) or has_ended(s) or operator.wants_to_stop())
+        if not operator.wants_to_stop():
+            self._write()
+        client.wait(lambda state: has_ended(state) or operator.wants_to_stop())
+        if not has_ended(client.state):
+            client.call("stop")
+        client.wait(has_ended)
+        return None
+
+    def _set_at_rest(self, values: Mapping[str, Any]) -> None:
+        """Somebody may have sent the arm home between two episodes."""
+        self._client.wait(lambda state: state.state == Phase.STOPPED)
+        self._client.lease(values)
 
     def _require_same_bundle(self, state: State) -> None:
         if state.bundle_digest != self._saved.bundle_digest:
@@ -169,28 +176,31 @@ class Evaluation:
                 "Launch that one, or choose another --output"
             )
 
-    def _add(self, number: int, before: State, ended: State) -> bool:
-        """False if no episode had begun."""
-        if (ended.episode, ended.start) == (before.episode, before.start):
+    def _update_row(self, state: State) -> bool:
+        """Fill in what the node knows of the last row. False if it speaks of another episode."""
+        row = self._rows[-1]
+        if (state.episode, state.seed) != (row.node_episode, row.seed):
             return False
-        self._saved.rows.append(
-            EpisodeResult(
-                *(number, ended.task, ended.seed, ended.start, ended.duration_s, ended.cause, None),
-                detail=ended.message + " (dry run)" * ended.dry_run,
-                person_s=ended.person_s,
-                node_episode=ended.episode,
-                recording=ended.recording,
-            )
-        )
-        self._write(awaits_mark=True)
-        self._operator.say(f"Ended after {ended.duration_s:.1f} s: {ended.message}.")
-        if ended.recording_problem:
-            self._operator.say(f"The recording is incomplete: {ended.recording_problem}.")
+        if row.start not in (0.0, state.start):  # the node has been launched again
+            return False
+        row = replace(row, start=state.start, duration_s=state.duration_s, person_s=state.person_s)
+        if state.lease_holder == self._client.holder:  # afterwards the recording is the node's own
+            row = replace(row, recording=row.recording or state.recording)
+        if state.state == Phase.STOPPED and state.cause != Cause.HOMED:
+            row = replace(row, cause=state.cause, detail=state.message + " (dry run)" * row.dry_run)
+        self._rows[-1] = row
         return True
 
+    def _finish_row(self, ended: State) -> bool:
+        """False, and the row is removed, if its episode never began."""
+        began = self._update_row(ended) or self._rows[-1].start != 0.0
+        if not began:
+            self._rows.pop()
+        self._write(awaits_mark=began)
+        return began
+
     def _mark(self) -> None:
-        rows = self._saved.rows
-        row = rows[-1] = replace(rows[-1], success=self._operator.mark())
+        row = self._rows[-1] = replace(self._rows[-1], success=self._operator.mark())
         self._write(awaits_mark=False)
         state = self._client.state
         is_latest = (state.episode, state.start) == (row.node_episode, row.start)
@@ -199,7 +209,8 @@ class Evaluation:
         if row.success is not None and row.recording not in ("", is_latest and state.recording):
             self._operator.say("That episode's recording has ended, so it lacks this mark.")
 
-    def _write(self, *, awaits_mark: bool) -> None:
-        self._saved.awaits_mark = awaits_mark
+    def _write(self, *, awaits_mark: bool | None = None) -> None:
+        if awaits_mark is not None:
+            self._saved.awaits_mark = awaits_mark
         self._results.details = msgspec.to_builtins(self._saved)
         self._results.write()

@@ -6,11 +6,11 @@ from contextlib import closing
 from praxis_ros.errors import PraxisError, needs_extra
 from praxis_ros.evaluation.plan import EvaluationPlan
 from praxis_ros.evaluation.results import FILES, Results
+from praxis_ros.evaluation.sim_settings import simulation_settings
 from praxis_ros.inference.opening import open_endpoint
 from praxis_ros.replay.commands import options
 from praxis_ros.replay.feed import SettingsOptions
-from praxis_ros.replay.sources import resolver
-from praxis_ros.settings import NODE_NAME
+from praxis_ros.replay.output import claimed
 from praxis_ros.settings.files import check_rig
 from praxis_ros.sim.command import require_ros
 from praxis_ros.sim.scene import SEEDS
@@ -47,8 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--seconds",
         type=options.seconds,
-        help="Each episode's time limit (default: 60, or 20 with --sim). The node enforces it, "
-        "so it holds even if this command is killed.",
+        help="Each episode's time limit (default: 60, or 20 with --sim).",
     )
     options.add_settings_options(parser)
 
@@ -62,8 +61,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--resume",
         action="store_true",
-        help="Continue the evaluation in the output folder, with its options and bundle. Only "
-        "--episodes may change. An edited episodes.csv is kept as episodes-edited-N.csv.",
+        help="Continue the evaluation in the output folder, with its options, node and bundle. "
+        "Only --episodes may change.",
     )
 
     group = parser.add_argument_group("in simulation, where --config also applies")
@@ -95,7 +94,9 @@ def run(arguments: argparse.Namespace) -> int:
             )
     # `--seed` numbers the episodes here, and must not set the parameter `seed`.
     given = options.read_choices(argparse.Namespace(**vars(arguments) | {"seed": None}))
-    results = (_simulate if arguments.sim else _through_node)(arguments, given)
+    arguments.output = arguments.output.expanduser()
+    with claimed(arguments.output):
+        results = (_simulate if arguments.sim else _through_node)(arguments, given)
     if results.episodes:
         print(f"{results.verdict()}\nReport: {results.folder / 'report.html'}")
     return 0
@@ -106,15 +107,15 @@ def _through_node(arguments: argparse.Namespace, given: SettingsOptions) -> Resu
     from praxis_ros.evaluation.cell import evaluate
 
     chosen = vars(arguments) | {"set": given.overrides or None, "record": arguments.record or None}
+    chosen["namespace"] = options.read_namespace(arguments) if arguments.namespace else None
     overrides = {
         name: chosen[name] for name in EvaluationPlan.__struct_fields__ if chosen[name] is not None
     }
-    node = resolver(given.namespace)(NODE_NAME)
-    return evaluate(node, arguments.output, overrides, resumes=arguments.resume)
+    return evaluate(arguments.output, overrides, resumes=arguments.resume)
 
 
 def _simulate(arguments: argparse.Namespace, given: SettingsOptions) -> Results:
-    first, seconds = arguments.seed or 0, arguments.seconds or 20.0
+    first = arguments.seed or 0
     seeds = range(first, first + (arguments.episodes or 20))
     if seeds.start < 0 or seeds.stop > SEEDS:
         raise PraxisError(f"--seed must be from 0 to {SEEDS - len(seeds)}")
@@ -123,13 +124,12 @@ def _simulate(arguments: argparse.Namespace, given: SettingsOptions) -> Results:
     with needs_extra("sim"):
         from praxis_ros.evaluation.simulated import Scenario, evaluate
 
-    overrides = {**given.overrides, **({"task": tasks[0]} if tasks else {})}
-    settings = SettingsOptions(given.config, overrides).settings("droid")
+    chosen = {"task": next(iter(tasks), None), "max_episode_time": arguments.seconds}
+    chosen |= {"bundle": arguments.bundle, "server": arguments.server}
+    settings, seconds = simulation_settings(given, chosen)
     results = Results(arguments.output, "Evaluation in simulation")
-    bundle = arguments.bundle
-    if not (bundle or arguments.server):
-        bundle = settings.bundle or arguments.demo_bundle()
-    with closing(open_endpoint(bundle, arguments.server, arguments.latency)) as endpoint:
+    bundle = settings.bundle or (None if settings.server else arguments.demo_bundle())
+    with closing(open_endpoint(bundle, settings.server, arguments.latency)) as endpoint:
         description = endpoint.description
         check_rig("droid", description.policy.rig)
         results.notes = list(description.notices)

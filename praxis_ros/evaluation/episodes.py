@@ -32,9 +32,10 @@ class EpisodeResult:
     person_s: float = 0.0  # the part of the duration that was a takeover
     node_episode: int | None = None  # its number in the node's log and recording
     recording: str = ""
+    dry_run: bool = False
 
 
-def episodes_csv(episodes: Sequence[EpisodeResult]) -> str:
+def episodes_csv(episodes: Sequence[EpisodeResult]) -> bytes:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(COLUMNS)
@@ -44,7 +45,7 @@ def episodes_csv(episodes: Sequence[EpisodeResult]) -> str:
         task, cause, detail = map(_as_text, (each.task, each.cause, each.detail))
         rest = (f"{each.person_s:.3f}", each.node_episode, _as_text(each.recording))
         writer.writerow((each.episode, task, each.seed, *times, cause, success, detail, *rest))
-    return text.getvalue()
+    return text.getvalue().encode(errors="replace")
 
 
 def summarize(episodes: Sequence[EpisodeResult]) -> dict[str, Any]:

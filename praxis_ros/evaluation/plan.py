@@ -1,7 +1,6 @@
 """The plan and the progress of an evaluation on a real cell. `summary.json` stores both."""
 
-import itertools
-import shutil
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,9 +8,13 @@ from typing import Any
 import msgspec
 
 from praxis_ros.errors import PraxisError
-from praxis_ros.evaluation.episodes import EpisodeResult, episodes_csv
+from praxis_ros.evaluation.episodes import EpisodeResult
+from praxis_ros.evaluation.results import FILES
+from praxis_ros.replay.output import refuse_taken
+from praxis_ros.settings.declaration import MAX_SEED
 
 SEED_STEP = 1000  # chunk k adds k, so episodes of under 1,000 chunks share no noise
+OWN_OPTIONS = {"task": "--task", "seed": "--seed", "max_episode_time": "--seconds"}
 
 
 class EvaluationPlan(msgspec.Struct, kw_only=True):
@@ -23,6 +26,16 @@ class EvaluationPlan(msgspec.Struct, kw_only=True):
     seconds: float = 60.0
     set: dict[str, Any] = {}
     record: bool = False
+    namespace: str | None = None
+
+    def check(self) -> None:
+        highest = MAX_SEED - SEED_STEP * self.episodes
+        if not 0 <= self.seed <= highest:
+            raise PraxisError(f"--seed must be from 0 to {highest}")
+        for name in self.set.keys() & OWN_OPTIONS.keys():
+            raise PraxisError(f"an evaluation sets {name} itself. Give {OWN_OPTIONS[name]}")
+        if self.record and "record" in self.set:
+            raise PraxisError("--record chooses where to record. Leave out --set record")
 
     def task(self, number: int) -> str:
         return self.tasks[(number - 1) % len(self.tasks)]
@@ -34,35 +47,51 @@ class EvaluationPlan(msgspec.Struct, kw_only=True):
 class SavedProgress(msgspec.Struct, kw_only=True):
     plan: EvaluationPlan
     bundle_digest: str = ""
+    ros_domain_id: str | None = None
     rows: list[EpisodeResult] = []
     awaits_mark: bool = False  # the operator has not judged the last row yet
 
 
-def resume(folder: Path, overrides: Mapping[str, Any]) -> SavedProgress:
-    """Only the number of episodes may differ from the saved plan."""
-    path = folder / "summary.json"
+def begin(folder: Path, options: Mapping[str, Any], *, resumes: bool) -> SavedProgress:
+    """A new evaluation, or the folder's. `options` are the plan's fields that the user gave."""
     try:
-        saved = msgspec.json.decode(path.read_bytes(), type=SavedProgress)
-    except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
+        saved = msgspec.json.decode((folder / "summary.json").read_bytes(), type=SavedProgress)
+    except (FileNotFoundError, msgspec.DecodeError):
+        saved = None
+    if resumes and saved is None:
         raise PraxisError(
             f"{folder} holds no evaluation through the node. Give the --output of one, "
             "or leave out --resume"
-        ) from None
-    saved.plan.episodes = overrides.get("episodes", saved.plan.episodes)
-    for name, value in overrides.items():
-        if value != (planned := getattr(saved.plan, name)):
+        )
+    if saved is None:
+        refuse_taken(folder, FILES)
+    elif resumes:
+        _take_options(saved.plan, options)
+    elif saved.rows:
+        raise PraxisError(
+            f"{folder} holds results already. Add --resume, or choose another --output"
+        )
+    if saved is None or not resumes:
+        saved = SavedProgress(plan=EvaluationPlan(**options))
+    saved.plan.check()
+    saved.plan.namespace = saved.plan.namespace or "/"
+    domain = os.environ.get("ROS_DOMAIN_ID") or "0"
+    if saved.ros_domain_id not in (None, domain):  # the same name there is another robot
+        raise PraxisError(
+            f"this evaluation began with ROS_DOMAIN_ID={saved.ros_domain_id}, and it is {domain} "
+            "now. Set it again, or choose another --output"
+        )
+    saved.ros_domain_id = domain
+    return saved
+
+
+def _take_options(plan: EvaluationPlan, options: Mapping[str, Any]) -> None:
+    """Only the number of episodes may differ from the saved plan."""
+    for name, value in options.items():
+        if name != "episodes" and (planned := getattr(plan, name)) not in (None, value):
             option = "--task" if name == "tasks" else f"--{name}"
             raise PraxisError(
                 f"this evaluation began with {option} {planned!r}. Leave that option out, "
                 "or choose another --output"
             )
-    return saved
-
-
-def keep_edited_table(folder: Path, saved: SavedProgress) -> Path | None:
-    """Copy an `episodes.csv` that was edited by hand, before it is rewritten from the summary."""
-    table = folder / "episodes.csv"
-    if not table.is_file() or table.read_bytes() == episodes_csv(saved.rows).encode():
-        return None
-    copies = (folder / f"episodes-edited-{number}.csv" for number in itertools.count(1))
-    return Path(shutil.copy(table, next(path for path in copies if not path.exists())))
+        setattr(plan, name, value)

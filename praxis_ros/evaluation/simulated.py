@@ -16,6 +16,7 @@ from praxis_ros.inference.endpoint import Endpoint
 from praxis_ros.inputs import SECOND
 from praxis_ros.policy.tasks import Encoding
 from praxis_ros.settings import Settings
+from praxis_ros.settings.declaration import MAX_SEED
 from praxis_ros.sim.cell import Cell
 from praxis_ros.sim.loop import FIRST_TICK, closed_loop
 from praxis_ros.sim.scene import COLOURS, TASKS, make_scene
@@ -65,20 +66,22 @@ class Scenario:
             else:
                 continue
             break
-        return EpisodeResult(1, task, seed, 0.0, elapsed, cause, cause == PICKED, detail)
+        row = (1, task, seed, 0.0, elapsed, cause, cause == PICKED, detail)
+        return EpisodeResult(*row, dry_run=self.settings.dry_run)
 
 
 def evaluate(scenario: Scenario, endpoint: Endpoint, seeds: range, results: Results) -> None:
     tasks = dict.fromkeys(scenario.task(seed)[0] for seed in seeds[: len(TASKS)])
     encodings = {task: endpoint.prepare(task).result() for task in tasks}
     endpoint.load(lambda: False)
-    cell, start = Cell(), 0.0
+    cell, start, settings = Cell(), 0.0, scenario.settings
+    first_noise = endpoint.description.policy.seed if settings.seed < 0 else settings.seed
     pictures: list[tuple[str, bytes]] = []
     for number, seed in enumerate(tqdm(seeds, "episodes", leave=False, disable=None), 1):
         encoding = encodings[scenario.task(seed)[0]]
-        episode = replace(
-            scenario.play(cell, endpoint, seed, encoding), episode=number, start=start
-        )
+        noise = min(first_noise + settings.seed_step * (number - 1), MAX_SEED)
+        seeded = replace(scenario, settings=replace(settings, seed=noise))
+        episode = replace(seeded.play(cell, endpoint, seed, encoding), episode=number, start=start)
         start += episode.duration_s
         if number <= PICTURES or (not episode.success and len(pictures) < 2 * PICTURES):
             picture = cv2.cvtColor(cell.draw("exterior", (270, 480)), cv2.COLOR_RGB2BGR)

@@ -27,19 +27,28 @@ def staged(output: Path, names: Sequence[str], bag: Bag) -> Iterator[Path]:
     """A folder to write `names` in. They move to `output` if the block ends without an error."""
     output = output.expanduser()
     refuse_inside(bag, output)
-    refuse_taken(output, names)
-    created = [folder for folder in (output, *output.parents) if not folder.exists()]
-    output.mkdir(parents=True, exist_ok=True)
-    with _locked(output):
+    with claimed(output):
+        refuse_taken(output, names)
         staging = Path(tempfile.mkdtemp(prefix=".partial-", dir=output))
         try:
             yield staging
             refuse_taken(output, names)  # again: the node and NFS clients take no lock
             for name in names:
                 (staging / name).rename(output / name)
-            created.clear()
         finally:
             shutil.rmtree(staging, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def claimed(output: Path) -> Iterator[None]:
+    """Create the folder and keep other runs out of it. Remove a new one that stays empty."""
+    refuse_taken(output, ())
+    created = [folder for folder in (output, *output.parents) if not folder.exists()]
+    output.mkdir(parents=True, exist_ok=True)
+    with _locked(output):
+        try:
+            yield
+        finally:
             for folder in created:
                 with contextlib.suppress(OSError):
                     folder.rmdir()

@@ -1,5 +1,8 @@
 """A client of a running node's services, parameters and state. It needs no interface package."""
 
+import os
+import secrets
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -13,10 +16,11 @@ from rclpy.parameter import Parameter, parameter_value_to_python
 from std_msgs.msg import String
 from std_srvs.srv import SetBool, Trigger
 
+from praxis_ros.control.lease import RENEWAL_SECONDS
 from praxis_ros.errors import PraxisError
 from praxis_ros.rigs import get_rig
 from praxis_ros.ros.own_node import own_node
-from praxis_ros.ros.parameters import TYPES, plain
+from praxis_ros.ros.parameters import ros_parameter
 from praxis_ros.ros.state import LATCHED, UNCONFIGURED, State
 from praxis_ros.settings.parameters import parameters_for, parse_values
 
@@ -26,6 +30,7 @@ SERVICES = {
     "stop": Trigger,
     "start": Trigger,
     "mark": SetBool,
+    "lease": SetParametersAtomically,
     "get_parameters": GetParameters,
     "set_parameters_atomically": SetParametersAtomically,
 }
@@ -58,11 +63,16 @@ class NodeClient:
         self.name = name
         self.state = self.last_configured = State()
         self._last_state_time = 0.0  # s, monotonic
+        place = f"process {os.getpid()} on {socket.gethostname()}"
+        self.holder = f"praxis eval ({place}, {secrets.token_hex(2)})"  # of a lease
+        self._wants_lease = False
+        self._renewal: Any = None  # the future of the last request that renewed it
         self._services = {
             service: node.create_client(kind, f"{name}/{service}")
             for service, kind in SERVICES.items()
         }
         node.create_subscription(String, f"{name}/state", self._on_state, LATCHED)
+        node.create_timer(RENEWAL_SECONDS, self._renew)
         while self.state.state == UNCONFIGURED and is_loading():
             time.sleep(POLL_SECONDS)
         self._await(lambda: all(each.service_is_ready() for each in self._services.values()))
@@ -89,32 +99,57 @@ class NodeClient:
         return self._services[service].call_async(SERVICES[service].Request(**fields))
 
     def call(self, service: str, **fields: Any) -> tuple[bool, str]:
-        response = self._response(service, **fields)
+        response = self._result(self.send(service, **fields))
         return response.success, response.message
 
-    def parse(self, values: Mapping[str, object]) -> dict[str, Any]:
-        parsed = parse_values(values, self._rig)
-        return {name: plain(parsed[name]) for name in values if name in parsed}
-
     def get(self, names: list[str]) -> dict[str, Any]:
-        found = map(parameter_value_to_python, self._response("get_parameters", names=names).values)
-        return dict(zip(names, found, strict=True))
+        values = self._result(self.send("get_parameters", names=names)).values
+        return dict(zip(names, map(parameter_value_to_python, values), strict=True))
 
     def set(self, values: Mapping[str, object]) -> None:
-        declared = parameters_for(self._rig)
-        changes = [
-            Parameter(name, TYPES[declared[name].kind, declared[name].is_list], value)
-            for name, value in self.parse(values).items()
-        ]
-        messages = [change.to_parameter_msg() for change in changes]
-        result = self._response("set_parameters_atomically", parameters=messages).result
-        if not result.successful:
+        self._accepted(self.send("set_parameters_atomically", parameters=self._messages(values)))
+
+    def lease(self, values: Mapping[str, object], *, is_held: bool = False) -> None:
+        """Have the node to ourselves, with these settings, for as long as this process runs.
+
+        With `is_held` it is refused if the lease, and so the earlier settings, have expired.
+        """
+        self._renewal = request = self._send_lease("keep" if is_held else "take", values)
+        self._wants_lease = True
+        self._accepted(request)
+
+    def start_leased(self) -> tuple[bool, str]:
+        result = self._result(self._send_lease("start", {})).result
+        return result.successful, result.reason
+
+    def end_lease(self, *, waits: bool = True) -> None:
+        """The node stops the arm and takes its own settings back."""
+        self._wants_lease = False
+        request = self._send_lease("end", {})
+        if waits:
+            self._accepted(request)
+
+    def _renew(self) -> None:
+        # One at a time, so that renewals cannot push a request out of a stalled node's queue.
+        if self._wants_lease and self._renewal.done():
+            self._renewal = self._send_lease("renew", {})
+
+    def _send_lease(self, action: str, values: Mapping[str, object]) -> Any:
+        first = Parameter(action, value=self.holder).to_parameter_msg()
+        return self.send("lease", parameters=[first, *(self._messages(values) if values else ())])
+
+    def _messages(self, values: Mapping[str, object]) -> list[Any]:
+        declared, parsed = parameters_for(self._rig), parse_values(values, self._rig)
+        names = [name for name in values if name in parsed]
+        return [ros_parameter(declared[name], parsed[name]).to_parameter_msg() for name in names]
+
+    def _accepted(self, request: Any) -> None:
+        if not (result := self._result(request).result).successful:
             raise PraxisError(result.reason)
 
-    def _response(self, service: str, **fields: Any) -> Any:
-        future = self.send(service, **fields)
-        self._await(future.done)
-        return future.result()
+    def _result(self, request: Any) -> Any:
+        self._await(request.done)
+        return request.result()
 
     def _await(self, condition: Callable[[], bool]) -> None:
         began = time.monotonic()

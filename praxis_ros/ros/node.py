@@ -3,14 +3,16 @@
 import gc
 import math
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lifecycle_msgs.msg import State, Transition
+from rcl_interfaces.msg import Parameter as ParameterMessage
 from rcl_interfaces.msg import SetParametersResult
+from rcl_interfaces.srv import SetParametersAtomically
 from rclpy.clock import Clock, ClockType
 from rclpy.exceptions import NameValidationException
 from rclpy.impl.implementation_singleton import rclpy_implementation
@@ -30,13 +32,20 @@ from praxis_ros.rigs import get_rig
 from praxis_ros.ros import run_task
 from praxis_ros.ros.inbox import Inbox, Translation, receipt_now
 from praxis_ros.ros.log import Log
-from praxis_ros.ros.parameters import current_values, declare_settings, describes_robot, plain
+from praxis_ros.ros.parameters import (
+    current_values,
+    declare_settings,
+    describes_robot,
+    plain,
+    ros_parameter,
+)
 from praxis_ros.ros.process import Signals
 from praxis_ros.ros.session import Session
 from praxis_ros.ros.status import StatusPublisher
 from praxis_ros.settings import NODE_NAME, make_settings
+from praxis_ros.settings.changes import can_change
 from praxis_ros.settings.declaration import Guard
-from praxis_ros.settings.parameters import parse_values
+from praxis_ros.settings.parameters import flatten, parameters_for, parse_values
 
 MONITOR_HZ = 5
 SUCCESS, FAILURE = TransitionCallbackReturn.SUCCESS, TransitionCallbackReturn.FAILURE
@@ -48,6 +57,13 @@ STOPPING_TRANSITIONS: dict[str | int, str] = {  # a request names one by label o
     Transition.TRANSITION_ACTIVE_SHUTDOWN: SHUTTING_DOWN,
 }
 REFUSED_BY_ROS = (rclpy_implementation.RCLError, NameValidationException)
+
+
+def _result_of(change: Callable[[], str | None]) -> Any:
+    try:
+        return SetParametersResult(successful=True, reason=change() or "")
+    except (PraxisError, OSError, ValueError, *REFUSED_BY_ROS) as error:
+        return SetParametersResult(successful=False, reason=str(error))
 
 
 class PolicyNode(LifecycleNode):  # type: ignore[misc]
@@ -66,10 +82,11 @@ class PolicyNode(LifecycleNode):  # type: ignore[misc]
         self._tick_timer: Any = None
         self._activation: Receipt | None = None  # while a request for a transition is served
         self._failure = ""  # of the last transition
-        self._mirrors_task = False
+        self._is_mirroring = False
+        self._mirrored: object = None  # the settings and task that the parameters show
         self._has_config = declare_settings(self)
-        self.add_on_set_parameters_callback(self._change_parameters)
-        self.add_post_set_parameters_callback(lambda _: self._mirrors_task or self._publish(True))
+        self.add_on_set_parameters_callback(lambda new: _result_of(partial(self._change, new)))
+        self.add_post_set_parameters_callback(self._parameters_changed)
         self._inbox = Inbox(self, self._controller, self._publish)
         self._status = StatusPublisher(self, self._controller, self._inbox)
         self._steady_clock = Clock(clock_type=ClockType.STEADY_TIME)
@@ -88,6 +105,8 @@ class PolicyNode(LifecycleNode):  # type: ignore[misc]
         self._offer("reset", lambda _: ControlRequest("reset"))
         self._offer("next_task", lambda _: ControlRequest("wait"), finish=self._choose_next_task)
         self._offer("mark", lambda asked: ControlRequest("mark", asked.data), SetBool, self._marked)
+        lease = self.create_service(SetParametersAtomically, "~/lease", None)
+        self._inbox.route(lease, self._translate_lease)
 
     def bring_up(self) -> None:
         """Configure and activate as far as the parameters ask."""
@@ -128,6 +147,8 @@ class PolicyNode(LifecycleNode):  # type: ignore[misc]
         self.destroy_timer(self._tick_timer)
         try:
             self._controller.stop(SHUTTING_DOWN)
+            if lease := self._controller.lease:  # the next configure reads the parameters
+                self._attempt(lambda: self._controller.end_lease(lease.holder, "", self._now()))
             self._publish(force=True)
         finally:
             self._session = None
@@ -145,7 +166,7 @@ class PolicyNode(LifecycleNode):  # type: ignore[misc]
             self.trigger_activate()
         if self._session is not None:
             self._session.publishers.advertise(snapshot.taken_over)
-            self._mirror_task()
+            self._mirror_parameters()
         self._status.update(snapshot, self._session, force=force)
         if self._goals is not None:
             self._goals.publish_results()
@@ -270,6 +291,7 @@ class PolicyNode(LifecycleNode):  # type: ignore[misc]
 
     def _monitor(self) -> None:
         self._inbox.watch()
+        self._attempt(lambda: self._controller.watch_lease(self._now()))
         self._controller.poll(self._now())
         if self._session is not None:
             self._session.watch()
@@ -321,28 +343,65 @@ class PolicyNode(LifecycleNode):  # type: ignore[misc]
         is_kept = recorder is not None and recorder.holds(self._controller.episode)
         return answer if is_kept else f"{answer}, but only in the log: it is not being recorded"
 
+    def _translate_lease(self, request: Any, receipt: Receipt) -> Translation:
+        """The first parameter names the action and holds the client's name. The rest are set."""
+        first, *changes = request.parameters or [ParameterMessage()]
+        controller, action, holder = self._controller, first.name, first.value.string_value
+        controller.renew_lease(holder)
+
+        def act() -> str:
+            if action == "keep":
+                controller.require_lease(holder)
+            if action in ("take", "keep") and holder:
+                values = self._parse([Parameter.from_parameter_msg(each) for each in changes])
+                controller.request_lease(holder, values, self._now())
+            elif action == "start":
+                controller.request_leased_start(holder, receipt, self._now())
+                assert self._session is not None
+                return self._with_start_warnings(self._session, "started")
+            elif action == "end":
+                controller.end_lease(holder, f"{holder} ended", self._now())
+            elif action != "renew":
+                raise PraxisError("this service is for `praxis eval`")
+            return ""
+
+        response = SetParametersAtomically.Response
+        return Translation(ControlRequest("wait"), lambda *_: response(result=_result_of(act)))
+
     # Parameters
 
-    def _change_parameters(self, changes: list[Any]) -> Any:
+    def _change(self, changes: Sequence[Any]) -> None:
         """Applied during validation, so that a change that fails rejects the parameter."""
-        try:
-            given = {change.name: plain(change.value) for change in changes}
-            with self._controller.changing_task() if "task" in given else nullcontext():
-                parsed = parse_values(given, get_rig(self.get_parameter("rig").value))
-            if self._session is None:
-                self._has_config |= describes_robot(given)
-            elif not self._mirrors_task:
-                values = {name: parsed[name] for name in given if name in parsed}
-                self._controller.request_change(values, self._now())
-        except (PraxisError, OSError, *REFUSED_BY_ROS) as error:
-            return SetParametersResult(successful=False, reason=str(error))
-        return SetParametersResult(successful=True)
+        values = self._parse(changes)
+        if self._session is None:
+            self._has_config |= describes_robot(values)
+        elif not self._is_mirroring:
+            self._controller.request_change(values, self._now())
 
-    def _mirror_task(self) -> None:
-        """Keep the parameter `task` true when a goal or `~/next_task` has chosen another."""
-        controller = self._controller
-        chosen = controller.task if controller.next_task is None else controller.next_task
-        if self.get_parameter("task").value.strip() != chosen.strip():
-            self._mirrors_task = True
-            self.set_parameters([Parameter("task", value=chosen)])
-            self._mirrors_task = False
+    def _parameters_changed(self, _: object) -> None:
+        if not self._is_mirroring:
+            self._publish(force=True)
+
+    def _parse(self, changes: Sequence[Any]) -> dict[str, Any]:
+        given = {change.name: plain(change.value) for change in changes}
+        with self._controller.changing_task() if "task" in given else nullcontext():
+            parsed = parse_values(given, get_rig(self.get_parameter("rig").value))
+        return {name: parsed[name] for name in given if name in parsed}
+
+    def _mirror_parameters(self) -> None:
+        """Keep the parameters true when a goal, `~/next_task` or a lease has changed them."""
+        settings, task = self._controller.settings, self._controller.chosen_task
+        if self._mirrored == (settings, task):
+            return
+        self._mirrored, shown = (settings, task), current_values(self)
+        values = {name: plain(v) for name, v in flatten(settings).items() if can_change(name)}
+        declared = parameters_for(settings.rig)
+        changes = [
+            ros_parameter(declared[name], value)
+            for name, value in (values | {"task": task}).items()
+            if value != shown[name]
+        ]
+        if changes:
+            self._is_mirroring = True
+            self.set_parameters_atomically(changes)
+            self._is_mirroring = False

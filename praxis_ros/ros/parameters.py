@@ -36,6 +36,10 @@ def plain(value: Any) -> Any:
     return list(value) if isinstance(value, array.array | tuple) else value
 
 
+def ros_parameter(parameter: Parameter, value: Any) -> RosParameter:
+    return RosParameter(parameter.name, TYPES[parameter.kind, parameter.is_list], plain(value))
+
+
 def current_values(node: Node) -> dict[str, Any]:
     found = node.get_parameters_by_prefix("").items()
     return {name: plain(item.value) for name, item in found if not name.startswith(ROS_PREFIXES)}
@@ -71,7 +75,7 @@ def declare_settings(node: Node) -> bool:
             initial = kind if parameter.is_list else value
             node.declare_parameter(name, initial, _descriptor(parameter), ignore_override=True)
         if name == "use_sim_time" or parameter.is_list:
-            node.set_parameters([RosParameter(name, kind, value)])
+            node.set_parameters([ros_parameter(parameter, value)])
     return has_config
 
 

@@ -17,11 +17,13 @@ class State(msgspec.Struct, kw_only=True):
     permit: str = Permit.NONE
     starts: int = 0  # granted since the launch, so that a script can tell its own start's end
     taken_over: bool = False
+    lease_holder: str = ""  # the client that has the node to itself
     cause: str = ""  # why it is stopped
     message: str = ""
     sources: tuple[str, ...] = ()  # the input topics at fault
     task: str = ""
     next_task: str = ""  # while that is being encoded
+    task_failure: str = ""  # why it never will be
     # Of the latest episode.
     episode: int = 0
     seed: int | None = None
@@ -43,8 +45,10 @@ def state_of(snapshot: Snapshot, session: Session | None) -> State:
         permit=snapshot.permit,
         starts=snapshot.starts,
         taken_over=snapshot.taken_over,
+        lease_holder=snapshot.lease_holder,
         task=snapshot.task,
         next_task=snapshot.next_task,
+        task_failure=snapshot.task_failure or "",
         dry_run=snapshot.dry_run,
     )
     if stop := snapshot.stop:

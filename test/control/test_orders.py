@@ -76,6 +76,8 @@ def configure_forgets(stops, guard, resolve):
         (Controller, "hand_back", hand_back_starts, "no later start"),
         (Episode, "_time_is_up", lambda *_: None, "a goal's time"),
         (StopTopics, "silence", lambda *_: None, "heartbeat"),
+        (Controller, "watch_lease", lambda *_: None, "a silent client"),
+        (Controller, "_require_no_lease", lambda *_: None, "during a lease"),
     ],
 )
 def test_the_same_runs_fail_with_any_one_rule_off(monkeypatch, owner, rule, without, violation):

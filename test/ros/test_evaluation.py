@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 from support.recorded import replayed_entries
@@ -33,13 +34,34 @@ def cell(graph):
 
 
 def command(graph, *words):
-    place = ("--namespace", graph.namespace, "--output", graph.folder / "day")
+    place = ("--output", graph.folder / "day")
+    if "--resume" not in words:  # a busy machine must not end the lease
+        place += ("--namespace", graph.namespace, "--set", "guard.heartbeat_timeout=2")
     return [sys.executable, "-c", ON_A_ROBOT, "eval", *map(str, (*place, *words))]
 
 
 def piped(graph, answers, *words):
     options = {"env": graph.environment, "capture_output": True, "text": True}
     return subprocess.run(command(graph, *words), input=answers, timeout=3 * PATIENCE, **options)
+
+
+def parameters_of(graph):
+    names = ["dry_run", "task", "seed", "max_episode_time", "record", "guard.heartbeat_timeout"]
+    return graph.call("get_parameters", "rcl_interfaces/srv/GetParameters", names=names).values
+
+
+@contextlib.contextmanager
+def in_an_episode(graph, *words):
+    streams = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
+    words = command(graph, "--seconds", 600, "--episodes", 1, *words)
+    with subprocess.Popen(words, env=graph.environment, **streams) as process:
+        try:
+            process.stdin.write(b"\n")
+            process.stdin.flush()
+            graph.state(state="moving")
+            yield process
+        finally:
+            process.kill()
 
 
 def rows_of(graph):
@@ -62,6 +84,11 @@ def test_an_evaluation_is_written_as_it_goes_and_resumes(cell):
     assert [row["success"] for row in rows_of(cell)] == ["1", ""]
     assert "Add --resume" in piped(cell, "", *options).stderr
     assert "began with --seed 7" in piped(cell, "", "--resume", "--seed", 8).stderr
+
+    assert "began with --namespace" in piped(cell, "", "--resume", "--namespace", "/").stderr
+    domain, cell.environment["ROS_DOMAIN_ID"] = cell.environment["ROS_DOMAIN_ID"], "59"
+    assert f"began with ROS_DOMAIN_ID={domain}" in piped(cell, "", "--resume").stderr
+    cell.environment["ROS_DOMAIN_ID"] = domain
 
     edited = (day / "episodes.csv").read_bytes() + b"my note\r\n"
     (day / "episodes.csv").write_bytes(edited)
@@ -136,6 +163,45 @@ def test_at_a_terminal_a_key_stops_the_arm_and_so_does_ctrl_c(cell):
 
 
 @pytest.mark.parametrize(
+    ("ending", "cause"), [(signal.SIGKILL, "cancelled"), (signal.SIGHUP, "requested")]
+)
+def test_any_end_stops_the_arm_keeps_the_episode_and_restores_the_node(graph, ending, cause):
+    graph.launch({"dry_run": True})
+    graph.drive()
+    graph.status("guard", inputs_good="true")
+    before, task = parameters_of(graph), graph.state()["tasks"][1]
+    with in_an_episode(graph, "--set", "dry_run=false", "--task", task, "--record") as process:
+        assert parameters_of(graph) != before
+        until(lambda: rows_of(graph)[0]["recording"])
+        process.send_signal(ending)
+        ended = graph.state(state="stopped", lease_holder="")
+    assert (ended["cause"], ended["dry_run"], ended["recording"]) == (cause, True, "")
+    assert parameters_of(graph) == before and len(rows_of(graph)) == 1
+
+    assert "1 of 1 episodes succeeded" in piped(graph, "s\n", "--resume").stdout
+    (row,) = rows_of(graph)
+    assert (row["task"], row["cause"]) == (task, cause)
+    assert float(row["duration_s"]) == ended["duration_s"] and Path(row["recording"]).is_file()
+    assert parameters_of(graph) == before and graph.state()["starts"] == 1
+
+
+def test_nobody_else_changes_an_evaluations_episode(cell):
+    before = parameters_of(cell)
+    with in_an_episode(cell):
+        running = cell.state()
+        refusals = [cell.call(service).message for service in ("reset", "next_task", "start")]
+        changes = [("task", running["tasks"][1]), ("task", 1.5), ("max_episode_time", 1.0)]
+        assert not any(cell.set_parameter(*change).successful for change in changes)
+        refusals.append(piped(cell, "\n", "--output", cell.folder / "other").stderr)
+        assert all("is using the node" in text for text in refusals), refusals
+        assert "another run is writing" in piped(cell, "\n", "--resume").stderr
+        state = cell.state(state="moving")
+        assert (state["episode"], state["task"]) == (1, running["task"])
+        assert cell.transition("deactivate") and cell.transition("cleanup")
+        assert parameters_of(cell) == before  # which the next configure reads
+
+
+@pytest.mark.parametrize(
     ("words", "message"),
     [
         (["--resume"], "holds no evaluation"),
@@ -143,6 +209,7 @@ def test_at_a_terminal_a_key_stops_the_arm_and_so_does_ctrl_c(cell):
         (["--sim", "--record"], "--record is for an evaluation through the node"),
         (["--seed", "-1"], "--seed must be from 0"),
         (["--set", "max_episode_time=0"], "Give --seconds"),
+        (["--record", "--set", "record=x"], "Leave out --set record"),
     ],
 )
 def test_a_mistake_is_refused_before_any_node_is_asked(tmp_path, capsys, words, message):

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import resource
 
 import pytest
 from scipy.stats import binomtest
@@ -46,3 +47,31 @@ def test_the_files_are_complete_after_every_episode_and_text_is_escaped(tmp_path
     assert "&lt;script&gt;é" in page and "<script>é" not in page
     with pytest.raises(PraxisError, match="already holds"):
         Results(tmp_path / "out", "Title")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_every_edit_of_the_table_is_kept_and_loses_no_row(tmp_path, encoding):
+    results, table, edits = Results(tmp_path, "Title"), tmp_path / "episodes.csv", []
+    for number in (1, 2, 3):
+        results.add(EpisodeResult(number, "Wave", 5, 4.0, 1.0, "speed", False))
+        if number < 3:
+            edits.append(f"episode;note\r\n{number};glissé\r\n".encode(encoding))
+            table.write_bytes(edits[-1])
+    results.write()
+    assert [path.read_bytes() for path in sorted(tmp_path.glob("episodes-edited-*"))] == edits
+    assert len(table.read_text().splitlines()) == 4
+
+
+def test_a_full_disk_leaves_the_files_as_they_were(tmp_path):
+    results, episode = Results(tmp_path, "Title"), EpisodeResult(1, "Wave", 5, 4, 1, "speed", False)
+    results.add(episode)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))  # only the report is larger
+    try:
+        with pytest.raises(PraxisError, match=f"cannot write to {tmp_path}"):
+            results.add(episode)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    assert len(results.written) == 1

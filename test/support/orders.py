@@ -22,6 +22,8 @@ from praxis_ros.inputs.stops import StopMessage
 
 STOP_TOPIC, HEARTBEAT_TOPIC, TIMEOUT, WALL = "/praxis/stop_request", "/beat", 0.3, 0.8
 GOAL_SECONDS = 0.7
+LEASING = ("take_lease", "leased_start", "release_lease")
+HOLDER, LEASED = "an evaluation", {"max_episode_time": 77.0}
 TRANSITIONS = ("activate", "deactivate", "cleanup", "configure")
 EVENTS = {  # by weight
     "start": 8,
@@ -45,6 +47,8 @@ EVENTS = {  # by weight
     "hand_back": 7,
     "set": 2,
     "task": 1,
+    "evaluate": 2,
+    "release_lease": 1,
 }
 CALM = ("start", "goal", "take_over", "hand_back")
 
@@ -96,6 +100,7 @@ class Orders(Environment):
         self.starts, self.goal, self.goal_ticks = 0, None, None  # ticks since a goal's start
         self.holders, self.beats = set(), {}
         self.needs = "a start"
+        self.last_renewal, self.leased_start = 0, None  # a step, and a count of starts
         self.commands, self.causes = 0, set()
         self.transition("configure", None)
 
@@ -118,6 +123,12 @@ class Orders(Environment):
         device = name, self.devices[name]
         if event in ("start", "stop", "reset", "goal", "cancel", "set", "task"):
             self.send(event, event)
+        elif event == "evaluate":  # its client renews the lease for a while, and is then killed
+            self.until[event] = self.step + pick.randrange(2, 10)
+            self.send("lease", "take_lease")
+            self.send("lease", "leased_start")
+        elif event == "release_lease":
+            self.send("lease", event)
         elif event in ("take_over", "hand_back"):  # by two people, so they can overtake each other
             self.send(("takeover", name), event)
         elif event in TRANSITIONS:
@@ -177,18 +188,40 @@ class Orders(Environment):
             "set": ("change", {"schedule.slowdown": 1 + sent % 2}),
             "task": ("change", {"task": task}),
         }
-        return ControlRequest(*words.get(kind, ("wait" if kind in TRANSITIONS else kind, kind)))
+        return ControlRequest(
+            *words.get(kind, ("wait" if kind in TRANSITIONS + LEASING else kind, kind))
+        )
 
     def reply(self, kind, request, receipt, sent, granted, _):
         if kind in TRANSITIONS:
             granted = self.transition(kind, receipt)
+        elif kind in LEASING:
+            granted = self.use_lease(kind, receipt)
+        elif (
+            granted and kind in ("start", "reset", "goal", "set", "task") and self.controller.lease
+        ):
+            self.violation = f"another client's {kind} during a lease"
         if granted and kind == "hand_back":
             self.last_hand_back = max(self.last_hand_back, sent)
         elif granted and kind == "goal":
             self.goal = request.value, sent
-        elif granted and kind in ("start", "activate"):
+        elif granted and kind in ("start", "activate", "leased_start"):
             self.last_start, self.needs = max(self.last_start, sent), None
         self.note_start()
+
+    def use_lease(self, kind, receipt):
+        controller, now = self.controller, self.cell.now
+        with suppress(PraxisError):
+            if kind == "take_lease":
+                controller.request_lease(HOLDER, LEASED, now)
+                self.last_renewal = self.step
+            elif kind == "leased_start":
+                controller.request_leased_start(HOLDER, receipt, now)
+                self.leased_start = controller.starts
+            else:
+                controller.end_lease(HOLDER, kind, now)
+            return True
+        return False
 
     def transition(self, name, receipt):
         """ROS's lifecycle offers each transition in one state only."""
@@ -241,6 +274,10 @@ class Orders(Environment):
         self.collect()
         for _ in range(min(len(self.requests), self.random.choice((1, 9)))):
             self.requests.serve(self.cell.now)
+        if self.lasts("evaluate"):
+            self.controller.renew_lease(HOLDER)
+            self.last_renewal = self.step
+        self.controller.watch_lease(self.cell.now)
         self.controller.poll(self.cell.now)
         self.note_start()
         if self.lifecycle != "unconfigured":
@@ -303,7 +340,7 @@ class Orders(Environment):
         resumes = before is not None and before.phase is Phase.TAKEN_OVER and tick.request
         self.resumptions += bool(resumes)
         if self.goal_ticks is not None and tick.phase is not Phase.STARTING:
-            self.goal_ticks += 1
+            self.goal_ticks += before is None or tick.time != before.time  # not an extra tick
         silent = any(tick.time - time > TIMEOUT * SECOND for time in self.beats.values())
         if tick.stop is not None:
             self.causes.add(tick.stop.cause)
@@ -317,6 +354,8 @@ class Orders(Environment):
         if tick.action is None:
             return None
         self.commands += 1
+        is_leased = self.leased_start == self.controller.starts
+        has_leased_settings = self.controller.settings.max_episode_time == 77.0
         for wrong, violation in (
             (self.holders, "a command while a stop device holds true"),
             (silent, "a command while a heartbeat is silent"),
@@ -324,6 +363,8 @@ class Orders(Environment):
             (self.last_start < self.last_stop, "a command after a stop, with no later start"),
             (self.last_hand_back < self.last_takeover, "a command while a person has the arm"),
             ((self.goal_ticks or 0) > GOAL_SECONDS * 15 + 1, "a command after a goal's time"),
+            (is_leased and self.step - self.last_renewal > 8, "a command for a silent client"),
+            (is_leased != has_leased_settings, "a command under another client's settings"),
             (self.lifecycle != "active", "a command from an inactive node"),
             (self.needs, f"a command after the guard's stop, without {self.needs}"),
         ):

@@ -99,11 +99,13 @@ def seconds(text: str) -> float:
 
 @contextmanager
 def tidy_when_terminated() -> Iterator[None]:
-    """Turn SIGTERM into `SystemExit`, so that temporary files are removed as after Ctrl-C."""
+    """Turn a kill or a closed terminal into `SystemExit`, to tidy up as after Ctrl-C."""
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():  # only it may set a handler
-            before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-            stack.callback(signal.signal, signal.SIGTERM, before)
+            for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+                if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                    before = signal.signal(number, lambda number, _: sys.exit(128 + number))
+                    stack.callback(signal.signal, number, before)
         yield
 
 
