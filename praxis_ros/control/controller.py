@@ -98,7 +98,7 @@ class Controller:
         self._planner = Planner(settings, RATE_HZ)
         self._running: Episode | None = None
         self._last_row: Values | None = None  # that was sent
-        self._commanded: tuple[Values, Episode] | None = None  # the last target, until it is held
+        self._commanded: Values | None = None  # the last target, until it is held
         self._goal: Goal | None = None
         self._start = Event("start")  # the last one that was granted
         self._start_ticks = 0.0  # that it may still wait for good inputs
@@ -545,9 +545,9 @@ class Controller:
             self._grant(Event("start", str(math.inf)))
         if (sent := tick.sent) is not None and self._running and not self.settings.dry_run:
             self._sent.add(now, sent)
-            self._last_row, self._commanded = sent, (sent, self._running)
-        elif self._commanded and not self.phase.plays:
-            self._hold(tick, *self._commanded)
+            self._last_row = self._commanded = sent
+        elif self._commanded is not None and not self.phase.plays:
+            self._hold(tick, self._commanded)
         if self.taken_over:
             self._planner.release()
 
@@ -591,9 +591,8 @@ class Controller:
                 self._halt(stop)
         findings.measures = self.margins.take()
 
-    def _hold(self, tick: Tick, target: Values, episode: Episode) -> None:
+    def _hold(self, tick: Tick, target: Values) -> None:
         """A controller would drive on to its last target. But a false state must not be sent."""
-        state = tick.reading.state
         cameras = {
             topic for each in tick.reading.streams if each.is_camera for topic in each.topics
         }
@@ -603,7 +602,7 @@ class Controller:
             and not (fault.sources and harmless >= {*fault.sources})
             for fault in self.input_faults
         )
-        if state is None or is_doubted or episode.state_may_be_frozen(state):
+        if tick.reading.state is None or is_doubted:
             self._commanded = None
             return
         cause = self.last_stop and self.last_stop.cause
@@ -613,7 +612,8 @@ class Controller:
             is_ours = not (self.taken_over or cause is Cause.OTHER_COMMANDER)
             self._commanded = self._commanded if is_ours else None
             return
-        tick.hold = hold_target(self.settings, self._planner.resting_target(target), state, blocked)
+        target = self._planner.resting_target(target)
+        tick.hold = hold_target(self.settings, target, tick.reading, blocked)
         if tick.hold is not None:
             tick.setpoint = self._planner.hold(tick.hold, tick.reading)
         self._commanded = None

@@ -41,7 +41,6 @@ class Episode:
         self._settings, self._inference, self._task = settings, inference, task
         self._progress, self._margins, self._enforce_limits = progress, margins, enforce_limits
         self._planner, self._requests = planner, 0
-        self._paused_guards: list[MotionGuard] = []  # from before the last takeover
         self._clear()
         self.phase = Phase.WAITING
 
@@ -50,13 +49,8 @@ class Episode:
         seed = self._progress.seed
         self._inference.begin(self._task, None if seed is None else seed + self._requests)
 
-    def state_may_be_frozen(self, state: Values) -> bool:
-        guards = self._paused_guards if self.phase is Phase.TAKEN_OVER else self._guards
-        return any(guard.may_be_frozen(state) for guard in guards)
-
     def pause(self) -> None:
         """For a takeover: drop the plan and the history."""
-        self._paused_guards = self._guards
         self._clear()
         self.phase = Phase.TAKEN_OVER
 

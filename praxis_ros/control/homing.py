@@ -87,7 +87,8 @@ class Homing(Episode):
         self, settings: Settings, planner: Planner, margins: MarginTracker, last_row: Values | None
     ) -> None:
         schedule = dataclasses.replace(settings.schedule, mode="synchronous", slowdown=TICKS_A_ROW)
-        settings = dataclasses.replace(settings, schedule=schedule)
+        guard = dataclasses.replace(settings.guard, slow_speed_limits=False)
+        settings = dataclasses.replace(settings, schedule=schedule, guard=guard)
         self._home = HomePath(settings, last_row)
         progress = Progress(0, "", None, 0, math.inf)
         super().__init__(settings, self._home, None, progress, planner, margins, True)

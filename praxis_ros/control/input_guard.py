@@ -8,7 +8,7 @@ from praxis_ros.control.events import Cause, Stop
 from praxis_ros.inputs import OTHER_CLOCK, SECOND, Reading, Stream
 from praxis_ros.inputs.faults import InputCheck
 from praxis_ros.inputs.margins import MarginTracker
-from praxis_ros.settings.declaration import Guard
+from praxis_ros.settings.declaration import Guard, Settings
 
 
 class InputGuard:
@@ -52,7 +52,9 @@ class InputGuard:
     def check_stream(self, now: int, stream: Stream) -> Stop | None:
         if stream.stamp is None:
             return self.missing(stream)
-        return self.other_clock(stream) or self.stale(now, stream) or self.frozen_camera(stream)
+        return (
+            self.other_clock(stream) or self.stale(now, stream) or self.frozen_camera(now, stream)
+        )
 
     def age(self, now: int, stream: Stream) -> float:
         """Seconds since the data was measured."""
@@ -114,14 +116,18 @@ class InputGuard:
             )
         return Stop(Cause.STALE_INPUT, text, stream.topics, setting, fix)
 
-    def frozen_camera(self, stream: Stream) -> Stop | None:
+    def frozen_camera(self, now: int, stream: Stream) -> Stop | None:
         if not (self._limits.check_frozen and stream.is_camera):
             return None
         setting, still = "guard.frozen_time", stream.still_for / SECOND
-        if not self._margins.above(setting, still, self._limits.frozen_time, stream.name):
+        is_frozen = self._margins.above(setting, still, self._limits.frozen_time, stream.name)
+        if still and self._limits.repeated_frames_age and not is_frozen:
+            setting, age = "guard.max_camera_age", self.age(now, stream) + still
+            is_frozen = self._margins.above(setting, age, self._limits.max_camera_age, stream.name)
+        if not is_frozen:
             return None
         text = f"{stream.name} has sent the same pixels for {still:.1f} s"
-        fix = "For a simulator, set guard.check_frozen to false"
+        fix = "Check its driver. For a noise-free simulator, set guard.check_frozen to false"
         return Stop(Cause.FROZEN_INPUT, text, stream.topics, setting, fix)
 
     def state_not_finite(self, reading: Reading) -> Stop | None:
@@ -147,6 +153,16 @@ class InputGuard:
 
     def _uses_stamps(self, stream: Stream) -> bool:
         return self._limits.use_stamps and stream.use_stamps
+
+
+def frozen_arms(settings: Settings, reading: Reading) -> list[str]:
+    """The arms whose values have been identical for longer than a state may be old.
+
+    An arm with coarse encoders is among them whenever it stands still.
+    """
+    limit, times = settings.guard.max_state_age * SECOND, reading.unchanged_for
+    found = [group for group, time in zip(settings.arms, times, strict=False) if time > limit]
+    return found if settings.guard.check_frozen else []
 
 
 def _found_by(reading: Reading, *checks: InputCheck) -> list[Stop]:

@@ -2,13 +2,14 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from praxis_ros.control.clock import RATE_HZ
 from praxis_ros.control.events import Cause, Stop
+from praxis_ros.control.stalls import AxisStall, GripperStall
 from praxis_ros.inputs import SECOND, Reading, Values
 from praxis_ros.inputs.margins import MarginTracker
 from praxis_ros.rigs import Arm, pose
@@ -17,6 +18,9 @@ from praxis_ros.settings import Settings
 # Identical measurements count as frozen only once the target has moved this far.
 FROZEN_DISTANCE = 0.02  # m
 FROZEN_ANGLE = 0.15  # rad
+# An arm must move by more than the first of these once its target has moved away by the second.
+RESPONSE_DISTANCES = 0.003, 0.02  # m
+RESPONSE_ANGLES = 0.02, 0.1  # rad
 REST_SLACK = 0.005  # rad; three steps of an SO-101's encoder
 ROUNDING = 1e-6  # actions are float32
 
@@ -45,6 +49,10 @@ class MotionGuard:
         self._frozen_since: int | None = None
         self._behind_since: int | None = None
         self._gaps: deque[tuple[int, float, float]] = deque()  # ns, m, rad; over `following_time`
+        self._slowdown = settings.schedule.slowdown if self._limits.slow_speed_limits else 1
+        self._axes = _axes(self._arm.joints if layout.pose is None else ())
+        self._gripper = GripperStall(self._arm.gripper)
+        self._closure = self._closure_target = 0.0
 
     def _position(self, row: Values) -> ArmPosition:
         """Joints are as the driver counts them, like their limits."""
@@ -61,23 +69,22 @@ class MotionGuard:
         if measured.values != self._measured.values:
             self._target_at_change, self._frozen_since = self._target, None
         self._measured, self._start = measured, self._start or measured.values
-
-    def may_be_frozen(self, state: Values) -> bool:
-        """Whether this state repeats one that has stood still while its target moved away."""
-        repeats = self._position(state).values == self._measured.values
-        return repeats and self._frozen_since is not None
+        self._closure = float(state[self._layout.gripper])
 
     def check_arm(self, now: int) -> Stop | None:
         if self._target is None:
             return None
-        return first([self.frozen_state(now, self._target), self.not_following(now, self._target)])
+        checks = (self.frozen_state, self.not_following, self.unresponsive_arm)
+        stops = [check(now, self._target) for check in checks]
+        return first([*stops, self.unresponsive_gripper(now)])
 
     def check_target(self, row: Values, reading: Reading) -> Stop | None:
         target = self._position(row)
+        self._closure_target = float(row[self._layout.gripper])
         stops = [
             self.workspace(target),
             self.joint_limits(target, reading),
-            self.gripper_range(float(row[self._layout.gripper])),
+            self.gripper_range(self._closure_target),
             self.speed(target),
         ]
         self._target = target
@@ -140,16 +147,18 @@ class MotionGuard:
     ) -> Stop | None:
         if target.rotation is not None:
             return None
-        ranges = [(self._arm.joint_min, self._arm.joint_max)] if self._arm.joint_min else []
+        ranges = [(self._arm.joint_min, self._arm.joint_max, 0.0)] if self._arm.joint_min else []
         if reading.joint_limits is not None:
-            ranges.append(reading.joint_limits[:, self._layout.joints].tolist())
+            lows, highs = reading.joint_limits[:, self._layout.joints].tolist()
+            ranges.append((lows, highs, self._limits.urdf_tolerance))
         stop = None
-        for lows, highs in ranges:
+        for lows, highs, tolerance in ranges:
             for joint, (name, value, low, high) in enumerate(
                 zip(self._arm.joints, target.values, lows, highs, strict=True)
             ):
-                allowed = low, high
-                if (value < low or value > high) and self._leaves_rest(joint, value, low, high):
+                allowed = low - tolerance, high + tolerance
+                is_outside = value < allowed[0] or value > allowed[1]
+                if is_outside and self._leaves_rest(joint, value, low, high, tolerance):
                     allowed = min(low, value), max(high, value)  # no margin, and no fault
                 if self._margins.outside(self._limit_names("joint", name), value, *allowed):
                     stop = stop or Stop(
@@ -159,15 +168,17 @@ class MotionGuard:
                     )
         return stop
 
-    def _leaves_rest(self, joint: int, target: float, low: float, high: float) -> bool:
+    def _leaves_rest(
+        self, joint: int, target: float, low: float, high: float, slack: float
+    ) -> bool:
         """A joint that began just past a limit, and is still there, may stay or move inwards."""
         if not self._start:
             return False
         start, now = self._start[joint], self._measured.values[joint]
-        margin = self._limits.joint_margin
+        margin, slack = self._limits.joint_margin, max(slack, REST_SLACK)
         if target < low:
-            return low - margin <= start < low and now < low and target >= start - REST_SLACK
-        return high < start <= high + margin and now > high and target <= start + REST_SLACK
+            return low - margin <= start < low and now < low and target >= start - slack
+        return high < start <= high + margin and now > high and target <= start + slack
 
     def _limit_names(self, setting: str, part: str) -> tuple[str, str]:
         return f"{self._group}.{setting}_min.{part}", f"{self._group}.{setting}_max.{part}"
@@ -185,12 +196,13 @@ class MotionGuard:
         for step, name, unit in (
             [(angle, "max_joint_speed", "rad")] if target.rotation is None else steps
         ):
-            limit = getattr(self._limits, name)
-            if self._margins.above(f"guard.{name}", step * RATE_HZ, limit, self._group):
+            limit, speed = getattr(self._limits, name), step * RATE_HZ * self._slowdown
+            if self._margins.above(f"guard.{name}", speed, limit, self._group):
+                pace = " without schedule.slowdown" * (self._slowdown > 1)
                 stop = stop or Stop(
                     Cause.SPEED,
                     f"the {self._group} target would step {step:.3f} {unit} in a tick, which is "
-                    f"{step * RATE_HZ:.2f} {unit}/s (guard.{name} is {limit:g})",
+                    f"{speed:.2f} {unit}/s{pace} (guard.{name} is {limit:g})",
                     setting=f"guard.{name}",
                 )
         return stop
@@ -214,6 +226,38 @@ class MotionGuard:
         text = f"the {self._group} stays {gap} from its target"
         fix = f"Is it blocked, or is its controller not listening on {self._arm.command.topic}?"
         return Stop(Cause.NOT_FOLLOWING, text, setting=setting, fix=fix)
+
+    def unresponsive_arm(self, now: int, target: ArmPosition) -> Stop | None:
+        if not self._limits.check_response:
+            return None
+        times = {
+            name: axis.ignored_for(now, self._measured, target) for name, axis in self._axes.items()
+        }
+        name, setting = max(times, key=times.__getitem__), "guard.following_time"
+        if not self._margins.above(setting, times[name], self._limits.following_time, self._group):
+            return None
+        text = f"the {self._group}'s {name} has not changed in {times[name]:.1f} s"
+        cause = Cause.NOT_FOLLOWING if self._frozen_since is None else Cause.FROZEN_INPUT
+        fix = (
+            f"Is it blocked, is its driver dead, or is its controller on {self._arm.command.topic} "
+            "inactive? If the task is to press on something, set guard.check_response to false"
+        )
+        return Stop(cause, f"{text} although its target moved away", setting=setting, fix=fix)
+
+    def unresponsive_gripper(self, now: int) -> Stop | None:
+        gripper, limits = self._arm.gripper, self._limits
+        if gripper.type == "none" or not limits.check_gripper:
+            return None
+        time = self._gripper.ignored_for(now, self._closure, self._closure_target)
+        if not self._margins.above("guard.following_time", time, limits.following_time, "gripper"):
+            return None
+        verb = "close" if self._closure_target > self._closure else "open"
+        text = f"the {self._group}'s gripper has not begun to {verb} in {time:.1f} s"
+        fix = (
+            f"Check its driver, and {self._group}.gripper.open and closed. If it only reacts late, "
+            "raise guard.following_time or set guard.check_gripper to false"
+        )
+        return Stop(Cause.NOT_FOLLOWING, text, setting="guard.check_gripper", fix=fix)
 
     def _measure_lasting_gap(self, now: int, distance: float, angle: float, has_pose: bool) -> None:
         """Only a gap that lasts for `following_time` counts against its limit."""
@@ -242,6 +286,20 @@ class MotionGuard:
         text = f"the {self._group} has reported identical values for {still:.1f} s"
         fix = "Check its driver, and that its controller is active"
         return Stop(Cause.FROZEN_INPUT, f"{text} while its target moved", setting=setting, fix=fix)
+
+
+def _axes(joints: Sequence[str]) -> dict[str, AxisStall[ArmPosition]]:
+    """Each joint by name or, without joints, the tool's position and rotation."""
+
+    def along(joint: int) -> AxisStall[ArmPosition]:
+        return AxisStall(lambda a, b: abs(a.values[joint] - b.values[joint]), *RESPONSE_ANGLES)
+
+    return {name: along(joint) for joint, name in enumerate(joints)} or {
+        "position": AxisStall(
+            lambda a, b: math.dist(a.values[:3], b.values[:3]), *RESPONSE_DISTANCES
+        ),
+        "rotation": AxisStall(lambda a, b: separation(a, b)[1], *RESPONSE_ANGLES),
+    }
 
 
 def first(stops: list[Stop | None]) -> Stop | None:

@@ -1,7 +1,9 @@
-"""What forbids commanding a real arm, whatever its inputs say."""
+"""What forbids a start on a real arm, and not in a dry run or a simulator."""
 
 from praxis_ros.control.events import Cause, Stop
-from praxis_ros.inputs import Values
+from praxis_ros.control.input_guard import frozen_arms
+from praxis_ros.inputs import Reading, Values
+from praxis_ros.inputs.plausibility import is_franka
 from praxis_ros.settings import Settings
 from praxis_ros.settings.rules import Severity, find_problems
 
@@ -37,3 +39,14 @@ def setup_blockers(
             fix += ". If it is right as it is, turn guard.check_config off"
             found.append(Stop(Cause.BAD_SETUP, message, setting="guard.check_config", fix=fix))
     return found
+
+
+def dead_drivers(settings: Settings, reading: Reading) -> list[Stop]:
+    """A live Franka's values always carry noise. Other arms' may be constant at rest."""
+    text = "repeats identical values, as joint_state_publisher does when a Franka's driver has died"
+    fix = "Check the driver, and read its own topics. For a simulator, set simulated_robot"
+    return [
+        Stop(Cause.FROZEN_INPUT, f"the {group} {text}", setting="guard.check_frozen", fix=fix)
+        for group in frozen_arms(settings, reading)
+        if is_live(settings) and is_franka(settings.arms[group])
+    ]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from praxis_ros.control.setup import setup_blockers
+from praxis_ros.control.setup import dead_drivers, setup_blockers
 from praxis_ros.doctor.arms import check_arms
 from praxis_ros.doctor.cameras import check_cameras
 from praxis_ros.doctor.findings import Finding, error, warning
@@ -69,5 +69,7 @@ def examine(
     findings += check_arms(settings, monitor)
     findings += check_cameras(settings.rig, monitor.frames, camera_topics)
     if source.is_live:
+        dead = dead_drivers(settings, monitor.last) if monitor.last else []
+        findings += (error("inputs", stop.message, stop.fix) for stop in dead)
         findings += check_commands(source, settings, resolve)
     return Examination(findings, monitor.frames, camera_topics)

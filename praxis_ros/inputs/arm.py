@@ -35,7 +35,6 @@ class ArmInput:
         needed = (*(arm.joints if self._reads_joints or arm.pose.urdf else ()), arm.gripper.joint)
         self.joints = JointInput(group, arm, self.joint_topics, needed, guard)
         self._use_stamps = guard.use_stamps
-        self.pose = PoseStream(guard.use_stamps)
         joint_source = InputSource(" and ".join(self.joint_topics), tuple(self.joint_topics))
         pose_sources = {
             "tf": InputSource(f"TF ({arm.tool_frame})", (resolve("/tf"),)),
@@ -56,6 +55,7 @@ class ArmInput:
             self.chain = franka_chain()
         elif arm.pose.urdf:
             self._use(kinematics.read_urdf(arm.pose.urdf))
+        self.clear()
 
     def follow(self, arm: ArmSettings, guard: Guard) -> None:
         self.settings = arm
@@ -66,6 +66,8 @@ class ArmInput:
         self.joints.clear()
         self._checks.clear()
         self.pose = PoseStream(self._use_stamps)
+        self._values: list[float] = []  # the pose or joints, at the last read
+        self._changed = self.unchanged_for = 0
 
     def receive_description(self, message: Any) -> None:
         try:
@@ -148,12 +150,18 @@ class ArmInput:
             flange = tool @ self._to_flange if self._has_offsets else tool
             placed = self._in_world @ tool @ self._to_flange if self._has_offsets else tool
             state[self.layout.pose] = pose.transform_to_pose(placed)
+        self._time_changes(state[self.layout.pose or self.layout.joints].tolist(), time)
         found += self._check_plausibility(ArmMeasurement(time, joints, flange), now)
         found += self._checks.gripper_out_of_range(positions[gripper.joint], closure)
         if any(fault.check is InputCheck.JUMP for fault in found):
             self.joints.reset_comparisons()
         faults += found
         return True
+
+    def _time_changes(self, values: list[float], time: int) -> None:
+        if self._values and values != self._values:
+            self._changed = time
+        self._values, self.unchanged_for = values, time - self._changed
 
     def _check_plausibility(self, sample: ArmMeasurement, now: int) -> Iterator[InputFault]:
         checks = self._checks

@@ -5,7 +5,6 @@ from typing import Any
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
 
 from praxis_ros.errors import PraxisError
 from praxis_ros.inputs.duplicate_publishers import DuplicatePublisherDetector, duplicate_publisher
@@ -13,14 +12,11 @@ from praxis_ros.inputs.faults import InputError, InputFault, InputSource, on_top
 from praxis_ros.inputs.images import Frame, decode_image
 from praxis_ros.inputs.newest import NewestMessage
 from praxis_ros.inputs.reading import OtherPublisher, Stream
+from praxis_ros.inputs.scenes import SceneAlternation
 from praxis_ros.settings.declaration import Camera, Guard
 
 SAMPLE_STRIDE = 4099  # a prime, so the bytes compared first span all rows and channels
 ROTATIONS = {90: cv2.ROTATE_90_CLOCKWISE, 180: cv2.ROTATE_180, 270: cv2.ROTATE_90_COUNTERCLOCKWISE}
-# Two pictures are compared by 4x6 blocks, each the mean of 12x12 bytes. They are of different
-# scenes beyond 20 levels a block (root mean square), once their mean brightness is taken off.
-BLOCK_ROWS, BLOCK_COLUMNS, BLOCK_SIDE = 4, 6, 12
-OTHER_SCENE = 20 * (BLOCK_ROWS * BLOCK_COLUMNS) ** 0.5
 
 
 class CameraInput:
@@ -33,49 +29,50 @@ class CameraInput:
         self._newest = NewestMessage(self._use_stamps)
         self._decoded: Any = None  # the message that `_frame` came from
         self._frame: Frame | None = None
-        self._changed = 0  # arrival of the last message with new pixels
+        self._changed = 0  # time of the last message with new pixels
         self._formats: tuple[Hashable, Hashable] = (None, None)  # the last, and the one before it
-        self._duplicates = DuplicatePublisherDetector(OTHER_SCENE)
+        self._senders = DuplicatePublisherDetector(0.0)  # by the middleware and the headers
+        self._scenes = SceneAlternation()
 
     def receive(self, message: Any, now: int) -> None:
         if isinstance(message, OtherPublisher):
-            self._duplicates.add_outlier(now)
+            self._senders.add_outlier(now)
             return
         if (current := (message.header.frame_id, _format(message))) != self._formats[0]:
             if current == self._formats[1]:
-                self._duplicates.add_outlier(now)
+                self._senders.add_outlier(now)
             self._formats = current, self._formats[0]
         self._newest.offer(message, now)
         if hasattr(message, "encoding"):
             data = np.frombuffer(message.data, np.uint8)
             if data.size == int(message.height) * int(message.step) > 0:
-                self._detect_duplicates(data.reshape(message.height, -1), now)
+                self._scenes.add(data.reshape(message.height, -1), now)
 
     def read(self, streams: list[Stream]) -> Frame | None:
         newest = self._newest
         try:
             if newest.message is not self._decoded:
                 if self._decoded is None or not _same_pixels(newest.message, self._decoded):
-                    self._changed = newest.arrival
+                    self._changed = newest.time
                     self._frame = self._decode(newest.message)
                 self._decoded = newest.message
         except PraxisError as error:
             raise on_topic(self.topic, error) from None
         finally:
             stream = newest.stream(self.topic, self.topic)._replace(is_camera=True, view=self._view)
-            still_for = newest.arrival - self._changed
+            still_for = max(newest.time - self._changed, 0)
             streams.append(stream._replace(still_for=still_for, use_stamps=self._camera.use_stamps))
         return self._frame
 
     def faults(self, now: int) -> list[InputFault]:
         source = InputSource(self.topic, (self.topic,))
-        is_duplicated = self._duplicates.detected(now)
+        is_duplicated = self._senders.detected(now) or self._scenes.detected(now)
         return [duplicate_publisher(self._view, source, "this camera")] if is_duplicated else []
 
     def _decode(self, message: Any) -> Frame:
         frame = decode_image(message, strict=self._strict)
         if not hasattr(message, "encoding"):  # `receive` has done this for a raw image
-            self._detect_duplicates(frame.reshape(len(frame), -1), self._newest.arrival)
+            self._scenes.add(frame.reshape(len(frame), -1), self._newest.arrival)
         if self._camera.crop:
             x, y, width, height = self._camera.crop
             if x + width > frame.shape[1] or y + height > frame.shape[0]:
@@ -90,15 +87,6 @@ class CameraInput:
         if self._camera.rotate:
             return np.asarray(cv2.rotate(frame, ROTATIONS[self._camera.rotate]), np.uint8)
         return np.ascontiguousarray(frame) if self._camera.crop else frame
-
-    def _detect_duplicates(self, rows: NDArray[np.uint8], now: int) -> None:
-        height, width = BLOCK_ROWS * BLOCK_SIDE, BLOCK_COLUMNS * BLOCK_SIDE
-        if rows.shape[0] >= height and rows.shape[1] >= width:
-            samples = rows[:: rows.shape[0] // height, :: rows.shape[1] // width][:height, :width]
-            size = (BLOCK_COLUMNS, BLOCK_ROWS)
-            blocks = cv2.resize(samples.copy(), size, interpolation=cv2.INTER_AREA).ravel().tolist()
-            mean = sum(blocks) / len(blocks)
-            self._duplicates.add([block - mean for block in blocks], now)
 
 
 def _format(message: Any) -> Hashable:

@@ -187,12 +187,16 @@ class Plausibility:
         return implausible(check, self._group, source.topics, f"{source.label}: {text}", fix)
 
 
+def is_franka(arm: ArmSettings) -> bool:
+    has_names = len(arm.joints) == 7 and FRANKA_JOINTS.fullmatch(arm.joints[0])
+    return arm.pose.source == "franka" or bool(has_names)
+
+
 def _joints_can_check_pose(arm: ArmSettings) -> bool:
     """A Franka's joints give the flange in link 0, which Franka's broadcaster calls `base`."""
-    is_franka = len(arm.joints) == 7 and FRANKA_JOINTS.fullmatch(arm.joints[0])
     is_base = (arm.base_frame, arm.pose.source, arm.base_offset) == ("base", "topic", NO_OFFSET)
     in_link0 = arm.base_frame.endswith("link0") or is_base
-    return bool(is_franka and in_link0 and arm.pose.source in ("tf", "topic"))
+    return is_franka(arm) and in_link0 and arm.pose.source in ("tf", "topic")
 
 
 def _gaps(one: Values, other: Values) -> tuple[float, float]:

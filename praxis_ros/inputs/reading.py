@@ -56,3 +56,6 @@ class Reading:
     urdfs: tuple[str, ...] = field(default=(), kw_only=True)
     joints: tuple[Values | None, ...] = field(default=(), kw_only=True)
     measures: tuple[Measure, ...] = ()  # of the plausibility checks and the heartbeat timeout
+    # For each arm, how long its pose or joints have been identical under new stamps. Until their
+    # first change this counts from time zero.
+    unchanged_for: tuple[int, ...] = ()

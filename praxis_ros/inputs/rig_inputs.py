@@ -160,6 +160,7 @@ class Inputs:
             sum((arm.margins.take() for arm in self.arms), self.stops.margins.take()),
             urdfs=tuple(arm.urdf for arm in modelled),
             joints=tuple(arm.measured_joints for arm in modelled),
+            unchanged_for=tuple(arm.unchanged_for for arm in self.arms),
         )
 
     def follow(self, settings: Settings) -> None:

@@ -23,6 +23,11 @@ LOST = "tick {} of the recording is lost, so it is read up to there"
 # For a recording from before a setting existed: the value that leaves its run as it was.
 ABSENT_SETTINGS = {
     "guard.check_config": False,
+    "guard.check_gripper": False,
+    "guard.check_response": False,
+    "guard.repeated_frames_age": False,
+    "guard.slow_speed_limits": False,
+    "guard.urdf_tolerance": 0.0,
     "max_episode_time": 0.0,
 }
 

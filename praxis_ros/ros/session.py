@@ -14,7 +14,7 @@ from rclpy.node import Node
 from praxis_ros.control import Controller, Stop
 from praxis_ros.control.environment import Environment, PendingEncoding
 from praxis_ros.control.events import Event
-from praxis_ros.control.setup import is_live, setup_blockers
+from praxis_ros.control.setup import dead_drivers, is_live, setup_blockers
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference.endpoint import Description, Endpoint
 from praxis_ros.inputs import Inputs, Kind, Reading, Values
@@ -148,7 +148,7 @@ class Session(Environment):
     def vetoes(self, reading: Reading, starting: bool) -> list[Stop]:
         settings, found = self._controller.settings, []
         if starting and is_live(settings):
-            found += self.setup_blockers(reading.joint_limits)
+            found += self.setup_blockers(reading.joint_limits) + dead_drivers(settings, reading)
             found += self.publishers.controller_blockers()
         if starting and self.files.recorder is not None:
             found += self.files.recorder.start_blockers()

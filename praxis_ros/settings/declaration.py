@@ -69,6 +69,9 @@ class Guard:
         True, "Stop on identical data under new stamps. Turn it off for noise-free simulators."
     )
     frozen_time: float = setting(1.0, "How long data may stay identical, s.", limits=(0.1, 60.0))
+    repeated_frames_age: bool = setting(
+        True, "With `check_frozen`: a repeated frame is as old as the first with its pixels."
+    )
     check_damage: bool = setting(
         True,
         "Stop on a JPEG with a gap, an image with too many bytes, a joint named twice and bytes "
@@ -79,6 +82,12 @@ class Guard:
         0.15,
         "How far past its limit a joint may read, and rest at a start, rad.",
         limits=(0.0, 3.0),
+    )
+    urdf_tolerance: float = setting(
+        0.02,
+        "Joint-space rigs: how far a target may pass a URDF's limit, as a calibrated range may, "
+        "rad.",
+        limits=(0.0, 0.1),
     )
     check_jumps: bool = setting(True, "Stop when the measured state moves as no arm can.")
     jump_speed: float = setting(
@@ -97,6 +106,7 @@ class Guard:
     max_joint_speed: float = setting(
         5.0, "Fastest joint target motion, rad/s.", limits=(0.001, 100.0)
     )
+    slow_speed_limits: bool = setting(True, "Divide these three by `schedule.slowdown`.")
     max_following_distance: float = setting(
         0.15, "How far the arm may be from its target, m.", limits=(0.001, 100.0)
     )
@@ -104,7 +114,16 @@ class Guard:
         0.6, "How far the tool or a joint may be turned from its target, rad.", limits=(0.001, 10.0)
     )
     following_time: float = setting(
-        0.5, "How long the arm may be further off than that, s.", limits=(0.0, 60.0)
+        0.5,
+        "How long the arm may be further off than that, or it or its gripper may ignore a target, "
+        "s.",
+        limits=(0.0, 60.0),
+    )
+    check_response: bool = setting(
+        True, "Stop when the arm stands still although its target moves away by 2 cm or 0.1 rad."
+    )
+    check_gripper: bool = setting(
+        True, "Stop when the gripper does not begin to open, or to close from fully open."
     )
     inference_timeout: float = setting(5.0, "Longest wait for a chunk, s.", limits=(0.1, 600.0))
     link_timeout: float = setting(

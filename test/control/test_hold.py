@@ -63,7 +63,7 @@ def test_every_end_of_play_holds_the_arm_once_and_keeps_the_grip(rig, ending):
 @pytest.mark.parametrize(("lost", "count"), [("image", 1), ("current_pose", 0), ("joint", 0)])
 def test_a_lost_camera_holds_the_arm_and_a_lost_state_sends_nothing(lost, count):
     cell = lagging()
-    cell.follows = False
+    cell.follows, cell.noise = False, 1e-9
     ticks = [cell.tick(without(cell, lost)) for _ in range(10)] + cell.run(5)
     assert cell.controller.last_stop.cause is Cause.STALE_INPUT
     assert len(holds(ticks)) == count

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support import messages
 from support.cell import START, Cell, cell_settings
-from support.episode import droid_record
+from support.episode import DROID_EPISODES, droid_record
 
 from praxis_ros.control import PERIOD, Cause
 from praxis_ros.control.input_guard import InputGuard
@@ -66,11 +66,12 @@ def assert_refused(send, values, switch, words, cause=Cause.IMPLAUSIBLE_STATE, a
     assert not any(words in s.text for s in faults(send, values | {f"guard.{switch}": False})[at])
 
 
+@pytest.mark.parametrize("episode", DROID_EPISODES)
 @pytest.mark.parametrize("source", ["franka", "topic", "tf"])
 @pytest.mark.parametrize(("lag", "every"), [(0, 1), (2, 1), (0, 2)])
-def test_the_operators_motion_passes_at_the_default_limits(data_dir, source, lag, every):
+def test_the_operators_motion_passes_at_the_default_limits(data_dir, episode, source, lag, every):
     """Also beside a merged topic that lags under new stamps, and from drivers at 7.5 Hz."""
-    record = droid_record(data_dir)
+    record = droid_record(data_dir, episode)
     angles, poses, grips = (
         record[f"observation.state.{name}_position"] for name in ("joint", "cartesian", "gripper")
     )
@@ -298,15 +299,58 @@ def videos(data_dir):
     return {path.stem: frames(path) for path in (data_dir / "droid").rglob("*.mp4")}
 
 
-def test_real_cameras_pass_even_under_flickering_light(videos):
+def banded(tick, pixels, axis):
+    """Under a mains lamp, a rolling shutter gives dark bands that move from frame to frame."""
+    gains = 0.6 + 0.4 * np.sin(np.arange(pixels.shape[axis]) / 15 + np.pi * tick, dtype="f4")
+    return (pixels * np.expand_dims(gains, (1 - axis, 2))).astype(np.uint8)
+
+
+LIGHTS = {
+    "unaltered": lambda tick, pixels: pixels,
+    "flicker": lambda tick, pixels: cv2.convertScaleAbs(pixels, alpha=(1.6, 0.3)[tick % 2]),
+    "bands": lambda tick, pixels: banded(tick, pixels, 0),
+    "bands, camera on its side": lambda tick, pixels: banded(tick, pixels, 1),
+}
+
+
+@pytest.mark.parametrize("light", LIGHTS)
+def test_every_real_video_passes_at_the_default_limits(videos, light):
+    """The wrist video's camera tears a frame now and then, up to three in ten."""
     assert len(videos) == 5
     for frames in videos.values():
 
         def send(tick, now, frames=frames):
-            pixels = cv2.convertScaleAbs(frames[tick], alpha=1 - 0.2 * (tick % 2))
+            pixels = LIGHTS[light](tick, frames[tick])
             return [joints(now), ("/wrist/image_raw", messages.image(now, pixels))]
 
         assert not any(faults(send, ticks=len(frames)))
+
+
+@pytest.mark.parametrize("form", ["jpeg", "each frame thrice"])
+def test_real_videos_pass_as_other_drivers_send_them(videos, form):
+    frames, repeats = videos["wrist_image_left"], 1 if form == "jpeg" else 3
+
+    def send(tick, now):
+        message = messages.image(now, pixels := frames[tick // repeats])
+        if form == "jpeg":
+            message = messages.compressed(now, cv2.imencode(".jpg", pixels)[1], "jpeg")
+        return [joints(now), ("/wrist/image_raw", message)]
+
+    assert not any(faults(send, ticks=repeats * len(frames)))
+
+
+@pytest.mark.parametrize("latency", [0, SECOND // 10])
+def test_a_frozen_camera_is_refused_as_soon_as_a_silent_one(latency):
+    def first_fault(goes_silent):
+        def send(tick, now):
+            stamp = min(now, START + 3 * PERIOD) if goes_silent else now
+            image = messages.image(stamp - latency, np.full((2, 2, 3), min(tick, 3), np.uint8))
+            return [joints(now), ("/wrist/image_raw", image)]
+
+        return next((tick, found[0].cause) for tick, found in enumerate(faults(send)) if found)
+
+    tick, cause = first_fault(goes_silent=True)
+    assert cause is Cause.STALE_INPUT and first_fault(False) == (tick, Cause.FROZEN_INPUT)
 
 
 @pytest.mark.parametrize("sign", ["scene", "jpeg scene", "frame", "size", "count"])
@@ -390,6 +434,26 @@ def test_a_joint_that_rests_past_its_limit_may_move_inwards(side, rest, now, tar
     guard.measure(now_row)
     assert (guard.check_target(target_row, reading) is None) == passes
     assert len(list(outside_limits(settings, reading))) == (rest > 1.65)
+
+
+@pytest.mark.parametrize("side", [1, -1])
+@pytest.mark.parametrize(
+    ("rest", "target", "passes"),
+    [
+        (1.683, 1.692, True),  # a real SO-101's folded elbow, and its operator's command
+        (0.0, 1.692, True),
+        (1.705, 1.714, True),
+        (1.683, 1.72, False),
+        (1.705, 1.73, False),
+    ],
+)
+def test_a_calibrated_range_may_end_just_past_the_urdfs(side, rest, target, passes):
+    settings = cell_settings("so101", {"arm.joint_min": [-3] * 5, "arm.joint_max": [3] * 5})
+    guard = MotionGuard(settings, "arm", settings.rig.arms[0])
+    reading = Reading({}, None, (), joint_limits=np.full((2, 6), [[-1.69], [1.69]]))
+    guard.measure(np.eye(6)[2] * side * rest)
+    stop = guard.check_target(np.eye(6)[2] * side * target, reading)
+    assert (stop is None or stop.cause is not Cause.JOINT_LIMIT) == passes
 
 
 def changed(sent, **fields):

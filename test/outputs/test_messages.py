@@ -71,16 +71,16 @@ def test_a_stop_sends_one_zero_twist_and_nothing_to_a_position_controller(comman
 
 @pytest.mark.parametrize("releases", [True, False])
 def test_a_blocked_arm_can_be_released_without_loosening_its_grip(releases):
-    values = {"arm.command.release_when_blocked": releases, "guard.max_following_angle": 0.01}
+    values = {"arm.command.release_when_blocked": releases, "guard.max_following_angle": 0.03}
     cell = Cell(cell_settings("so101", values | {"arm.gripper.type": "with_arm"}))
     builder = MessageBuilder(cell.settings, messages.make)
-    cell.follows = False
+    cell.follows, cell.noise = False, 1e-9
     cell.controller.set_task("second")  # the fake policy closes the gripper
     cell.controller.start()
     sent = [(tick, builder.commands(tick)) for tick in cell.run(24)]
     assert cell.controller.last_stop.cause == "not_following"
     idle = [found.message.data.tolist() for tick, out in sent if not tick.action for found in out]
-    assert idle == [[*cell.state[:5], 0.0]] * releases
+    assert idle == [pytest.approx([*cell.state[:5], 0.0], abs=1e-6)] * releases
 
 
 def test_joint_commands_keep_the_configured_order():

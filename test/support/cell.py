@@ -47,6 +47,7 @@ class Cell:
         self.state = self.settings.rig.example_state().astype(float)
         self.now = START
         self.follows = True
+        self.noise = 0.0  # the arms drift by this in a tick, which shows that their state is live
         self._frames = 0
 
     def sense(self):
@@ -74,6 +75,8 @@ class Cell:
         tick = self.controller.tick(self.now, self.inputs.read(self.now))
         if tick.action is not None and self.follows:
             self.state = tick.action.values.copy()
+        for arm in self.settings.rig.arms:
+            self.state[(arm.pose or arm.joints).start] += self.noise
         self.now += PERIOD
         return tick
 

@@ -6,10 +6,19 @@ import json
 from export_tools.verify.episodes import ResizedTicks, read_recording
 from praxis_ros.policy.playback import Observation, play
 
-__all__ = ["TASK", "Observation", "droid_episode", "droid_record", "droid_ticks", "play"]
+__all__ = [
+    "DROID_EPISODES",
+    "TASK",
+    "Observation",
+    "droid_episode",
+    "droid_record",
+    "droid_ticks",
+    "play",
+]
 
 TASK = "Move the banana to the right"
 FOLDER = "droid/ctrl-world/899"
+DROID_EPISODES = ("899/899", "motion/0", "motion/2", "motion/4")  # the last three have no video
 
 
 @functools.cache
@@ -23,6 +32,6 @@ def droid_episode(data_dir, size=(720, 1280)):
     return ResizedTicks(droid_ticks(data_dir), size, TASK)
 
 
-def droid_record(data_dir):
+def droid_record(data_dir, episode=DROID_EPISODES[0]):
     """The episode's JSON: joints, poses and commands by field name."""
-    return json.loads((data_dir / FOLDER / "899.json").read_text())
+    return json.loads((data_dir / f"droid/ctrl-world/{episode}.json").read_text())

@@ -1,4 +1,4 @@
-"""Seeded runs of a Franka whose drivers say what is not so, and an operator who keeps starting it.
+"""Seeded runs of a Franka whose drivers report false values, and an operator who keeps starting it.
 
 The judge knows where the arm really is, and looks at nothing that the inputs make of the messages.
 """
@@ -12,7 +12,8 @@ import numpy as np
 from support import messages
 from support.cell import START, cell_settings
 
-from praxis_ros.control import PERIOD, Controller, Result
+from praxis_ros.control import PERIOD, Controller, Result, setup
+from praxis_ros.control.environment import Environment
 from praxis_ros.inputs import SECOND, Inputs
 from praxis_ros.inputs.reading import Damaged, OtherPublisher
 from praxis_ros.rigs import kinematics, pose
@@ -25,7 +26,10 @@ TCP = pose.pose_to_transform([0, 0, 0.1034, 0, 0, -math.pi / 4])
 CAMERA, JOINTS, FINGERS = "/wrist/image_raw", "/joint_states", "/fingers"
 HARMLESS = ("none", "padded_jpeg", "late_stamps", "second_finger", "other_device")
 DAMAGE = ("cut_jpeg", "short_image", "jpeg_as_yuv", "named_twice", "nameless", "bytes")
-LIES = ("zeros", "degrees", "tcp", "jump", "rival", "rival_camera", "held_finger")
+FALSE_VALUES = (
+    *("zeros", "degrees", "tcp", "jump", "held_finger"),
+    *("second_publisher", "second_camera", "dead_driver"),
+)
 OLD = ("queued", "silent_link")
 PICTURES = np.random.default_rng(0).integers(0, 100, (TICKS, 32, 32, 3), np.uint8)
 JPEGS = [cv2.imencode(".jpg", picture)[1].tobytes() for picture in PICTURES]
@@ -40,24 +44,33 @@ def settings_for(source, use_stamps, camera_stamps):
     return cell_settings("droid", values)
 
 
-class FalseInputs:
+class FalseInputs(Environment):
     """Is also the policy, which asks to stay within a few millimetres of what it is shown."""
 
     def __init__(self, seed):
         self.random = pick = random.Random(seed)
-        self.fault = fault = pick.choice(HARMLESS + DAMAGE + LIES + OLD)
+        self.fault = fault = pick.choice(HARMLESS + DAMAGE + FALSE_VALUES + OLD)
         sources = {"tcp": ("topic", "tf"), "silent_link": ("tf",)}
         self.source = pick.choice(sources.get(fault, ("franka", "franka", "topic", "tf")))
         settings = settings_for(self.source, pick.random() < 0.5, fault != "late_stamps")
         self.inputs, self.controller = Inputs(settings), Controller(settings, self)
+        self.controller.configure(settings, self, self)
         self.harmless = fault in HARMLESS
         # Two publishers show only once each has had its turns, so those begin before the start.
-        early = fault in ("rival", "rival_camera", "held_finger", "queued")
+        early = fault in (
+            "second_publisher",
+            "second_camera",
+            "held_finger",
+            "queued",
+            "dead_driver",
+        )
         self.onset = 0 if early else pick.choice((0, pick.randrange(1, 12)))
-        self.first_start = 0 if fault == "queued" else 8 if early else pick.randrange(10)
+        self.first_start = 8 if early else pick.randrange(1, 10)
+        if fault in ("queued", "dead_driver"):
+            self.first_start = 0
         if fault == "jump":  # once it is over, nothing shows that it happened
             self.onset = pick.randrange(1, 12)
-            self.first_start = pick.choice((0, self.onset))
+            self.first_start = pick.choice((1, self.onset))
         self.joints = REST + [pick.uniform(-0.2, 0.2) for _ in REST]
         self.flange = CHAIN.transform(self.joints)
         self.now, self.step, self.answer = START, 0, None
@@ -65,6 +78,11 @@ class FalseInputs:
 
     def active(self, *faults):
         return self.fault in faults and self.step >= self.onset
+
+    def vetoes(self, reading, starting):
+        """The node's check. It would hide the one on age, which other arms than a Franka need."""
+        applies = starting and self.fault != "queued"
+        return setup.dead_drivers(self.controller.settings, reading) if applies else []
 
     # Inference
 
@@ -98,14 +116,14 @@ class FalseInputs:
             message.data = message.data[:-7]
         elif self.active("jpeg_as_yuv"):
             message.encoding, message.step, message.data = "yuyv", 64, jpeg.ljust(64 * 32, b"\0")
-        elif self.active("rival_camera") and self.step % 2:
+        elif self.active("second_camera") and self.step % 2:
             yield CAMERA, OtherPublisher()
             message = messages.image(stamp, 255 - picture)
         yield CAMERA, message
         yield "/exterior/image_raw", messages.image(self.now, picture)
 
     def arm(self, joints):
-        joints = joints + self.step % 2 * 1e-6
+        joints = joints + self.step * 1e-7 * (self.fault != "dead_driver")
         flange = CHAIN.transform(joints) if self.source != "franka" else None
         if self.active("zeros", "degrees"):
             joints = np.degrees(joints) * (self.fault == "degrees")
@@ -130,13 +148,15 @@ class FalseInputs:
             return self.joints + angle * np.eye(7)[0]
 
         if self.fault == "queued":  # from before the arm was moved away and its driver ended
-            said = [turned(0.5)] * (self.step == 0)
-        elif self.active("rival"):  # too near to be taken for a jump
-            said = [self.joints, turned(0.2)][:: self.random.choice((1, -1))]
-            said = said if self.source == "franka" else [(self.joints, turned(0.2))[self.step % 2]]
-        else:
-            said = [turned(0.6 * self.active("jump"))]
-        for joints in said:
+            reported = [turned(0.5)] * (self.step == 0)
+        elif self.active("second_publisher"):  # too near to be taken for a jump
+            reported = [self.joints, turned(0.2)][:: self.random.choice((1, -1))]
+            reported = (
+                reported if self.source == "franka" else [(self.joints, turned(0.2))[self.step % 2]]
+            )
+        else:  # a dead driver's last values, under new stamps, are from before the arm was moved
+            reported = [turned(0.6 * self.active("jump", "dead_driver"))]
+        for joints in reported:
             for topic, message in self.arm(joints):
                 waited = 10 * SECOND * (self.fault == "queued")
                 link = message.transforms[0] if topic == "/tf" else message

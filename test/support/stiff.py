@@ -59,6 +59,7 @@ class StiffCell(Cell):
         self.policy.home = np.append(self.chain.pose(self.joints), 0)
         self.path = [self.joints]  # ten samples a tick
         self._points, self._played = None, 0
+        self.share = 1.0  # of its gap that the arm closes in a tenth of a tick; 0: it is blocked
         self.inputs.receive("/robot_description", SimpleNamespace(data=self.urdf), self.now)
 
     def sense(self):
@@ -80,7 +81,8 @@ class StiffCell(Cell):
         """A tick of the controller's own, with or without the node."""
         for part in np.linspace(0.1, 1, 10):
             if self._points is not None and self.follows:
-                self.joints = spline.sample(self._points, self._played + part)[0]
+                wanted = spline.sample(self._points, self._played + part)[0]
+                self.joints = self.share * wanted + (1 - self.share) * self.joints
             self.path.append(self.joints)
         self._played += 1
 
