@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import zstandard
-from rosbags.serde import SerdeError
 from rosbags.typesys import Stores, get_typestore
 from rosbags.typesys.store import Typestore
 
@@ -101,7 +100,7 @@ class Bag:
         topic = self.topics[raw.topic]
         try:
             return _decode(topic, raw.data() if callable(raw.data) else raw.data)
-        except (SerdeError, zstandard.ZstdError, LookupError, ValueError, AssertionError):
+        except Exception:  # rosbags' generated code raises errors of any type for damaged bytes
             self.warn(f"messages on {topic.name} that are not a whole {topic.type} were skipped")
             return None
 

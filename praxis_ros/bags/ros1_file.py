@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from rosbags.rosbag1 import Reader, ReaderError
+from rosbags.rosbag1 import Reader
 
 from praxis_ros.bags.storage import (
     FileIndex,
@@ -14,8 +14,8 @@ from praxis_ros.bags.storage import (
     absolute_topic,
 )
 
-# rosbags checks a file's structure with assertions and lets the decompressors' errors through.
-DAMAGE_ERRORS = (ReaderError, AssertionError, LookupError, ValueError, RuntimeError, OSError)
+# rosbags checks little of a file's structure, so damage comes out as an error of any type.
+DAMAGE_ERRORS = Exception
 
 
 class Ros1File:

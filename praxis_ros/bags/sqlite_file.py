@@ -24,6 +24,8 @@ from praxis_ros.bags.storage import (
 
 JOURNALS = ("-wal", "-journal")
 DAMAGED = "is cut short or damaged; the messages that are whole were read"
+# SQLite's own message may quote damaged text, and a damaged size may exceed the memory.
+DAMAGE_ERRORS = (sqlite3.Error, UnicodeError, MemoryError)
 
 
 class SqliteFile:
@@ -38,7 +40,7 @@ class SqliteFile:
                 database.row_factory = sqlite3.Row
                 rows = [dict(row) for row in database.execute("SELECT * FROM topics")]
                 self._names = {row["id"]: absolute_topic(str(row["name"])) for row in rows}
-            except (sqlite3.Error, LookupError, UnicodeError) as error:
+            except (*DAMAGE_ERRORS, LookupError) as error:
                 raise UnreadableFileError(f"it has no rosbag2 table of topics ({error})") from error
             spans = self._spans(database, complete)
         topics = [
@@ -70,12 +72,13 @@ class SqliteFile:
                 try:
                     rows = _Database(complete)
                     for time_ns, row, topic, data in rows.database.execute(query, list(wanted)):
-                        if type(time_ns) is not int or not (data is None or type(data) is bytes):
+                        is_row = type(time_ns) is int and type(row) is int and topic in wanted
+                        if not is_row or not isinstance(data, bytes | None):
                             raise sqlite3.DatabaseError
                         done = (time_ns, row)
                         yield RawMessage(time_ns, wanted[topic], data or partial(rows.read, row))
                     return
-                except sqlite3.DatabaseError:
+                except DAMAGE_ERRORS:
                     self._warn(DAMAGED)
             with complete.open("rb") as file:
                 pages = Pages(file)
@@ -92,7 +95,7 @@ class SqliteFile:
                 rows = database.execute(query).fetchall()
                 if all(type(value) is int for row in rows for value in row):
                     return {row[0]: tuple(row[1:]) for row in rows}
-            except sqlite3.DatabaseError:
+            except DAMAGE_ERRORS:
                 pass
         self._damaged = True
         self._warn(DAMAGED)
@@ -121,7 +124,7 @@ class SqliteFile:
             try:
                 with closing(sqlite3.connect(copy)) as database:
                     database.execute("PRAGMA journal_mode=DELETE")
-            except sqlite3.DatabaseError:
+            except DAMAGE_ERRORS:
                 self._warn(DAMAGED)
             yield copy
 
@@ -139,7 +142,7 @@ class _Database:
         try:
             with self.database.blobopen("messages", "data", row, readonly=True) as blob:
                 return blob.read()
-        except sqlite3.DatabaseError as error:
+        except DAMAGE_ERRORS as error:
             pages, cells = self._recovered
             if row not in cells or (data := pages.data(cells[row])) is None:
                 raise ValueError(error) from error

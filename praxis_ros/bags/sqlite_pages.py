@@ -66,7 +66,10 @@ class Pages:
                 return None
             following = int.from_bytes(page[:4])
             payload += page[4 : self._usable]
-        return memoryview(payload)[_parse_message(bytes(payload[:64]))[2] : total]
+        try:
+            return memoryview(payload)[_parse_message(bytes(payload[:64]))[2] : total]
+        except (ValueError, IndexError):
+            return None
 
     def _bytes_in_leaf(self, total: int) -> int:
         most = self._usable - 35

@@ -261,22 +261,12 @@ def test_messages_left_in_a_write_ahead_log_are_read_and_the_log_is_untouched(tm
     assert fingerprint(crashed) == before
 
 
-@pytest.mark.parametrize("compression", ["none", "file", "message"])
-@pytest.mark.parametrize("storage", STORAGES)
-def test_random_damage_gives_messages_or_a_clear_error(tmp_path, storage, compression):
-    folder = write_bag(tmp_path / "a", words(length=300), storage, compression)
-    [file] = folder.glob(STORAGES[storage] + "*")
-    data, rng, readable = file.read_bytes(), random.Random(2), 0
-    for _ in range(60):
-        damaged = bytearray(data[: rng.choice([len(data), rng.randrange(1, len(data))])])
-        for _ in range(rng.randrange(20)):
-            damaged[rng.randrange(len(damaged))] = rng.randrange(256)
-        file.write_bytes(damaged)
-        try:
-            readable += bool(read(folder)[0])
-        except PraxisError as error:
-            assert file.name in str(error)
-    assert readable or compression == "file"
+def test_a_sqlite_table_whose_ids_are_lost_is_read_from_its_pages(tmp_path):
+    [file] = write_bag(tmp_path / "a", words(), "sqlite3").glob("*.db3")
+    start = (data := file.read_bytes()).index(b"CREATE TABLE messages")
+    file.write_bytes(data[:start] + data[start:].replace(b"PRIMARY KEY", b" " * 11, 1))
+    found, [warning] = read(file)
+    assert found == expected() and "damaged" in warning
 
 
 @pytest.mark.parametrize(

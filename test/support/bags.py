@@ -5,6 +5,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+from rosbags import rosbag1
 from rosbags.rosbag2 import CompressionFormat, CompressionMode, StoragePlugin, Writer
 from support.episode import droid_record, droid_ticks
 
@@ -73,6 +74,21 @@ def write_bag(path, messages, storage="mcap", compression="none"):
             if topic not in connections:
                 connections[topic] = writer.add_connection(topic, kind, typestore=typestore())
             writer.write(connections[topic], time_ns, typestore().serialize_cdr(message, kind))
+    return Path(path)
+
+
+def write_ros1_bag(path, messages, compression=None):
+    """`compression`: BZ2 or LZ4."""
+    writer, connections = rosbag1.Writer(path), {}
+    if compression:
+        writer.set_compression(writer.CompressionFormat[compression])
+    with writer:
+        for time_ns, topic, message in messages:
+            kind = message.__msgtype__
+            if topic not in connections:
+                connections[topic] = writer.add_connection(topic, kind, typestore=typestore())
+            data = typestore().cdr_to_ros1(typestore().serialize_cdr(message, kind), kind)
+            writer.write(connections[topic], time_ns, data)
     return Path(path)
 
 
