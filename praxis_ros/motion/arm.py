@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from praxis_ros import rigs
+from praxis_ros.inputs.margins import MarginTracker, Measure
 from praxis_ros.motion import response, spline, table
 from praxis_ros.motion.faults import PathFault
 from praxis_ros.motion.inverse_kinematics import METRES_A_RADIAN, MISSED, ArmModel, JointPath
@@ -27,7 +28,15 @@ class Path(NamedTuple):
 
 
 class ArmMotion:
-    def __init__(self, settings: Settings, group: str, layout: rigs.Arm, rate_hz: float) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        group: str,
+        layout: rigs.Arm,
+        rate_hz: float,
+        margins: MarginTracker,
+    ) -> None:
+        self._margins = margins
         self.settings = arm = settings.arms[group]
         self._group, self._layout, self._guard, self._rate = group, layout, settings.guard, rate_hz
         self.columns = layout.pose or layout.joints
@@ -139,17 +148,27 @@ class ArmMotion:
 
     def _far_below_table(self, flanges: Floats, closures: Floats) -> Iterator[PathFault]:
         depths = table.depth_below_table(self.settings, flanges, closures)
-        for row in np.flatnonzero(depths > self._guard.max_table_depth)[:1]:
+        setting, limit = "guard.max_table_depth", self._guard.max_table_depth
+        if self._has_table:
+            self._margins.above(setting, max(float(depths.max()), 0.0), limit, self._group)
+        for row in np.flatnonzero(depths > limit)[:1]:
             text = f"the policy would send the {self._group}'s fingers {depths[row]:.3f} m"
             fix = f"Check {self._group}.table_height, and the cameras' views"
-            setting = "guard.max_table_depth"
             yield PathFault("workspace", int(row), f"{text} below the table", setting, fix)
 
     def _kinematic_faults(self, path: JointPath, bounds: Floats) -> Iterator[PathFault]:
         group, values = self._group, path.singular_values()
         # An arm that begins near a singularity may leave it.
-        is_singular = values < min(self._guard.min_singular_value, 0.9 * values[0])
-        for row in np.flatnonzero((path.misses > MISSED) | is_singular)[:1].tolist():
+        limit, least = (
+            min(self._guard.min_singular_value, 0.9 * float(values[0])),
+            float(values.min()),
+        )
+        self._margins.keep(Measure("guard.min_singular_value", least, limit, group, True, least))
+        for name, joint, ends in zip(self.settings.joints, path.joints.T, bounds.T, strict=True):
+            for value in (joint.min(), joint.max()):
+                names = f"{group}.joint_min.{name}", f"{group}.joint_max.{name}"
+                self._margins.outside(names, float(value), *ends.tolist())
+        for row in np.flatnonzero((path.misses > MISSED) | (values < limit))[:1].tolist():
             limited = np.flatnonzero((np.abs(path.joints[row] - bounds) < 1e-9).any(axis=0))
             if path.misses[row] > MISSED and len(limited):
                 text = f"{self.settings.joints[limited[0]]} would reach its limit"

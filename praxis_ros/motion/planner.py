@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from praxis_ros.inputs import Reading, Values
+from praxis_ros.inputs.margins import MarginTracker
 from praxis_ros.motion import spline
 from praxis_ros.motion.arm import ArmMotion
 from praxis_ros.motion.faults import PathFault
@@ -34,9 +35,12 @@ class Forecast:
 class Planner:
     """It outlives episodes, so that one which begins while the arm brakes makes no jump."""
 
-    def __init__(self, settings: Settings, rate_hz: float) -> None:
+    def __init__(
+        self, settings: Settings, rate_hz: float, margins: MarginTracker | None = None
+    ) -> None:
         self.arms = [
-            ArmMotion(settings, group, layout, rate_hz) for group, _, layout in settings.arm_layouts
+            ArmMotion(settings, group, layout, rate_hz, margins or MarginTracker())
+            for group, _, layout in settings.arm_layouts
         ]
         self.shapes = any(arm.is_shaped for arm in self.arms)
         self.begin()

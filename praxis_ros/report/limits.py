@@ -9,13 +9,14 @@ import numpy as np
 from praxis_ros.control import Tick
 from praxis_ros.inputs.margins import Measure
 from praxis_ros.settings import Settings
+from praxis_ros.settings.declaration import JOINT_COMMANDS, NO_TABLE
 
 
 class LimitKind(NamedTuple):
     label: str  # `{}` stands for the axis or joint
     unit: str
     group: str  # "target", "following" or "inputs"
-    rigs: str = "all"  # or "pose", "joints"
+    applies: str = "always"  # to what cell; see `Limits.not_checked`
 
 
 # By the setting's name without its group, in the order of the report.
@@ -27,6 +28,8 @@ KINDS = {
     "workspace_max": LimitKind("Highest {}", "m", "target", "pose"),
     "joint_min": LimitKind("Lowest {}", "rad", "target", "joints"),
     "joint_max": LimitKind("Highest {}", "rad", "target", "joints"),
+    "max_table_depth": LimitKind("Aim below the table", "m", "target", "table"),
+    "min_singular_value": LimitKind("Least singular value", "m/rad", "target", "solved"),
     "gripper": LimitKind("Gripper past its travel", "", "target"),
     "max_following_distance": LimitKind("Following distance", "m", "following", "pose"),
     "max_following_angle": LimitKind("Following angle", "rad", "following"),
@@ -38,7 +41,7 @@ KINDS = {
     "jump_speed": LimitKind("Measured speed", "m/s", "inputs", "pose"),
     "jump_turn_speed": LimitKind("Measured turn speed", "rad/s", "inputs"),
     "joint_margin": LimitKind("Joint past its range", "rad", "inputs"),
-    "heartbeat_timeout": LimitKind("Heartbeat silence", "s", "inputs"),
+    "heartbeat_timeout": LimitKind("Heartbeat silence", "s", "inputs", "heartbeat"),
     "max_tick_gap": LimitKind("Time between ticks", "s", "inputs"),
     "inference_timeout": LimitKind("Wait for a chunk", "s", "inputs"),
 }
@@ -119,11 +122,17 @@ class Limits:
 
     def not_checked(self) -> list[str]:
         """The limits of this rig that no tick was measured against."""
-        rig = "joints" if self._settings.rig.arms[0].pose is None else "pose"
+        arms, has_pose = self._settings.arms.values(), self._settings.rig.arms[0].pose is not None
+        applies = {
+            "always": True,
+            "pose": has_pose,
+            "joints": not has_pose,
+            "solved": has_pose and any(arm.command.type in JOINT_COMMANDS for arm in arms),
+            "table": any(arm.table_height > NO_TABLE for arm in arms),
+            "heartbeat": bool(self._settings.guard.heartbeat_topics),
+        }
         done = {key_of(worst.measure) for worst in self._worst.values()}
-        if not self._settings.guard.heartbeat_topics:
-            done.add("heartbeat_timeout")
-        return [key for key, kind in KINDS.items() if kind.rigs in ("all", rig) and key not in done]
+        return [key for key, kind in KINDS.items() if applies[kind.applies] and key not in done]
 
     def summary(self) -> dict[str, Any]:
         limits = [
