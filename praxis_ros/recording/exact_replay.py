@@ -1,4 +1,4 @@
-"""Replays a recording, and compares the actions and stops with the recorded ones."""
+"""Replays a recording, and compares the actions, commands and stops with the recorded ones."""
 
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -25,6 +25,9 @@ from praxis_ros.settings import Settings
 # How far an action's values (m, rad, gripper closure) may differ on another processor or version.
 # Reordered float32 sums give about 1e-6. Ten times that, 0.01 mm, is below an arm's repeatability.
 ROUNDING_TOLERANCE = 1e-5
+# And a joint command, rad: inverse kinematics may end anywhere within 0.02 mm of its pose, and a
+# radian moves the flange by at least 0.02 m.
+JOINT_TOLERANCE = 1e-3
 
 
 class _RecordedController(Controller):
@@ -48,13 +51,16 @@ class ExactReplay:
         )
         self.controller.episode = run.episodes_before
         self.differing_ticks = 0
-        self.largest_difference = 0.0  # between an action's values, in their own units
+        self.largest_difference = (
+            0.0  # between two actions' or commands' values, in their own units
+        )
         self.copied_chunks = 0  # taken from the recording, because it lost their frames
         self._endpoint, self._tolerance = endpoint, tolerance
         self.calls: tuple[Event, ...] = ()  # before the last tick
         self._answer: Result | None = None
         self._complete = True  # no frame of this episode was lost
         self._live: Tick | None = None
+        self._has_holds = run.format_version >= 3
 
     @property
     def matches(self) -> bool | None:
@@ -101,13 +107,30 @@ class ExactReplay:
         return answer if live and answer and answer.request == live.request else live
 
     def _compare(self, tick: Tick, live: Tick) -> None:
+        # Rounding can turn an angle of pi into -pi.
+        subtract = self.controller.settings.rig.difference if self._tolerance else np.subtract
+        planned = JOINT_TOLERANCE if self._tolerance else 0.0
         same = _cause(tick) == _cause(live) and (tick.action is None) == (live.action is None)
+        differences = []  # each with its tolerance
         if tick.action is not None and live.action is not None:
-            # Rounding can turn an angle of pi into -pi.
-            subtract = self.controller.settings.rig.difference if self._tolerance else np.subtract
-            difference = float(np.abs(subtract(tick.action.values, live.action.values)).max())
+            differences.append((subtract(tick.action.values, live.action.values), self._tolerance))
+        if self._has_holds:
+            same &= (tick.hold is None) == (live.hold is None)
+        if tick.sent is not None and live.sent is not None:
+            differences.append((subtract(tick.sent, live.sent), planned))
+        if tick.setpoint is not None and live.setpoint is not None:
+            for ours, theirs in zip(tick.setpoint.joints, live.setpoint.joints, strict=False):
+                if ours is not None and theirs is not None:
+                    # Rounding can add a point to the braking, which ends at rest.
+                    entries = np.arange(max(len(ours), len(theirs)))
+                    ours, theirs = (x.take(entries, 0, mode="clip") for x in (ours, theirs))
+                    differences.append((ours - theirs, planned))
+        elif not self._tolerance or live.action:  # rounding can bring an arm to rest a tick sooner
+            same &= tick.setpoint is live.setpoint
+        for values, tolerance in differences:
+            difference = float(np.abs(values).max())
             self.largest_difference = max(self.largest_difference, difference)
-            same &= difference <= self._tolerance
+            same &= difference <= tolerance
         self.differing_ticks += not same
 
 
