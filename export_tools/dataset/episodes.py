@@ -58,7 +58,7 @@ class ScannedRecording:
         self.lost_frames: set[int] = set()
         self.cut: int | None = None  # the episode whose end is not in the recording
         self.ticks_outside = 0  # at which a person drove outside any episode
-        self._ticks = 0  # how many could be read
+        self._driven: set[int] = set()  # the numbers of the ticks that are frames of an episode
         self._person_ticks = defaultdict[int, list[PersonTick]](list)  # by episode
         self._scan()
 
@@ -74,9 +74,9 @@ class ScannedRecording:
             for number, ticks in self._person_ticks.items()
             if number in self.episodes
         }
-        for entry in itertools.islice(self.recording.entries(), self._ticks):
+        for entry in itertools.islice(self.recording.entries(), max(self._driven, default=-1) + 1):
             tick, reading = entry.tick, entry.tick.reading
-            if tick.episode in self.episodes and _is_driven(tick):
+            if tick.episode in self.episodes and entry.number in self._driven:
                 assert reading.state is not None
                 action = tick.action.values if tick.action else next(by_person[tick.episode])
                 yield DatasetFrame(
@@ -89,12 +89,11 @@ class ScannedRecording:
         for entry, following in itertools.pairwise(itertools.chain(self._entries(), [None])):
             assert entry is not None
             tick, settings = entry.tick, changed(settings, entry.tick.changes)
-            self._ticks += 1
             for call in entry.calls:
                 if call.name == "mark" and call.episode in episodes:
                     episodes[call.episode].success = call.argument == "success"
             if running and tick.stop:
-                running.cause = tick.stop.cause
+                running.cause, running = tick.stop.cause, None  # homing may follow at once
             if entry.task is not None and tick.episode not in episodes:
                 running = episodes[tick.episode] = DatasetEpisode(
                     tick.episode, entry.task, entry.seed, settings.schedule.slowdown
@@ -104,6 +103,7 @@ class ScannedRecording:
             if tick.phase in (Phase.STOPPED, Phase.STARTING):
                 running = None
             if running and _is_driven(tick):
+                self._driven.add(entry.number)
                 self._count_frame(running, tick, following.tick if following else None)
             self.ticks_outside += tick.taken_over and running is None
         if running and not self._ends_with_unrecorded_stop():

@@ -36,7 +36,7 @@ def person_actions(rig: Rig, ticks: Sequence[PersonTick]) -> Values:
         gripper = slice(arm.gripper, arm.gripper + 1)
         for part, limit in ((arm.pose or arm.joints, ARM_DEPARTURE), (gripper, GRIPPER_DEPARTURE)):
             guided[_abandoned(commands[:, part], gaps[:, part], limit), part] = True
-    return np.where(guided, next_states, commands)
+    return np.asarray(np.where(guided, next_states, commands))
 
 
 def _abandoned(commands: Values, gaps: Values, limit: float) -> NDArray[np.bool_]:

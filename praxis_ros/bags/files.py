@@ -51,7 +51,8 @@ def storage_files(path: Path, warn: Warn) -> list[Path]:
     elif path.name == METADATA:
         folder = path.parent
     else:
-        return [first := first_file(path), *further_files(first)]
+        first = first_file(path)
+        return [first, *further_files(first)]
 
     listed = _listed_names(folder / METADATA, warn)
     parts: dict[str, dict[int, Path]] = {}
