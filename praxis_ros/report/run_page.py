@@ -69,6 +69,7 @@ def run_page(trace: Trace, run: Run, source: str, warnings: Sequence[str]) -> st
     path_section(page, trace)
     _seams(page, trace)
     _motion(page, trace)
+    trace.joints.add_section(page, trace.ticks)
     episodes_section(page, trace)
     _inputs(page, trace)
     _events(page, trace)
@@ -120,7 +121,11 @@ def _motion(page: Page, trace: Trace) -> None:
         for name, colour in (("withheld", 2), ("refused", "bad"))
         if np.isfinite(trace.ticks.column(f"{name} 0")).any()
     ]
-    has_commands = np.isfinite(trace.ticks.column("person 0")).any()
+    others = [
+        (name, colour)
+        for name, colour in (("sent", 4), ("person", 3))
+        if np.isfinite(trace.ticks.column(f"{name} 0")).any()
+    ]
     charts = []
     for index, (name, (unit, scale)) in enumerate(
         zip(rig.value_names, display_units(rig), strict=True)
@@ -128,7 +133,7 @@ def _motion(page: Page, trace: Trace) -> None:
         lines = [
             Line("recorded", f"recorded {index}", 0),
             Line("predicted", f"predicted {index}", 1),
-            *[Line("person", f"person {index}", 3)] * bool(has_commands),
+            *(Line(kind, f"{kind} {index}", colour) for kind, colour in others),
             *(Line(kind, f"{kind} {index}", colour, dots=True) for kind, colour in stopped),
         ]
         ends = [scale * end for end in bounds.get(index, ())]

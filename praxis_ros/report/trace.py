@@ -19,6 +19,7 @@ from praxis_ros.recording.journal import Entry
 from praxis_ros.recording.writer import Chains
 from praxis_ros.report.differences import display_units, positions, separation
 from praxis_ros.report.episodes import EpisodeTracker
+from praxis_ros.report.joints import JointCommands
 from praxis_ros.report.limits import KINDS, Limits, key_of, share_used
 from praxis_ros.report.samples import Envelope, RunningStats, Subsample
 from praxis_ros.settings import Settings
@@ -82,6 +83,7 @@ class Trace:
         self.statistics = Statistics()
         self.limits = Limits(settings)
         self.episodes = EpisodeTracker()
+        self.joints = JointCommands(settings)
         self.guard_stops: Counter[str] = Counter()  # by cause, without requested stops
         self.fallbacks = 0  # from overlap to synchronous play
         self.violations: list[Violation] = []  # the worst
@@ -100,7 +102,7 @@ class Trace:
         self.chains: Chains = [None] * len(settings.arms)
         self._canvas = Canvas(policy)
         self._current_settings, self._guard = settings, InputGuard(settings.guard)
-        self._taken_over = False
+        self._taken_over = self._homing = False
         self._clock = SteadyClock()
         self._scale = np.array([factor for _, factor in display_units(settings.rig)])
         self._unwrapped: Values | None = None  # the last state, with unwrapped angles
@@ -132,6 +134,7 @@ class Trace:
         self._add_operator_events(tick)
         values = {"lateness": tick.lateness / 1e6 + tick.missed * PERIOD / 1e6}
         values |= self._motion(tick) | self._steps(tick) | self._ages(tick)
+        values |= self.joints.measure(tick)
         if self._events(tick):
             values["stop"] = 1.0
         self.ticks.add(self.seconds, values)
@@ -160,13 +163,15 @@ class Trace:
         if state is not None:
             before = state if self._unwrapped is None else self._unwrapped
             self._unwrapped = before + rig.difference(state, before)
-        if tick.plan is not None:
+        if self._homing:
+            self._upcoming = self._upcoming[:0]
+        elif tick.plan is not None:
             self._upcoming = tick.plan
         elif tick.stop and tick.result and tick.result.request.episode == tick.episode:
             self._upcoming = tick.result.rows
         planned = self._upcoming[0] if len(self._upcoming) else None
         self._upcoming = self._upcoming[1:]
-        action = tick.action.values if tick.action else None
+        action = tick.action.values if tick.action and not self._homing else None
         self.rows.offer(lambda: PathSample(self.seconds, tick.episode, state, action))
 
         values: dict[str, float] = {}
@@ -176,8 +181,9 @@ class Trace:
             "predicted": action,
             "withheld": withheld,
             "person": tick.command,
+            "sent": tick.sent if tick.setpoint or self._homing else None,
         }
-        if action is None and tick.findings and tick.findings.step:
+        if tick.stop and tick.action is None and tick.findings and tick.findings.step:
             rows |= {"withheld": None, "refused": tick.findings.step[1]}
         for name, row in rows.items():
             if row is not None and self._unwrapped is not None:
@@ -195,6 +201,8 @@ class Trace:
         over = [
             m for m in tick.findings.measures if m.exceeded and KINDS[key_of(m)].group == "target"
         ]
+        if tick.plan is not None and tick.setpoint:
+            over = []  # what was exceeded lies ahead in the plan, not in this step
         if over:
             self._add_violation(max(over, key=share_used), tick.findings.step)
         too_fast = {
@@ -205,7 +213,7 @@ class Trace:
         values = {f"over {measure}": step[measure] for measure in too_fast}
         for measure, value in step.items():
             self.stats[f"any {measure}"].add(self.seconds, value)
-        if tick.action is None:
+        if tick.action is None or self._homing:
             return values
         last, self._last_action = self._last_action, (tick.episode, tick.action)
         continues = last is not None and last[0] == tick.episode
@@ -261,6 +269,9 @@ class Trace:
             self._guard = InputGuard(self._current_settings.guard)
             text = ", ".join(f"{name} = {value}" for name, value in tick.changes.items())
             self._event(tick, "settings", text)
+        was_homing, self._homing = self._homing, tick.phase is Phase.HOMING
+        if self._homing and not was_homing:
+            self._event(tick, "home", "the arm began to go home")
         if tick.taken_over != self._taken_over:
             self._taken_over, self._upcoming = tick.taken_over, self._upcoming[:0]
             text = "took the arm" if tick.taken_over else "handed the arm back"
