@@ -70,7 +70,7 @@ def test_a_long_run_gives_a_report_of_bounded_size(bundle, monkeypatch):
     monkeypatch.setattr(Envelope.__init__, "__defaults__", (64,))
     monkeypatch.setattr("praxis_ros.report.trace.MAX_PATH_POINTS", 64)
     monkeypatch.setattr("praxis_ros.report.trace.MAX_PICTURES", 8)
-    cell = Cell(cell_settings("yam"))
+    cell = Cell(cell_settings("yam", {"max_episode_time": 0.0}))
     trace = Trace(cell.settings, policy_settings("yam", tile_height=32, tile_width=64))
     run = Run.of(cell.settings, Description.of(bundle), has_frames=False)
     cell.controller.start()
