@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from export_tools.backends.compiler import cache_key
 from export_tools.checkpoint import Checkpoint
+from export_tools.checkpoint.fields import setup_warnings
 from export_tools.checkpoint.reader import CheckpointSummary
 from export_tools.common.cache import ROOT, source_digest
 from export_tools.common.options import (
@@ -46,6 +47,8 @@ def export_bundle(
     target: str | None = None,
     steps: int | None = None,
     video_guidance: float | None = None,
+    views: int | None = None,
+    history_chunks: int | None = None,
     vae: str | None = None,
     text_encoder: str | None = None,
     free_text: bool = False,
@@ -63,6 +66,7 @@ def export_bundle(
     preflight.require_tools(chosen, free_text)
     # The flags that no other manifest field records. Only `build_flags` affect the bundle's files.
     build_flags = _flags(target=target, steps=steps, video_guidance=video_guidance)
+    build_flags += _flags(views=views, history_chunks=history_chunks)
     build_flags += _flags(vae=vae, text_encoder=text_encoder, free_text=free_text)
     flags = build_flags + _flags(tolerance=tolerance, no_check=not checked)
 
@@ -83,8 +87,15 @@ def export_bundle(
                 log(f"Downloading {summary.download_bytes / 1e9:.1f} GB.")
 
         published = Checkpoint.open(
-            source, vae=vae, text_encoder=text_encoder, before_download=before_download
+            source,
+            vae=vae,
+            text_encoder=text_encoder,
+            views=views,
+            history_chunks=history_chunks,
+            before_download=before_download,
         )
+        for warning in setup_warnings(published.config):
+            log(warning)
         checkpoint = published.with_sampler(steps, video_guidance)
         states = dict(zip(tasks, checkpoint.encode_text(tasks), strict=True))
         max_task_tokens = _task_capacity(max_task_tokens, max(map(len, states.values())))

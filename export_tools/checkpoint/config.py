@@ -17,6 +17,7 @@ from lerobot.policies.praxis.praxis_core.checkpoint import (
 )
 from lerobot.policies.praxis.praxis_core.sampler import check_guidance
 
+from export_tools.checkpoint.fields import refuse_unsupported, use_published_kernels
 from export_tools.checkpoint.stored import read_json
 from praxis_ros.bundle.manifest import Normalization, PolicySettings, Sampler
 from praxis_ros.errors import PraxisError
@@ -39,6 +40,7 @@ CONFIG_ERRORS = (
     TypeError,
     LookupError,
     AssertionError,
+    AttributeError,
 )
 
 
@@ -64,14 +66,40 @@ def read_config(folder: Path, name: str, overrides: Mapping[str, Any]) -> Praxis
             "robot. Fine-tune it for your rig in LeRobot first."
         )
     with config_errors(name):
+        use_published_kernels(model or {})
         fields = _to_lerobot_fields(fields, folder) if is_runways else fields
         config: PraxisConfig = draccus.decode(
-            PraxisConfig, {**fields, **overrides, "device": "cpu"}
+            PraxisConfig, {**fields, **overrides, "device": "cpu", "attention_backend": "auto"}
         )
         config.validate_features()
         validate_config(config.model_config)
         check_guidance(config.cfg_scale, config.cfg_video_scale)
+        refuse_unsupported(config, folder, name)
     return config
+
+
+def set_inputs(config: PraxisConfig, views: int | None, history_chunks: int | None) -> None:
+    """Sets what a session of Runway's server can choose. None keeps the checkpoint's setting."""
+    if views is not None:
+        keys = config.image_keys
+        possible = range(1 if config.embodiment == "so101" else len(keys), len(keys) + 1)
+        if views not in possible:
+            raise PraxisError(
+                f"--views is {views}, and this policy reads {' or '.join(map(str, possible))}. "
+                "Only an SO-101 policy can do without its wrist camera. Leave out --views."
+            )
+        config.camera_keys = keys[:views]
+        for key in keys[views:]:
+            del config.input_features[key]
+    if history_chunks is not None:
+        plays_all = config.n_action_steps == config.chunk_size
+        most = config.model_config["chunking"].get("n_chunks", 4) - 1 if plays_all else 0
+        if not 0 <= history_chunks <= most:
+            why = "" if plays_all else ", because its n_action_steps is below a whole chunk"
+            raise PraxisError(
+                f"--history-chunks is {history_chunks}, and this policy can read 0 to {most}{why}."
+            )
+        config.max_context_chunks = history_chunks
 
 
 def _to_lerobot_fields(model: dict[str, Any], folder: Path) -> dict[str, Any]:

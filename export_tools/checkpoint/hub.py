@@ -4,10 +4,16 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path
 
 from huggingface_hub import constants, hf_hub_download, snapshot_download
-from huggingface_hub.errors import DryRunError, GatedRepoError, RepositoryNotFoundError
+from huggingface_hub.errors import (
+    DryRunError,
+    GatedRepoError,
+    HfHubHTTPError,
+    RepositoryNotFoundError,
+)
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from praxis_ros.errors import PraxisError
@@ -56,6 +62,8 @@ def missing_bytes(reference: str, what: str, default_name: str | None = None) ->
         except DryRunError as error:
             if isinstance(error.__cause__, RepositoryNotFoundError):
                 raise error.__cause__ from None
+            if _refusal(error):
+                raise
             return {}
     if only and not files:
         raise PraxisError(f"{what} {reference}: that repository has no {only[0]}. Check the name.")
@@ -82,9 +90,24 @@ def _repository(reference: str, what: str) -> Iterator[tuple[str, str | None, st
             "and run this again."
         ) from error
     except Exception as error:  # the client raises its HTTP library's types too
+        if refusal := _refusal(error):
+            raise PraxisError(
+                f"the Hugging Face Hub does not let your token read {what} {reference} "
+                f"({refusal}). At https://huggingface.co/settings/tokens, allow the token to read "
+                "gated repositories and this one, or log in with another (`hf auth login`)."
+            ) from error
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise PraxisError(
             f"{what} {reference} is not on this machine, and downloading it from the Hugging Face "
             f"Hub failed ({reason}). Check the name and the network; a private repository needs "
             "`hf auth login`."
         ) from error
+
+
+def _refusal(error: BaseException | None) -> str | None:
+    """The server's reason for a 403, which the client reports as a failed connection."""
+    while error is not None:
+        if isinstance(error, HfHubHTTPError) and error.response.status_code == HTTPStatus.FORBIDDEN:
+            return error.response.headers.get("X-Error-Message", "403 Forbidden").rstrip(".")
+        error = error.__cause__
+    return None

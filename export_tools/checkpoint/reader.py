@@ -16,8 +16,15 @@ from lerobot.policies.praxis.praxis_core.text_encoder import TextEncoder
 from msgspec import UNSET
 from torch import Tensor
 
-from export_tools.checkpoint import hub, text
-from export_tools.checkpoint.config import CONFIG_FILE, config_errors, policy_settings, read_config
+from export_tools.checkpoint import adapter, fields, hub, text
+from export_tools.checkpoint.adapter import Adapter, AdapterConfig
+from export_tools.checkpoint.config import (
+    CONFIG_FILE,
+    config_errors,
+    policy_settings,
+    read_config,
+    set_inputs,
+)
 from export_tools.checkpoint.stored import Shape, StoredWeights
 from export_tools.synthetic.weights import SyntheticWeights
 from praxis_ros.bundle.manifest import Origin
@@ -25,6 +32,7 @@ from praxis_ros.errors import PraxisError
 
 VAE_FILE = "Wan2.2_VAE.pth"
 VAE_WIDTH = 160  # of the published one
+BASE = "the adapter's base checkpoint"
 
 
 class CheckpointSummary(NamedTuple):
@@ -51,20 +59,25 @@ class Checkpoint:
             self._shapes = _model_shapes(self.model_config)
 
         recipe = _recipe(config)
+        self._adapter, base = None, folder
+        if lora := AdapterConfig.find(folder, config.use_peft):
+            self._adapter = Adapter(lora, self._shapes)
+            base = hub.fetch_folder(lora.base(), BASE)
         self._weights: StoredWeights | SyntheticWeights
         if recipe and not recipe["stored"]:
             self._weights = SyntheticWeights(self.model_config, config.num_steps, config.t_shift)
             self.vae_width: int = recipe["vae_width"]
             self._shapes |= _vae_shapes(self.vae_width)
         else:
-            self._weights = stored = StoredWeights(folder)
-            stored.require(self._shapes)
+            self._weights = stored = StoredWeights(base)
+            trained = self._adapter.whole if self._adapter else {}
+            stored.require({k: shape for k, shape in self._shapes.items() if k not in trained})
             if not stored.checksums.matches(folder / CONFIG_FILE):  # editing it is allowed
                 print(f"{CONFIG_FILE} of {name} differs from its SHA256SUMS.", file=sys.stderr)
             vae_file = hub.fetch_file(_locate(config.vae_id, folder, config), "the VAE", VAE_FILE)
             self.vae_width = stored.add_vae(vae_file)
             self._shapes |= _vae_shapes(self.vae_width)
-            stored.require(self._shapes)
+            stored.require(_vae_shapes(self.vae_width))
 
         text_encoder = _locate(config.text_encoder_id, folder, config)
         self.text_encoder_folder = hub.fetch_folder(text_encoder, "the text encoder")
@@ -83,18 +96,23 @@ class Checkpoint:
         *,
         vae: str | None = None,
         text_encoder: str | None = None,
+        views: int | None = None,
+        history_chunks: int | None = None,
         before_download: Callable[[CheckpointSummary], None] = lambda _: None,
     ) -> "Checkpoint":
         """Open a folder, or download and open a Hugging Face repository (`owner/name[@rev]`).
 
-        `vae` and `text_encoder` override the config's paths. `before_download` is called when only
-        the config has been fetched, and may raise to refuse the checkpoint.
+        `vae` and `text_encoder` override the config's paths, and `views` and `history_chunks` its
+        inputs. `before_download` is called when only the configs have been fetched, and may raise
+        to refuse the checkpoint.
         """
         reference = str(reference)
-        folder = hub.fetch_folder(reference, "the checkpoint", [CONFIG_FILE])
+        configs = [CONFIG_FILE, adapter.CONFIG_FILE, *fields.PROCESSOR_FILES]
+        folder = hub.fetch_folder(reference, "the checkpoint", configs)
         frozen = {"vae_id": vae, "text_encoder_id": text_encoder}
         config = read_config(folder, reference, {k: v for k, v in frozen.items() if v is not None})
         with config_errors(reference):
+            set_inputs(config, views, history_chunks)
             rig, shapes = policy_settings(config).rig, _model_shapes(config.model_config)
         shapes |= _vae_shapes((_recipe(config) or {}).get("vae_width", VAE_WIDTH))
         before_download(CheckpointSummary(rig, shapes, _download_bytes(reference, folder, config)))
@@ -104,11 +122,16 @@ class Checkpoint:
 
     @classmethod
     def as_exported(cls, reference: str | Path, options: Sequence[str] = ()) -> "Checkpoint":
-        """Opens it with the VAE, text encoder and sampler of a bundle's `origin.options`."""
+        """Opens it with the frozen models, inputs and sampler in a bundle's `origin.options`."""
         given = dict(option.partition("=")[::2] for option in options)
         steps, guidance = given.get("--steps"), given.get("--video-guidance")
+        views, history = given.get("--views"), given.get("--history-chunks")
         opened = cls.open(
-            reference, vae=given.get("--vae"), text_encoder=given.get("--text-encoder")
+            reference,
+            vae=given.get("--vae"),
+            text_encoder=given.get("--text-encoder"),
+            views=int(views) if views else None,
+            history_chunks=int(history) if history else None,
         )
         return opened.with_sampler(
             int(steps) if steps else None, float(guidance) if guidance else None
@@ -128,6 +151,8 @@ class Checkpoint:
     def fingerprint(self) -> str:
         """Changes with the config and with any file of weights, without reading one."""
         files = self._weights.files if isinstance(self._weights, StoredWeights) else []
+        if self._adapter:
+            files = [*files, self._adapter.file, self.folder / adapter.CONFIG_FILE]
         stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
         return repr((self.config, self.origin, stamps))
 
@@ -139,8 +164,14 @@ class Checkpoint:
         return self._shapes[name]
 
     def tensor(self, name: str, device: str | torch.device = "cpu") -> Tensor:
-        """The tensor in its stored dtype; the VAE's rounded as LeRobot rounds them. Thread-safe."""
-        return self._weights.tensor(name, self._shapes[name], device)
+        """The tensor in its stored dtype, or in float32 if an adapter is merged into it.
+
+        The VAE's are rounded as LeRobot rounds them. Thread-safe.
+        """
+        if self._adapter and name in self._adapter.whole:
+            return self._adapter.whole[name].to(device)
+        stored = self._weights.tensor(name, self._shapes[name], device)
+        return self._adapter.merged(name, stored) if self._adapter else stored
 
     def expert(self, name: str, index: int, device: str | torch.device = "cpu") -> Tensor:
         """`tensor(name)[index]`, without reading the rest. Thread-safe."""
@@ -190,13 +221,17 @@ def _locate(reference: str, folder: Path, config: PraxisConfig) -> str:
 
 
 def _download_bytes(reference: str, folder: Path, config: PraxisConfig) -> int:
-    """For the checkpoint, VAE and text encoder. Raises if one of them is not available."""
+    """For the checkpoint, its base, VAE and text encoder. Raises if one is not available."""
     files = hub.missing_bytes(reference, "the checkpoint")
     inside = {str(part) for file in map(Path, files) for part in (file, *file.parents)}
     frozen: list[tuple[str, str, str | None]] = [(config.text_encoder_id, "the text encoder", None)]
     if (_recipe(config) or {"stored": True})["stored"]:
         frozen.append((config.vae_id, "the VAE", VAE_FILE))
     total = sum(files.values())
+    if (folder / adapter.CONFIG_FILE).is_file():
+        base = AdapterConfig(folder).base()
+        if base.partition("@")[0] != reference.partition("@")[0]:
+            total += sum(hub.missing_bytes(base, BASE).values())
     for place, what, default_name in frozen:
         path = Path(place)
         if (path.name if path.is_absolute() else str(path)) not in inside:

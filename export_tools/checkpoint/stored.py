@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import re
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -22,6 +23,9 @@ Shape = tuple[int, ...]
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+DISTRIBUTED_FOLDER = "pytorch_model_fsdp_0"
+# What torch.compile, activation checkpointing and FSDP insert into a module's names.
+WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 FETCH_AGAIN = "Copy or download the checkpoint again."
 
 
@@ -36,8 +40,8 @@ class StoredWeights:
         self._layout = functools.cache(list_tensors)
         self.files = _shards(folder)
         for path in self.files:
-            for key, shape in _read_header(path).items():
-                name = key.removeprefix("model.")
+            for key, shape in read_header(path).items():
+                name = tensor_name(key)
                 self._places[name], self._shapes[name] = (path, key), shape
         self.checksums = Checksums(folder, self.files)
 
@@ -57,6 +61,11 @@ class StoredWeights:
 
     def require(self, shapes: Mapping[str, Shape]) -> None:
         missing = [name for name in shapes if name not in self._shapes]
+        if any(".lora_" in name for name in self._shapes):
+            raise PraxisError(
+                f"the weights in {self._folder} have LoRA layers among them. Save the adapter with "
+                "`save_pretrained`, or merge it with `merge_and_unload`, and export that."
+            )
         if missing:
             raise PraxisError(
                 f"{self._folder} lacks {len(missing)} of the policy's tensors, such as "
@@ -97,6 +106,23 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def tensor_name(key: str) -> str:
+    """A stored tensor's name in the network."""
+    return WRAPPERS.sub("", key).removeprefix("model.")
+
+
+def has_weights(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in (SINGLE_FILE, INDEX_FILE))
+
+
+def refuse_distributed(folder: Path) -> None:
+    if (folder / DISTRIBUTED_FOLDER).is_dir():
+        raise PraxisError(
+            f"{folder} is a distributed checkpoint, with no safetensors. Convert it with "
+            f"`lerobot-convert-dcp --checkpoint_dir={folder}`, and export it again."
+        )
+
+
 def _shards(folder: Path) -> list[Path]:
     if (folder / SINGLE_FILE).is_file():
         return [folder / SINGLE_FILE]
@@ -105,15 +131,11 @@ def _shards(folder: Path) -> list[Path]:
         if not isinstance(files, dict):
             raise PraxisError(f"{folder / INDEX_FILE} has no weight_map. {FETCH_AGAIN}")
         return [folder / name for name in sorted({str(name) for name in files.values()})]
-    if (folder / "adapter_config.json").is_file():
-        raise PraxisError(
-            f"{folder} holds a LoRA adapter, not a whole policy. Merge it into its base "
-            "checkpoint with LeRobot, and export the result."
-        )
+    refuse_distributed(folder)
     raise PraxisError(f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}. {FETCH_AGAIN}")
 
 
-def _read_header(path: Path) -> dict[str, Shape]:
+def read_header(path: Path) -> dict[str, Shape]:
     if not path.is_file():
         raise PraxisError(f"the shard {path} is missing. {FETCH_AGAIN}")
     try:

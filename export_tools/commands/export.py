@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         metavar="CHECKPOINT",
         help="The policy: a folder in LeRobot's or Runway's format, or a Hugging Face repository "
-        "(owner/name or owner/name@revision).",
+        "(owner/name or owner/name@revision). A LoRA adapter is merged into its base.",
     )
     alias = "The same as CHECKPOINT. No other --policy.* option is accepted."
     source.add_argument("--policy.path", dest="policy_path", metavar="CHECKPOINT", help=alias)
@@ -83,6 +83,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "it off, which is faster and changes the actions."
     )
     add("--video-guidance", type=float, metavar="G", help=guidance)
+    views = (
+        "The cameras that the bundle reads (default: the checkpoint's). Only an SO-101 has a "
+        "choice: 1 leaves out its wrist camera, as Runway's client does by default."
+    )
+    add("--views", type=options.whole_number(1, 3), metavar="N", help=views)
+    history = (
+        "The played chunks that the policy reads, 0 to 3 (default: the checkpoint's, or 1). It is "
+        "max_context_chunks in LeRobot and in Runway's server. More are slower."
+    )
+    add("--history-chunks", type=options.whole_number(0, 3), metavar="N", help=history)
     frozen = "The {}, as a path or as {} (default: the one that the checkpoint names)."
     add("--vae", metavar="FILE", help=frozen.format("Wan2.2 VAE", "owner/name[:file]"))
     add("--text-encoder", metavar="DIR", help=frozen.format("text encoder", "owner/name"))
@@ -165,6 +175,8 @@ def run(arguments: argparse.Namespace) -> int:
         target=arguments.target,
         steps=arguments.steps,
         video_guidance=arguments.video_guidance,
+        views=arguments.views,
+        history_chunks=arguments.history_chunks,
         vae=arguments.vae,
         text_encoder=arguments.text_encoder,
         free_text=arguments.free_text,

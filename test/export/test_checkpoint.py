@@ -7,6 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from export_tools.checkpoint import Checkpoint
+from export_tools.checkpoint.fields import setup_warnings
+from export_tools.synthetic.writer import synthesize
 from praxis_ros.errors import PraxisError
 
 EXPERTS = "backbone.encoder.core.blocks.1.ffn.routed.down_weight"
@@ -85,7 +87,7 @@ def test_a_moved_checkpoint_uses_its_own_text_encoder(folder):
     assert torch.equal(task, padded)
 
 
-@pytest.mark.parametrize("prefix", ["model.", ""])
+@pytest.mark.parametrize("prefix", ["model.", "", "_orig_mod.model.", "model._orig_mod."])
 def test_shards_give_the_same_tensors(folder, tiny_checkpoint, prefix):
     shard(folder, prefix)
     assert_same(Checkpoint.open(folder), tiny_checkpoint)
@@ -102,7 +104,46 @@ def model_config(change):
     return lambda folder: edit_config(folder, lambda config: change(config["model_config"]))
 
 
+def test_fields_that_only_pick_kernels_refuse_nothing(folder, tiny_checkpoint):
+    def change(config):
+        config["attention_backend"], model = "newer", config["model_config"]
+        model["backbone"]["attention"]["backend"] = model["video"]["vae_encode_impl"] = "newer"
+        model["action_expert"].update(attention="newer", flex_kernel_options={"newer": 1})
+
+    edit_config(folder, change)
+    assert_same(Checkpoint.open(folder), tiny_checkpoint)
+
+
+def test_what_the_robots_settings_must_match_is_reported(tmp_path):
+    assert not setup_warnings(Checkpoint.open(synthesize(tmp_path / "usual", "so101")).config)
+    own = {"grip_open": 60.0, "camera_keys": ["observation.images.wrist"]}
+    grip, view = setup_warnings(
+        Checkpoint.open(synthesize(tmp_path / "own", "so101", **own)).config
+    )
+    assert "60 % as open" in grip
+    assert "view exterior" in view and "observation.images.wrist" in view
+
+
+def add_step(folder, step):
+    path = folder / "policy_postprocessor.json"
+    path.write_text(json.dumps({"steps": [*json.loads(path.read_text())["steps"], step]}))
+
+
+def as_distributed(folder):
+    (folder / "model.safetensors").unlink()
+    (folder / "pytorch_model_fsdp_0").mkdir()
+
+
 FAULTS = {
+    "lerobot-convert-dcp --checkpoint_dir=": as_distributed,
+    "LoRA layers among": lambda f: edit_weights(f, lambda t: t.update({"a.lora_A": torch.ones(1)})),
+    "norm_eps = 0.001": model_config(lambda c: c["backbone"].update(norm_eps=1e-3)),
+    "hidden_layer = -1": model_config(lambda c: c["text_encoder"].update(hidden_layer=-1)),
+    "dense_blocks = .1": model_config(lambda c: c["backbone"]["encoder"].update(dense_blocks=[1])),
+    'ACTION = "MEAN_STD"': lambda f: edit_config(
+        f, lambda c: c["normalization_mapping"].update(ACTION="MEAN_STD")
+    ),
+    "the step absolute_actions": lambda f: add_step(f, {"registry_name": "absolute_actions"}),
     "does not exist": shutil.rmtree,
     "has no config.json": lambda f: (f / "config.json").unlink(),
     "is not valid JSON": lambda f: cut(f / "config.json"),

@@ -9,9 +9,11 @@ import torch
 from huggingface_hub.utils import enable_progress_bars
 from lerobot.policies.praxis.praxis_core.checkpoint import save_checkpoint, verify_checksums
 from lerobot.policies.praxis.praxis_core.model import PraxisModel
+from support.adapters import ADAPTED, write_adapter
 from support.mock_hub import MockHub
 
 from export_tools import export
+from export_tools.backends.eager import eager_player
 from export_tools.backends.protocol import GpuBackend
 from export_tools.checkpoint import Checkpoint
 from export_tools.synthetic.writer import synthesize
@@ -78,6 +80,25 @@ def test_with_local_frozen_models_it_gives_the_lerobot_formats_actions(runways, 
         play(LeRobotPolicy(each, "Wave"), open_episode(twin.settings), 1) for each in (ours, twin)
     ]
     np.testing.assert_array_equal(*actions)
+
+
+@pytest.mark.slow
+def test_an_so101_can_read_one_camera_and_more_history(tmp_path):
+    source = synthesize(tmp_path / "twin", "so101", camera=(32, 416))
+    checkpoint = Checkpoint.as_exported(source, ["--views=1", "--history-chunks=2"])
+    assert (checkpoint.settings.views, checkpoint.settings.max_context_chunks) == (("exterior",), 2)
+    players = (eager_player(checkpoint, "Wave"), LeRobotPolicy(checkpoint, "Wave"))
+    ours, theirs = (play(each, open_episode(checkpoint.settings), 3)[2] for each in players)
+    np.testing.assert_allclose(ours, theirs, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"views": 1}, "this policy reads 2"), ({"history_chunks": 4}, "can read 0 to 3")],
+)
+def test_inputs_that_the_policy_cannot_read_are_refused(tiny_checkpoint, options, cause):
+    with pytest.raises(PraxisError, match=cause):
+        Checkpoint.open(tiny_checkpoint, **options)
 
 
 def test_the_sampler_can_be_set_without_touching_the_checkpoint(tiny_checkpoint):
@@ -181,6 +202,24 @@ class TestTheHub:
         with pytest.raises(PraxisError, match=f"terms at https://huggingface.co/{gated}, log in"):
             Checkpoint.open(REPOSITORY)
         assert not [name for name in hub.downloads if not name.endswith("config.json")]
+
+    @pytest.mark.parametrize("refused", [REPOSITORY, "Qwen/Qwen3.5-2B"])
+    def test_a_token_without_permission_is_not_blamed_on_the_network(self, hub, refused):
+        hub.beyond_token = {refused}
+        with pytest.raises(PraxisError, match=f"token read .*{refused} .Please enable") as raised:
+            Checkpoint.open(REPOSITORY)
+        assert "network" not in str(raised.value)
+
+    def test_an_adapters_base_is_counted_and_downloaded(self, hub, tiny_checkpoint, tmp_path):
+        hub.folders["lab/tuned"] = tuned = tmp_path / "tuned"
+        shutil.copytree(tiny_checkpoint, tuned, ignore=shutil.ignore_patterns("model.safetensors"))
+        write_adapter(tuned, tiny_checkpoint, base_model_name_or_path=REPOSITORY, revision="v2")
+        counted = []
+        merged = Checkpoint.open("lab/tuned", before_download=counted.append).tensor(ADAPTED)
+        assert not torch.equal(merged, Checkpoint.open(tiny_checkpoint).tensor(ADAPTED).float())
+        files = (hub.folders[name] for name in ("lab/tuned", REPOSITORY))
+        weights = [file for folder in files for file in folder.glob("*.safetensors")]
+        assert counted[0].download_bytes > sum(file.stat().st_size for file in weights)
 
     @pytest.mark.parametrize(
         ("reference", "options", "cause"),

@@ -17,6 +17,7 @@ ROUTE = re.compile(
 class MockHub:
     def __init__(self):
         self.folders, self.gated, self.downloads, self.online = {}, set(), [], True
+        self.beyond_token = set()  # what a fine-grained token has no permission for
 
     def install(self, patch, cache):
         patch.setattr(constants, "HF_HUB_CACHE", str(cache))
@@ -37,6 +38,9 @@ class MockHub:
         if route is None or route["id"] not in self.folders:
             return httpx2.Response(404, headers={"X-Error-Code": "RepoNotFound"})
         folder = self.folders[route["id"]]
+        if route["id"] in self.beyond_token and route["verb"] == "resolve":
+            reason = "Please enable access to public gated repositories in your token settings."
+            return httpx2.Response(403, headers={"X-Error-Message": reason})
         if route["verb"] == "tree":
             files = [path for path in folder.rglob("*") if path.is_file()]
             return httpx2.Response(200, json=[self.entry(path, folder) for path in files])
