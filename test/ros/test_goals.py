@@ -1,4 +1,4 @@
-"""Gripper goals against a stand-in client, since `control_msgs` may not be installed."""
+"""When gripper goals are sent, tick by tick. `test_grippers.py` sends them over DDS."""
 
 from concurrent.futures import Future
 from types import SimpleNamespace

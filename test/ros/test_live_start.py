@@ -10,14 +10,11 @@ from geometry_msgs.msg import PoseStamped, TwistStamped
 from std_msgs.msg import Float64
 from support.cell import Cell, cell_settings
 from support.manifests import write_bundle
-from support.ros_graph import PATIENT, until
+from support.ros_graph import PATIENT, REAL, until
 
 from praxis_ros.bundle.manifest import Origin
-from praxis_ros.settings.declaration import Guard
 
 SET_BOOL = "std_srvs/srv/SetBool"
-SPEEDS = ("max_speed", "max_turn_speed", "max_joint_speed")
-REAL = {"simulated_robot": False} | {f"guard.{name}": getattr(Guard, name) for name in SPEEDS}
 
 
 def ready(graph, values=None, gripper=True, **launch):

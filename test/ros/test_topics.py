@@ -1,26 +1,18 @@
 """Drivers and controllers as they really come, over DDS."""
 
-import importlib
-
 import cv2
 import numpy as np
 import pytest
-from rclpy.action import ActionServer
 from rclpy.qos import DurabilityPolicy, QoSProfile, qos_profile_sensor_data
 from std_msgs.msg import String
-from support import messages
-from support.ros_graph import fill
+from support import interfaces, messages
+from support.ros_graph import REAL, fill
 
 from praxis_ros.errors import PraxisError
 from praxis_ros.outputs.messages import COMMAND_TYPES
 from praxis_ros.ros.interfaces import interface
 
 LATCHED = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
-
-
-def needs(module):
-    pytest.importorskip(module, reason=f"{module} comes with a ROS installation, not as a wheel")
-    return importlib.import_module(module)
 
 
 def test_best_effort_compressed_and_remapped_cameras_are_matched(graph):
@@ -90,12 +82,14 @@ def test_two_arms_and_three_cameras(graph):
     assert graph.finish()["rig"] == "yam" and graph.actions()[1].shape[1] == 14
 
 
+@pytest.mark.slow  # as is each test that may have to build a message package first
 def test_the_pose_can_come_from_tf(graph):
-    tf = needs("tf2_msgs.msg")
+    interfaces.provide(graph, "tf2_msgs")
+    tf = interface("tf2_msgs/msg/TFMessage")
 
     def send(topic, stand_in, qos=10):
         link = fill(interface("geometry_msgs/msg/TransformStamped")(), stand_in.transforms[0])
-        graph.publish(topic, "tf2_msgs/msg/TFMessage", tf.TFMessage(transforms=[link]), qos)
+        graph.publish(topic, "tf2_msgs/msg/TFMessage", tf(transforms=[link]), qos)
 
     send(
         "tf_static", messages.transform(0, "fr3_link7", "fr3_link8", [0, 0, 0.1, 0, 0, 0]), LATCHED
@@ -113,44 +107,26 @@ def test_the_pose_can_come_from_tf(graph):
     assert graph.actions()[1][0, :3] == pytest.approx([0.4, 0.1, 0.4], abs=0.005)
 
 
-@pytest.mark.parametrize(
-    ("kind", "name"), [("action", "GripperCommand"), ("parallel_action", "ParallelGripperCommand")]
-)
-def test_a_gripper_action_gets_a_goal_for_each_change(graph, kind, name):
-    action, goals = getattr(needs("control_msgs.action"), name), []
-
-    def execute(handle):
-        goals.append(np.ravel(handle.request.command.position).tolist())
-        handle.succeed()
-        return action.Result()
-
-    graph.launch({"autostart": True, "arm.gripper.type": kind})
-    graph.status("outputs", message=f"{name} server")
-    server = ActionServer(graph.node, action, "target_gripper", execute)
-    targets = graph.listen("target_pose")
-    graph.drive()
-    graph.until(lambda: goals and len(targets) > 15)
-    graph.set_parameter("task", "Öffne die Tür")
-    graph.until(lambda: len(goals) > 1)
-    graph.finish()
-    assert goals == [[0.04], [0.0]]
-    del server
-
-
-def test_servo_is_switched_to_the_command_type(graph):
-    service, modes = needs("moveit_msgs.srv").ServoCommandType, []
+@pytest.mark.slow
+@pytest.mark.parametrize(("command", "mode"), [("pose", "POSE"), ("twist", "TWIST")])
+def test_servo_is_switched_to_the_command_type(graph, command, mode):
+    interfaces.provide(graph, "moveit_msgs")
+    service, modes = interface("moveit_msgs/srv/ServoCommandType"), []
 
     def switch(request, response):
         modes.append(request.command_type)
         response.success = True
         return response
 
-    graph.node.create_service(service, "servo/switch_command_type", switch)
-    graph.launch({"autostart": True, "arm.command.servo_service": "servo/switch_command_type"})
+    values = {"arm.command.type": command, "arm.command.servo_service": "servo/switch_command_type"}
+    graph.launch(REAL | values | {"autostart": True, "arm.gripper.type": "none"})
+    graph.listen("target_pose", COMMAND_TYPES[command])
     graph.drive()
+    graph.status("guard", state="starting", message="Servo does not offer")
+    graph.node.create_service(service, "servo/switch_command_type", switch)
     graph.until(lambda: modes)
     graph.status("outputs", level="ok")
-    assert modes == [service.Request.POSE]
+    assert modes == [getattr(service.Request, mode)]
 
 
 def test_a_missing_interface_package_names_its_fix():

@@ -77,7 +77,10 @@ def _cached(name, sources, build):
 
 @functools.cache
 def _digest(sources):
-    versions = [importlib.metadata.version(name) for name in ("torch", "lerobot", "executorch")]
+    names = ("torch", "lerobot", "executorch", "ros-rclpy")  # a robot's install lacks some
+    versions = [
+        each.version for name in names for each in importlib.metadata.distributions(name=name)
+    ]
     digest = hashlib.sha256(" ".join(versions).encode())
     for source in sources:
         for path in sorted([ROOT / source, *(ROOT / source).rglob("*.py")]):

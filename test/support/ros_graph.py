@@ -24,6 +24,7 @@ from praxis_ros.rigs import pose
 from praxis_ros.ros.interfaces import interface
 from praxis_ros.ros.state import LATCHED
 from praxis_ros.settings import dump_settings
+from praxis_ros.settings.declaration import Guard
 
 TESTS = Path(__file__).parents[1]
 DOMAIN = 60 + os.getpid() % 40
@@ -43,6 +44,8 @@ PATIENT = {
     "guard.max_joint_speed": 100.0,
     "guard.following_time": 60.0,
 }
+SPEEDS = ("max_speed", "max_turn_speed", "max_joint_speed")
+REAL = {"simulated_robot": False} | {f"guard.{name}": getattr(Guard, name) for name in SPEEDS}
 _namespaces = itertools.count()
 
 
