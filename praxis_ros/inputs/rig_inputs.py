@@ -110,7 +110,7 @@ class Inputs:
     def receive(self, topic: str, message: Any, now: int, waited: int = 0) -> None:
         """`waited` is how long the message was queued (ns), as happens while the bundle loads."""
         self._advance(now)
-        if isinstance(message, Damaged):
+        if isinstance(message, Damaged) and self.topics[topic] is not Kind.STOP:
             if self._check_damage:
                 text = f"{topic}: a message's bytes are not a whole {message.type}"
                 error = damaged(text, "Check its publisher, and any bridge on the way", topic)

@@ -6,22 +6,29 @@ from typing import Any, NamedTuple
 
 from praxis_ros.inputs.faults import InputCheck, InputFault
 from praxis_ros.inputs.margins import MarginTracker
-from praxis_ros.inputs.reading import SECOND, Stream
+from praxis_ros.inputs.reading import SECOND, Damaged, Stream
 from praxis_ros.settings.declaration import Guard
 
 
 class StopMessage(NamedTuple):
     """A `std_msgs/Bool` and its publisher. A bag stores none, so it counts as one publisher."""
 
-    data: bool
+    data: bool | None  # None: it cannot be read, which counts as `true`
     publisher: Hashable = None
     has_gone: Callable[[Hashable], bool] = lambda _: False  # whether another publisher has left
+
+
+class WrongType(NamedTuple):
+    """Says that a topic has a publisher of this type, or with None that it no longer has."""
+
+    type: str | None = None
 
 
 @dataclass
 class StopTopic:
     is_heartbeat: bool = False
     holders: dict[Hashable, InputFault] = field(default_factory=dict)  # latched stops by publisher
+    wrong_type: InputFault | None = None
     heard: int | None = None  # the time of the last heartbeat from any publisher
     # By publisher: the time of its last message, and whether that was at least its second.
     # A publisher's heartbeat is monitored from its second message on.
@@ -45,27 +52,34 @@ class StopTopics:
         self.topics = {name: self.topics.get(name) or StopTopic() for name in names}
         for name, topic in self.topics.items():
             if topic.is_heartbeat != names[name]:
-                self.topics[name] = StopTopic(names[name], topic.holders)
+                self.topics[name] = StopTopic(names[name], topic.holders, topic.wrong_type)
 
     def receive(self, name: str, message: Any, now: int) -> InputFault | None:
         """The fault, if this message latches a stop. None for `false` and a repeated `true`."""
         topic = self.topics[name]
-        data, publisher, has_gone = (
-            message if isinstance(message, StopMessage) else StopMessage(bool(message.data))
-        )
+        setting = "guard.heartbeat_topics" if topic.is_heartbeat else "guard.stop_topic"
+        fault = InputFault(InputCheck.STOP_TOPIC, "", "", (name,), setting)
+        if isinstance(message, WrongType):
+            text = f"{name} has a publisher of {message.type}, whose stops cannot be heard"
+            fault = fault._replace(message=text, fix="Have it publish std_msgs/Bool, or end it")
+            topic.wrong_type = fault if message.type else None
+            self._unread = topic.wrong_type or self._unread
+            return topic.wrong_type
+        if not isinstance(message, StopMessage):
+            message = StopMessage(None if isinstance(message, Damaged) else bool(message.data))
+        data, publisher, has_gone = message
         if topic.is_heartbeat and now > 0:  # simulated time is 0 until the first `/clock`
             topic.heard, topic.beats[publisher] = now, (now, publisher in topic.beats)
-        if not data:
+        if data is False:
             topic.holders.pop(publisher, None)
             topic.holders = {
                 key: fault for key, fault in topic.holders.items() if not has_gone(key)
             }
             return None
         is_new = publisher not in topic.holders
-        text = f"{name} is true; publish false from the same device to release"
-        setting = "guard.heartbeat_topics" if topic.is_heartbeat else "guard.stop_topic"
-        fault = InputFault(InputCheck.STOP_TOPIC, "", text, (name,), setting)
-        self._unread = topic.holders[publisher] = fault
+        what = "is true" if data else "had a message that is no std_msgs/Bool"
+        text = f"{name} {what}; publish false from the same device to release"
+        self._unread = topic.holders[publisher] = fault._replace(message=text)
         return self._unread if is_new else None
 
     def forget_released(self) -> None:
@@ -84,7 +98,8 @@ class StopTopics:
 
     def held(self, name: str, now: int) -> InputFault | None:
         topic = self.topics[name]
-        return self.silence(name, topic, now) or next(iter(topic.holders.values()), None)
+        silence = self.silence(name, topic, now)
+        return topic.wrong_type or silence or next(iter(topic.holders.values()), None)
 
     def read(self, now: int, streams: list[Stream]) -> InputFault | None:
         """As `holding`, for a tick. A heartbeat that has never arrived is a missing input."""

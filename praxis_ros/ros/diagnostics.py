@@ -146,7 +146,7 @@ def stop_topic_statuses(
     """An unused topic is left out, unless it was `shown`: a monitor keeps the last status."""
     for name, subscription in subscriptions.items():
         topic = stops.topics[name]
-        problem = subscription.problem or str(stops.held(name, now) or "")
+        problem = str(stops.held(name, now) or "")
         if topic.is_heartbeat and topic.heard is None:
             problem = problem or "no heartbeat has arrived"
         if problem or subscription.publishers or f"input {name}" in shown:

@@ -81,7 +81,7 @@ class Inbox:
         heard = [
             (topic, *item)
             for topic, source in self.stop_subscriptions.items()
-            for item in source.take_with_origins()
+            for item in source.take_timed()
         ]
         requests = list(arrived)
         for service, translate in self._routes:
@@ -96,11 +96,11 @@ class Inbox:
         taken, system_time = receipt_now()
         clock = self._node.get_clock()
         now = clock.now().nanoseconds
-        for topic, message, origin in heard:
+        for topic, message, received, sent in heard:
             # A heartbeat's age includes its time in the queue.
-            known = origin.received and not clock.ros_time_is_active
-            age = max(system_time - origin.received, 0) if known else 0
-            receipt = Receipt(taken, origin.sent)
+            known = received and not clock.ros_time_is_active
+            age = max(system_time - received, 0) if known else 0
+            receipt = Receipt(taken, sent)
             self._controller.receive_stop_message(topic, message, now - age, receipt)
         for service, translate, request, header in requests:
             receipt = Receipt(taken, header.source_timestamp)

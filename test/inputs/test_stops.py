@@ -3,7 +3,8 @@
 from support.cell import Cell, cell_settings
 
 from praxis_ros.control import Cause
-from praxis_ros.inputs.stops import StopMessage
+from praxis_ros.inputs.reading import Damaged
+from praxis_ros.inputs.stops import StopMessage, WrongType
 
 TOPIC = "/praxis/stop_request"
 
@@ -19,6 +20,20 @@ def test_a_true_latches_until_its_publisher_sends_false_or_leaves():
     assert tick(cell, StopMessage(True, "door"), StopMessage(True, "tool")) is Cause.STOP_TOPIC
     assert tick(cell, StopMessage(False, "pedal", lambda key: key == "tool")) is Cause.STOP_TOPIC
     assert tick(cell, StopMessage(False, "door")) is None
+
+
+def test_a_damaged_message_latches_whatever_the_settings():
+    cell = Cell(cell_settings(values={"guard.check_damage": False}))
+    assert tick(cell, Damaged("std_msgs/msg/Bool")) is tick(cell) is Cause.STOP_TOPIC
+    assert tick(cell, StopMessage(False)) is None
+
+
+def test_no_false_releases_a_publisher_of_the_wrong_type():
+    cell = Cell()
+    assert tick(cell, WrongType("std_msgs/msg/Empty")) is Cause.STOP_TOPIC
+    assert tick(cell, StopMessage(False, "pedal", lambda _: True)) is Cause.STOP_TOPIC
+    assert tick(cell, WrongType()) is None
+    assert tick(cell, WrongType("std_msgs/msg/Empty"), WrongType()) is Cause.STOP_TOPIC
 
 
 def test_a_heartbeat_is_missing_at_first_and_later_stops_the_arm_on_timeout():

@@ -138,10 +138,12 @@ def test_a_limit_stops_each_episode_unless_limits_are_ignored(bag, replay):
     assert (lifted["actions"], lifted["stops"]) == (100, [])
 
 
-def test_a_recorded_stop_request_holds_until_it_is_released(tmp_path, replay):
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_recorded_stop_request_holds_until_it_is_released(tmp_path, replay, is_damaged):
+    false, true = (bags.build("std_msgs/msg/Bool", data=on) for on in (False, True))
     presses = [
-        (START_NS + time * 10**9, "/praxis/stop_request", bags.build("std_msgs/msg/Bool", data=on))
-        for time, on in ((1, True), (3, False))
+        (START_NS + time * 10**9, "/praxis/stop_request", message)
+        for time, message in ((0, false), (1, bags.text("x") if is_damaged else true), (3, false))
     ]
     output = replay(write_bag(tmp_path / "bag", [*episode_messages(made_up_rows(60)), *presses]))
     assert stops_of(output) == [(1.0, "stop_topic")]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from geometry_msgs.msg import PoseStamped
 from rclpy.qos import DurabilityPolicy, QoSProfile
-from std_msgs.msg import Bool
+from std_msgs.msg import Bool, String
 from std_srvs.srv import Trigger
 from support.ros_graph import until
 
@@ -55,9 +55,35 @@ def test_each_device_holds_its_own_true_even_through_cleanup(graph):
     graph.next_report()
     assert "stop_topic" in graph.call("start").message
 
-    graph.node.destroy_publisher(door)
-    graph.status(f"input {TOPIC}", publishers="1", level="error")
-    pedal.publish(Bool(data=False))
+    graph.node.destroy_publisher(door), graph.node.destroy_publisher(pedal)
+    graph.status(f"input {TOPIC}", publishers="0", level="error")
+    graph.node.create_timer(
+        0.1, lambda: graph.publish(TOPIC, "std_msgs/msg/Bool", Bool(data=False))
+    )
+    starts(graph)
+
+
+def test_a_stop_that_cannot_be_read_holds_until_its_device_sends_false(graph):
+    ready(graph, {"guard.check_damage": False})
+    device = graph.node.create_publisher(Bool, TOPIC, 10)
+    graph.until(lambda: device.get_subscription_count() == 2)
+    starts(graph)
+    device.publish(b"\0\1\0\0")
+    graph.status("guard", state="stopped", cause="stop_topic", message="no std_msgs/Bool")
+    assert "publish false" in graph.call("start").message
+    device.publish(Bool(data=False))
+    starts(graph)
+
+
+def test_a_publisher_of_another_type_stops_the_arm_until_it_has_gone(graph):
+    ready(graph)
+    starts(graph)
+    device = graph.node.create_publisher(String, TOPIC, 10)
+    graph.status("guard", state="stopped", cause="stop_topic", message="std_msgs/msg/String")
+    assert "publish std_msgs/Bool" in graph.call("start").message
+    graph.node.destroy_publisher(device)
+    graph.status(f"input {TOPIC}", level="ok")
+    assert "still stopped" in graph.call("reset").message
     starts(graph)
 
 
