@@ -6,30 +6,34 @@ ros2 launch praxis_ros policy.launch.py bundle:=DIR [config:=YAML] [PARAMETER:=V
 """
 
 import difflib
+import os
 import re
-from pathlib import Path
 
-from launch.actions import DeclareLaunchArgument, OpaqueFunction
-from launch.substitutions import LaunchConfiguration
+from launch.actions import DeclareLaunchArgument, GroupAction, LogInfo, OpaqueFunction
+from launch.substitutions import LaunchConfiguration, TextSubstitution
 from launch_ros.actions import Node
 from launch_ros.parameter_descriptions import ParameterValue
 
 from launch import LaunchDescription
 
-DEFAULT_CONFIG = Path(__file__).parent.parent / "config" / "droid.yaml"
 # Left empty, each of these keeps the value that the config gives it.
 OVERRIDES = {
+    "config": "The node's parameter file. Without one, the node is a dry run.",
     "bundle": "The folder that `praxis export` wrote.",
     "server": "In place of a bundle: the address of `praxis serve`, such as wss://gpu:8000.",
     "jpeg_quality": "With a server: send frames as JPEG of this quality, for a thin link.",
     "task": "One of the bundle's tasks, or any sentence if it has free text.",
-    "autostart": "true: move as soon as the inputs are good.",
+    "move_at_launch": "true: move as soon as the inputs are good (the parameter `autostart`).",
     "dry_run": "true: publish the plan and no commands.",
+    "simulated_robot": "true: the cell is a simulator. Only from the command line.",
     "use_sim_time": "true: follow /clock.",
     "restart_on_rewind": "true: begin a new episode when a bag loops.",
     "record": "An MCAP file to create, of what the node consumed and produced.",
     "output": "A folder for summary.json and actions.csv.",
 }
+# All included launch files share their arguments, and another's default may land here. So these
+# values, which can turn a dry run into a live one, count only from the command line.
+LIVE_VALUES = {"dry_run": "false", "simulated_robot": "true"}
 IGNORE_OTHERS = "ignore_other_arguments"
 # Launch shows an included file all of its parents' arguments, so an unknown one is no mistake.
 # These are passed on to the node, which applies them or refuses them with the nearest name.
@@ -70,7 +74,7 @@ def is_for_the_node(name):
 
 def other_parameters(given):
     """The names of the undeclared arguments to pass on. Refuses a declared one that is mistyped."""
-    declared = ("config", "namespace", *OVERRIDES)
+    declared = ("namespace", *OVERRIDES)
     others = [name for name in given if name not in declared]
     for name in others:
         for ours in declared:
@@ -83,15 +87,43 @@ def other_parameters(given):
     return [name for name in others if is_for_the_node(name)]
 
 
+def own_arguments(given, typed):
+    """The arguments to use, and a note on each that is ignored. `typed` is the command line's."""
+    values, notes = dict(given), []
+    for name, live in LIVE_VALUES.items():
+        own = typed.get(name, "")
+        if letters(given[name]) == live or letters(own) not in ("", live):
+            values[name] = own
+        if letters(given[name]) not in ("", letters(values[name])):
+            notes.append(
+                f"{name}:={given[name]} is ignored, since another launch file set it. "
+                "Give it on the command line or in the config"
+            )
+    if "autostart" in typed:
+        notes.append("autostart is ignored. To move without a start, give move_at_launch:=true")
+    return values, notes
+
+
+def fail_with_node(event, context):
+    """Otherwise launch exits with status 0, however its nodes have ended."""
+    if event.returncode and not context.is_shutdown:
+        raise RuntimeError(f"the policy node failed with status {event.returncode}")
+
+
 def policy_node(context):
-    given = context.launch_configurations
+    typed = dict(word.split(":=", 1) for word in context.argv if ":=" in word)
+    given, notes = own_arguments(context.launch_configurations, typed)
     others = [] if given[IGNORE_OTHERS].lower() == "true" else other_parameters(given)
+    if given.get("global_params"):  # a parent's `SetParameter` may name `autostart` for all nodes
+        given["move_at_launch"] = given["move_at_launch"] or "false"
     # As text, so that a task such as "yes" or "pick: cup" is not read as YAML.
     parameters = {
-        name: ParameterValue(LaunchConfiguration(name), value_type=str)
-        for name in ("config", *OVERRIDES, *others)
+        name: ParameterValue(TextSubstitution(text=given[name]), value_type=str)
+        for name in (*OVERRIDES, *others)
         if given[name]
     }
+    if given["move_at_launch"]:  # Nav2 has an argument `autostart`, true by default
+        parameters["autostart"] = parameters.pop("move_at_launch")
     if given["use_sim_time"]:  # ROS reads this one itself
         parameters["use_sim_time"] = ParameterValue(
             LaunchConfiguration("use_sim_time"), value_type=bool
@@ -102,13 +134,14 @@ def policy_node(context):
         namespace=given["namespace"] or None,
         parameters=[parameters],
         output="screen",
+        additional_env={"PRAXIS_LAUNCH_PID": str(os.getpid())},  # the node ends with this process
+        on_exit=fail_with_node,
     )
-    return [node]
+    return [*(LogInfo(msg=note) for note in notes), node]
 
 
 def generate_launch_description():
     arguments = {
-        "config": (str(DEFAULT_CONFIG), "The node's parameter file."),
         "namespace": ("", "A namespace for the node and its relative topics."),
         IGNORE_OTHERS: ("false", "true: take no argument that is not listed here for a parameter."),
         **{name: ("", description) for name, description in OVERRIDES.items()},
@@ -117,4 +150,5 @@ def generate_launch_description():
         DeclareLaunchArgument(name, default_value=default, description=description)
         for name, (default, description) in arguments.items()
     ]
-    return LaunchDescription([*declarations, OpaqueFunction(function=policy_node)])
+    # In a group, so that these defaults do not replace those of files that are included later.
+    return LaunchDescription([GroupAction([*declarations, OpaqueFunction(function=policy_node)])])

@@ -2,11 +2,7 @@
 
 import sys
 
-import cv2
-
 from praxis_ros.errors import PraxisError
-from praxis_ros.inference.process import WORKER
-from praxis_ros.inputs.memory import reuse_frame_memory
 from praxis_ros.ros.process import Signals
 
 USAGE = """usage: policy_node --ros-args -p bundle:=DIR [-p config:=YAML] [-p NAME:=VALUE ...]
@@ -17,13 +13,11 @@ Runs a bundle on a robot's topics. Nothing moves until the service ~/start is ca
 example: ros2 run praxis_ros policy_node --ros-args -p bundle:=my_bundle -p dry_run:=true"""
 
 
-def main(worker: str = WORKER) -> int:
+def main(worker: str | None = None) -> int:
     if {"-h", "--help"} & set(sys.argv[1:]):
         print(USAGE)
         return 0
-    signals = Signals()
-    cv2.setNumThreads(1)  # its thread pool would wait for cores that inference is using
-    reuse_frame_memory()
+    signals = Signals()  # before the slow imports: a launcher that has died cannot be found
     try:
         _run(worker, signals)
     except (PraxisError, OSError) as error:
@@ -33,7 +27,14 @@ def main(worker: str = WORKER) -> int:
     return 0
 
 
-def _run(worker: str, signals: Signals) -> None:
+def _run(worker: str | None, signals: Signals) -> None:
+    import cv2
+
+    from praxis_ros.inference.process import WORKER
+    from praxis_ros.inputs.memory import reuse_frame_memory
+
+    cv2.setNumThreads(1)  # its thread pool would wait for cores that inference is using
+    reuse_frame_memory()
     try:
         import rclpy
         from rclpy.executors import SingleThreadedExecutor
@@ -53,7 +54,7 @@ def _run(worker: str, signals: Signals) -> None:
         ) from None
     node = None
     try:
-        node = PolicyNode(worker, signals)
+        node = PolicyNode(worker or WORKER, signals)
         node.bring_up()
         executor = SingleThreadedExecutor()
         executor.add_node(node)
