@@ -66,6 +66,12 @@ def test_stand_in_weights_get_only_a_dry_run(graph, origin):
     assert "no start will be granted" in graph.log.read_text()
 
 
+def test_limits_too_loose_for_a_real_arm_are_refused(graph):
+    ready(graph, {"guard.check_config": True})
+    refusal = graph.call("start")
+    assert not refusal.success and "guard.max_speed is 100" in refusal.message
+
+
 def test_without_a_config_the_node_is_a_dry_run_and_stays_one(graph):
     graph.cell = Cell(cell_settings())
     patient = {name: value for name, value in PATIENT.items() if name.endswith(("age", "gap"))}
