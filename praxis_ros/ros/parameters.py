@@ -47,7 +47,7 @@ def current_values(node: Node) -> dict[str, Any]:
 
 def describes_robot(names: Iterable[str]) -> bool:
     """Whether these parameters, as given by the user, say anything about the arm."""
-    return any(name == "config" or name.partition(".")[0].endswith("arm") for name in names)
+    return any(name.partition(".")[0].endswith("arm") for name in names)
 
 
 def declare_settings(node: Node) -> bool:
@@ -59,11 +59,15 @@ def declare_settings(node: Node) -> bool:
     if not given["use_sim_time"] and "use_sim_time" not in node._parameter_overrides:
         del given["use_sim_time"]  # rclpy's default, which must not hide the file's value
     config = given.get("config")
-    values = (read_values(str(config), node.get_fully_qualified_name()) if config else {}) | given
+    from_file = read_values(str(config), node.get_fully_qualified_name()) if config else {}
+    values = from_file | given
     rig = rig_of(values)
     check_command_line(sys.argv, node.get_fully_qualified_name(), parameters_for(rig))
     parsed = parse_values(values, rig)
-    has_config = describes_robot(name for name, value in given.items() if value != "")
+    # A parent launch file's `config` may be another program's, which has none of our groups.
+    has_config = any("." in name for name in from_file) or describes_robot(
+        name for name, value in given.items() if value != ""
+    )
     if not (has_config or parsed["simulated_robot"] or "dry_run" in values):
         parsed["dry_run"] = True
     for name, parameter in parameters_for(rig).items():
