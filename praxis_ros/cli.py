@@ -25,7 +25,7 @@ COMMANDS = {
     "tune": ("praxis_ros.checks.tune", "choose a bundle's fastest kernels on this machine"),
     "serve": ("praxis_ros.server.command", "serve a bundle to other machines"),
     "replay": ("praxis_ros.replay.commands.replay", "run a bundle on a recorded bag"),
-    "compare": ("praxis_ros.replay.commands.compare", "compare two bundles on one bag"),
+    "compare": ("praxis_ros.evaluation.compare_command", "compare two bundles, or two evaluations"),
     "dataset": ("export_tools.commands.dataset", "turn recordings into a LeRobot dataset"),
     "doctor": ("praxis_ros.doctor.command", "check a bundle, a config and a bag or live graph"),
     "bench": ("export_tools.commands.bench", "measure speed and accuracy beside LeRobot"),

@@ -1,4 +1,4 @@
-"""`praxis compare`"""
+"""`praxis compare` on a bag."""
 
 import argparse
 
@@ -17,20 +17,20 @@ THRESHOLDS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_run_options(parser, FILES)
+    options.add_run_options(parser, FILES, or_evaluation=True)
     parser.add_argument(
         "--against",
         required=True,
         metavar="DIR|URL",
         help="Run this second bundle, or server (ws://...), on the same observations and noise. "
-        "It needs the same rig, views and chunk length, and is loaded after the first is closed.",
+        "It needs the same rig, views and chunk length, and is loaded after the first is closed. "
+        "Or the second evaluation.",
     )
     for measure, (flag, default, excess) in THRESHOLDS.items():
         parser.add_argument(
             flag,
             dest=measure,
             type=options.not_negative,
-            default=default,
             metavar="LIMIT",
             help=f"Exit with 1 if two actions' {excess} than this (default: {default:g}).",
         )
@@ -41,7 +41,10 @@ def run(arguments: argparse.Namespace) -> int:
     first, against = open_endpoint(arguments.bundle, arguments.server), arguments.against
     second = open_endpoint(server=against) if "://" in against else open_endpoint(against)
     feed = Feed(Bag(arguments.bag), first.description, options.read_choices(arguments))
-    thresholds = {measure: getattr(arguments, measure) for measure in THRESHOLDS}
+    thresholds = {
+        measure: default if (given := getattr(arguments, measure)) is None else given
+        for measure, (_, default, _) in THRESHOLDS.items()
+    }
     summary = compare(feed, first, second, arguments.output, thresholds)
     options.print_warnings(summary["notices"] + summary["warnings"])
     print(f"{'':12} {'largest':>10} {'mean':>10} {'threshold':>10}")

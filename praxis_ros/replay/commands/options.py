@@ -53,11 +53,14 @@ def add_output_option(
     parser.add_argument("--output", type=Path, required=True, metavar="DIR", help=text)
 
 
-def add_run_options(parser: argparse.ArgumentParser, files: Iterable[str]) -> None:
+def add_run_options(
+    parser: argparse.ArgumentParser, files: Iterable[str], *, or_evaluation: bool = False
+) -> None:
     add = parser.add_argument
     bag = "An MCAP, SQLite or ROS 1 bag (a folder, its metadata.yaml or one file), or a recording."
-    add("bag", type=Path, metavar="BAG", help=bag)
-    add_policy_options(parser, "Run", required=True)
+    bag += " Without --bundle and --server, the output folder of `praxis eval`." * or_evaluation
+    add("bag", type=Path, metavar="BAG" + "|EVALUATION" * or_evaluation, help=bag)
+    add_policy_options(parser, "Run", required=not or_evaluation)
     add_output_option(parser, ", ".join(files))
     add_settings_options(parser)
     default = "default: the config's or recording's, else the bundle's"
