@@ -42,6 +42,7 @@ AWAITED = frozenset(
         *(Cause.IMPLAUSIBLE_STATE, Cause.OTHER_CLOCK, Cause.NOT_FINITE, Cause.NO_LISTENER),
     )
 )
+STOP_EVENTS = {"cancel": Cause.CANCELLED, "finish": Cause.JUDGED}  # "stop" is every other
 
 
 class Controller:
@@ -68,6 +69,7 @@ class Controller:
         self.stop_topics = StopTopics(settings.guard, resolve_at_root)
         self.taken_over = False
         self.starts = 0  # that were granted
+        self._lease_end = "nobody has taken it"  # why there is no lease
         self.configure(settings, inference, Environment(), bundle_seed)
 
     def configure(
@@ -151,6 +153,7 @@ class Controller:
             next_task=self.next_task or "",
             task_failure=self._task_failure,
             episode=self.episode,
+            success=self.progress.success if self.progress else None,
             dry_run=self._inference is not None and self.settings.dry_run,
             fallback=self.fallback,
             has_ticked=self.last_tick is not None,
@@ -171,7 +174,8 @@ class Controller:
     ) -> None:
         """Final, even if the guard has already stopped the arm: only a later start undoes it."""
         self._remember_stop(message, receipt)
-        self.apply(Event("cancel" if cause is Cause.CANCELLED else "stop", message), cause)
+        name: Any = next((name for name in STOP_EVENTS if STOP_EVENTS[name] is cause), "stop")
+        self.apply(Event(name, message), cause)
 
     def take_over(self, receipt: Receipt | None = None) -> None:
         """No action comes until `hand_back`. The episode goes on, without its plan and history.
@@ -243,6 +247,16 @@ class Controller:
             raise PraxisError("there has been no episode yet. Mark one after its start")
         self.apply(Event("mark", "success" if success else "failure", episode=self.episode))
 
+    def request_finish(self, success: bool) -> None:
+        """A detector's verdict. The first one counts, and a late one must not end the next move."""
+        if self.phase is Phase.STARTING or self._start.name == "home":
+            raise PraxisError("the episode is over, and the next move has been asked for")
+        if self.phase is Phase.STOPPED and self.progress and self.progress.success is not None:
+            raise PraxisError(f"episode {self.episode} has its mark. Only ~/mark changes it")
+        self.request_mark(success)
+        if self.permit is Permit.GRANTED:
+            self.stop(f"judged a {'success' if success else 'failure'}", Cause.JUDGED)
+
     def request_change(self, values: Mapping[str, Any], now: int, holder: str = "") -> None:
         """Change the task or settings, by dotted name: all of them, or none."""
         self._require_configured()
@@ -303,14 +317,16 @@ class Controller:
 
     # A lease
 
-    def request_lease(self, holder: str, values: Mapping[str, Any], now: int) -> None:
+    def request_lease(
+        self, holder: str, values: Mapping[str, Any], now: int, is_unattended: bool = False
+    ) -> None:
         """Take or keep the lease, and change the task or settings until it ends."""
         self._require_no_lease(holder)
         if self.permit is not Permit.NONE or self._goal is not None:
             raise PraxisError("an episode is running. Stop it first")
         own = flatten(self.settings) | {"task": self.chosen_task}
         self.request_change(values, now, holder)
-        self.lease = lease = self.lease or Lease(holder)
+        self.lease = lease = self.lease or Lease(holder, is_unattended=is_unattended)
         lease.replaced = {name: own[name] for name in values} | lease.replaced
         self.renew_lease(holder)
 
@@ -323,7 +339,9 @@ class Controller:
     def require_lease(self, holder: str) -> None:
         """For a request that relies on the holder's settings, which go when the lease ends."""
         if self.lease is None or self.lease.holder != holder:
-            raise PraxisError("the lease has expired")
+            raise PraxisError(f"the lease has ended: {self._lease_end}")
+        if self.lease.interruption:
+            raise PraxisError(self.lease.interruption)
 
     def renew_lease(self, holder: str) -> None:
         if self.lease is not None and self.lease.holder == holder:
@@ -338,12 +356,13 @@ class Controller:
         """Stop the arm, and put the node's own task and settings back."""
         if self.lease is None or self.lease.holder != holder:
             return
-        values, self.lease = self.lease.replaced, None
+        values, self.lease, self._lease_end = self.lease.replaced, None, reason
         self.stop(reason, Cause.CANCELLED)
         # These two need a file or an encoder, and their failure must not keep the rest changed.
         parts = [{name: values.pop(name)} for name in ("task", "record") if name in values]
         with ExitStack() as changes:
-            for part in [*parts, values]:
+            parts.append(values)
+            for part in parts:
                 changes.callback(self.request_change, part, now)
 
     # The rules of a start
@@ -433,6 +452,8 @@ class Controller:
 
     def _remember_stop(self, reason: str, receipt: Receipt | None = None) -> None:
         self._stops.add(receipt or Receipt(self._clock().taken), reason or "a stop")
+        if receipt is not None and self.lease is not None:  # it came from outside
+            self.lease.note_stop(reason)
         if (goal := self._goal) and goal.episode is None and self.stop_after(goal.receipt):
             self._goal, goal.refusal = None, f"a stop came after this goal ({reason})"
 
@@ -469,8 +490,8 @@ class Controller:
         match event.name:
             case "start" | "home":
                 self._grant(event)
-            case "stop" | "cancel":
-                cause = Cause.CANCELLED if event.name == "cancel" else cause
+            case "stop" | "cancel" | "finish":
+                cause = STOP_EVENTS.get(event.name, cause)
                 if self.permit is Permit.GRANTED:
                     self._halt(Stop(cause, event.argument))
                 self.permit = Permit.NONE
@@ -485,6 +506,8 @@ class Controller:
                     self._running, self._start_ticks = None, 0.0
             case "set":
                 self._set(event.settings)
+            case "mark" if self.progress and self.progress.episode == event.episode:
+                self.progress.success = event.argument == "success"
         self._environment.on_event(event)
         is_news = bool(self._unreported_stop) or event.name in ("set", "mark")
         must_hold = event.name == "take_over" and self._commanded is not None
@@ -508,6 +531,8 @@ class Controller:
     def _halt(self, stop: Stop) -> None:
         loops = self._expects_rewinds and stop.cause is not Cause.OTHER_COMMANDER
         loops &= self._start.time_limit is None and self._start.name == "start"
+        if self.progress and self._running and self._running.follows_policy:
+            self.progress.stop = stop
         self._running, self.permit = None, Permit.AFTER_REWIND if loops else Permit.NONE
         self.last_stop = self._unreported_stop = stop
         if (goal := self._goal) is not None:
@@ -539,8 +564,10 @@ class Controller:
         self.input_faults = self.input_guard.faults(now, reading)
         self._planner.advance(tick.missed)
         self._advance(tick)
-        if self.input_guard.stop_topic(reading):  # also if another cause ended the episode first
+        if held := self.input_guard.stop_topic(reading):  # also if the episode has ended already
             self.permit = Permit.NONE
+            if self.lease is not None:
+                self.lease.note_stop(held.message)
         if clock.gap < 0 and self.permit is Permit.AFTER_REWIND:
             self._grant(Event("start", str(math.inf)))
         if (sent := tick.sent) is not None and self._running and not self.settings.dry_run:

@@ -9,6 +9,7 @@ from praxis_ros.control.clock import RATE_HZ
 from praxis_ros.control.events import Cause, Phase, Progress, Stop, Tick
 from praxis_ros.control.inference import Inference, InferenceError, LinkError, Request, Result
 from praxis_ros.control.motion_guard import MotionGuard, first
+from praxis_ros.control.rest import RestTimer
 from praxis_ros.control.scheduler import Scheduler, Step
 from praxis_ros.control.slow_motion import SlowMotion
 from praxis_ros.inputs import SECOND, Reading, Values
@@ -58,6 +59,7 @@ class Episode:
         settings = self._settings
         self.scheduler = Scheduler(settings)
         self._pace = SlowMotion(settings, self.scheduler)
+        self._rest = RestTimer(settings)
         self._planner.begin(settings.schedule.slowdown, self.follows_policy)
         self._guards = [
             MotionGuard(settings, group, layout, self._margins)
@@ -106,6 +108,8 @@ class Episode:
         step = self._pace.step(self._target, state)
         if fallback is None:
             tick.note = self.scheduler.fallback
+        if step.action and self.follows_policy and (stop := self._rest.count(state)):
+            return stop
 
         if step.action is None and settings.dry_run:
             self._target = self._sent = None  # the arm never went there: start from it again

@@ -42,6 +42,8 @@ class Cause(StrEnum):
     REQUESTED = "requested"
     CANCELLED = "cancelled"
     TIME_LIMIT = "time_limit"
+    JUDGED = "judged"
+    AT_REST = "at_rest"
     HOMED = "homed"
     STOP_TOPIC = "stop_topic"
     MISSING_INPUT = "missing_input"
@@ -69,7 +71,8 @@ class Cause(StrEnum):
     @property
     def is_fault(self) -> bool:
         """False for the ends that somebody asked for."""
-        return self not in (Cause.REQUESTED, Cause.CANCELLED, Cause.TIME_LIMIT, Cause.HOMED)
+        asked = Cause.REQUESTED, Cause.CANCELLED, Cause.JUDGED
+        return self not in (*asked, Cause.TIME_LIMIT, Cause.AT_REST, Cause.HOMED)
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,6 +106,7 @@ class Event(msgspec.Struct, frozen=True, omit_defaults=True):
         "home",
         "stop",
         "cancel",
+        "finish",
         "reset",
         "set_task",
         "set",
@@ -136,6 +140,8 @@ class Progress:
     time_limit: float  # s
     duration: float = 0.0  # s, up to its last tick
     person_duration: float = 0.0  # the part of that in which a person had the arm
+    stop: Stop | None = None  # what ended it
+    success: bool | None = None  # its mark
 
 
 @dataclass(slots=True)

@@ -15,7 +15,17 @@ MAX_WAITING = 1024  # requests; beyond that the oldest go unanswered
 class ControlRequest(NamedTuple):
     # "wait" changes nothing: its sender acts in `reply`, when its turn comes.
     kind: Literal[
-        "start", "home", "stop", "cancel", "takeover", "reset", "mark", "goal", "change", "wait"
+        "start",
+        "home",
+        "stop",
+        "cancel",
+        "takeover",
+        "reset",
+        "mark",
+        "finish",
+        "goal",
+        "change",
+        "wait",
     ]
     value: Any = None  # a reason, a flag, a `Goal`, or settings by name
 
@@ -71,8 +81,8 @@ class RequestQueue:
                 controller.request_reset()
                 stopped = controller.phase is Phase.STOPPED
                 return "reset; " + ("still stopped" if stopped else "a new episode begins")
-            case ("mark", success):
-                controller.request_mark(success)
+            case ("mark" | "finish" as kind, success):
+                (controller.request_mark if kind == "mark" else controller.request_finish)(success)
                 verdict = "success" if success else "failure"
                 return f"episode {controller.episode} is marked as a {verdict}"
             case ("goal", goal):

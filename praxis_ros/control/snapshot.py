@@ -22,6 +22,7 @@ class Snapshot:
     next_task: str  # while that is being encoded
     task_failure: str | None  # why it never will be
     episode: int
+    success: bool | None  # that episode's mark
     dry_run: bool
     fallback: str | None  # why overlap has fallen back to synchronous play
     has_ticked: bool

@@ -5,7 +5,7 @@ if this process is killed. Each episode's row is written before the arm moves.
 """
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +18,7 @@ from praxis_ros.errors import PraxisError
 from praxis_ros.evaluation.episodes import EpisodeResult
 from praxis_ros.evaluation.operator import Operator
 from praxis_ros.evaluation.plan import SavedProgress, begin
+from praxis_ros.evaluation.report import endings, picture_path
 from praxis_ros.evaluation.results import Results
 from praxis_ros.replay.sources import resolver
 from praxis_ros.ros.client import NodeClient, NodeLostError, connect
@@ -27,15 +28,18 @@ from praxis_ros.settings import NODE_NAME
 NODE_LOST, INTERRUPTED = "node_lost", "interrupted"
 DRY_RUN = "The node is in a dry run, so the arm does not move."
 LEASE_WAIT = 3.0  # s, for the lease of a command that has just been killed to expire
+PICTURE_WAIT = 1.0  # s
 
 
-def evaluate(folder: Path, options: Mapping[str, Any], *, resumes: bool) -> Results:
+def evaluate(
+    folder: Path, options: Mapping[str, Any], kind: Callable[..., "Evaluation"], *, resumes: bool
+) -> Results:
     """`options` are the fields of `EvaluationPlan` that the user gave."""
     saved = begin(folder, options, resumes=resumes)
     results = Results(folder, "Evaluation on a cell", resumes=True)
     results.episodes, results.written = saved.rows, list(saved.rows)
     with connect(resolver(saved.plan.namespace or "")(NODE_NAME)) as client:
-        evaluation = Evaluation(client, Operator(), results, saved)
+        evaluation = kind(client, results, saved)
         try:
             with suppress(EOFError):
                 evaluation.run()
@@ -48,18 +52,18 @@ def evaluate(folder: Path, options: Mapping[str, Any], *, resumes: bool) -> Resu
 
 
 class Evaluation:
-    def __init__(
-        self, client: NodeClient, operator: Operator, results: Results, saved: SavedProgress
-    ) -> None:
-        self._client, self._operator, self._results = client, operator, results
+    judge = "its operator"
+
+    def __init__(self, client: NodeClient, results: Results, saved: SavedProgress) -> None:
+        self._client, self._operator, self._results = client, Operator(), results
         self._saved, self._plan, self._rows = saved, saved.plan, saved.rows
         deadline = time.monotonic() + LEASE_WAIT
         state = client.wait(lambda state: not state.lease_holder or time.monotonic() > deadline)
         saved.bundle_digest = saved.bundle_digest or state.bundle_digest
         self._require_same_bundle(state)
         self._plan.tasks = self._plan.tasks or list(state.tasks)
-        results.notes = list(state.notices)
-        results.subtitle = f"Played by {client.name}, and judged by its operator."
+        self._notices = state.notices
+        results.subtitle = f"Played by {client.name}, and judged by {self.judge}."
 
     def run(self) -> None:
         client, plan, rows = self._client, self._plan, self._rows
@@ -90,6 +94,7 @@ class Evaluation:
         """False if the operator quits."""
         client, operator, plan = self._client, self._operator, self._plan
         operator.say(f"\nEpisode {number} of {plan.episodes}: {plan.task(number)}")
+        refusal = None
         while True:
             # Encode the task before the prompt, so that the arm never starts long after Enter.
             self._set_at_rest({**plan.set, "task": plan.task(number)})
@@ -99,11 +104,42 @@ class Evaluation:
                 raise PraxisError(ready.task_failure)
             if ready.dry_run:
                 operator.say(DRY_RUN)
-            if not operator.wants_to_start():
+            if not self._prepare(number, refusal):
                 return False
             if (refusal := self._run_episode(number, ready)) is None:
                 return True
             operator.say(f"Not started: {refusal}")
+
+    def _prepare(self, number: int, refusal: str | None) -> bool:
+        """Get the cell ready, or again after a refused start. False if the operator quits."""
+        while self._plan.home and refusal is None:
+            if not self._operator.confirms("Enter sends the arm home"):
+                return False
+            self._set_at_rest({})
+            if (problem := self._go_home()) is None:
+                break
+            self._operator.say(f"Not at home: {problem}")
+        return self._operator.confirms("Reset the scene. Enter starts the arm")
+
+    def _go_home(self) -> str | None:
+        """Returns None once the arm is there, or the reason why it is not."""
+        starts = self._client.state.starts
+        granted, answer = self._client.move_leased("home")
+        if not granted:
+            return answer
+        ended = self._wait_for_end(starts)
+        return None if ended.cause == Cause.HOMED else f"{ended.cause}: {ended.message}"
+
+    def _wait_for_end(self, starts: int) -> State:
+        """Of the move that was granted after so many starts. The operator may stop it."""
+
+        def has_ended(state: State) -> bool:
+            return state.starts != starts and state.state == Phase.STOPPED
+
+        client = self._client
+        if not has_ended(client.wait(lambda s: has_ended(s) or self._operator.wants_to_stop())):
+            client.call("stop")
+        return client.wait(has_ended)
 
     def _run_episode(self, number: int, ready: State) -> str | None:
         """Returns None, or the reason why no episode began."""
@@ -129,7 +165,7 @@ class Evaluation:
             refusal = self._start_and_wait(before)
         except NodeLostError as error:
             client.send("stop")  # in case the node still receives requests
-            lost = {"state": Phase.STOPPED, "cause": NODE_LOST, "message": str(error)}
+            lost = {"end_cause": NODE_LOST, "end_message": str(error)}
             self._finish_row(msgspec.structs.replace(client.last_configured, **lost))
             raise
         except BaseException:  # Ctrl-C, or a closed terminal
@@ -139,7 +175,7 @@ class Evaluation:
         ended = client.state
         if not self._finish_row(ended):
             return refusal or f"{ended.cause}: {ended.message}"
-        self._operator.say(f"Ended after {ended.duration_s:.1f} s: {ended.message}.")
+        self._operator.say(f"Ended after {ended.duration_s:.1f} s: {ended.end_message}.")
         if ended.recording_problem:
             self._operator.say(f"The recording is incomplete: {ended.recording_problem}.")
         return None
@@ -147,21 +183,20 @@ class Evaluation:
     def _start_and_wait(self, before: State) -> str | None:
         """Returns None once the episode is over, or the reason for a refusal."""
         client, operator = self._client, self._operator
-
-        def has_ended(state: State) -> bool:
-            return state.starts != before.starts and state.state == Phase.STOPPED
-
-        started, answer = client.start_leased()
+        started, answer = client.move_leased("start")
         if not started:
             return answer
         operator.say(f"{answer[0].upper()}{answer[1:]}." + " Enter stops." * operator.can_interrupt)
-        client.wait(lambda s: self._update_row(s) or has_ended(s) or operator.wants_to_stop())
+        client.wait(
+            lambda state: (
+                self._update_row(state)
+                or (state.starts != before.starts and state.state == Phase.STOPPED)
+                or operator.wants_to_stop()
+            )
+        )
         if not operator.wants_to_stop():
             self._write()
-        client.wait(lambda state: has_ended(state) or operator.wants_to_stop())
-        if not has_ended(client.state):
-            client.call("stop")
-        client.wait(has_ended)
+        self._wait_for_end(before.starts)
         return None
 
     def _set_at_rest(self, values: Mapping[str, Any]) -> None:
@@ -186,22 +221,52 @@ class Evaluation:
         row = replace(row, start=state.start, duration_s=state.duration_s, person_s=state.person_s)
         if state.lease_holder == self._client.holder:  # afterwards the recording is the node's own
             row = replace(row, recording=row.recording or state.recording)
-        if state.state == Phase.STOPPED and state.cause != Cause.HOMED:
-            row = replace(row, cause=state.cause, detail=state.message + " (dry run)" * row.dry_run)
+        if state.end_cause:
+            detail = state.end_message + " (dry run)" * row.dry_run
+            row = replace(row, cause=state.end_cause, detail=detail)
         self._rows[-1] = row
         return True
 
     def _finish_row(self, ended: State) -> bool:
         """False, and the row is removed, if its episode never began."""
         began = self._update_row(ended) or self._rows[-1].start != 0.0
-        if not began:
+        if began:
+            self._keep_pictures(self._rows[-1])
+        else:
             self._rows.pop()
         self._write(awaits_mark=began)
         return began
 
+    def _keep_pictures(self, row: EpisodeResult) -> None:
+        client, deadline = self._client, time.monotonic() + PICTURE_WAIT
+        path = picture_path(self._results.folder, row)
+        with suppress(NodeLostError, OSError):  # on a full disk, the row's error says so
+            client.wait(
+                lambda _: client.last_pictures[0] == row.start or time.monotonic() > deadline
+            )
+            start, jpeg = client.last_pictures
+            if start == row.start:
+                path.parent.mkdir(exist_ok=True)
+                path.write_bytes(jpeg)
+
+    def _nodes_mark(self) -> bool | None:
+        """The mark that a detector, or anybody else, has given the last row's episode."""
+        state, row = self._client.state, self._rows[-1]
+        is_latest = (state.episode, state.start) == (row.node_episode, row.start)
+        return state.success if is_latest else None
+
+    def _verdict(self) -> bool | None:
+        if (success := self._nodes_mark()) is None:
+            return self._operator.mark()
+        self._operator.say(f"It is marked as a {'success' if success else 'failure'} already.")
+        return success
+
     def _mark(self) -> None:
-        row = self._rows[-1] = replace(self._rows[-1], success=self._operator.mark())
+        success = self._verdict()
+        row = self._rows[-1] = replace(self._rows[-1], success=success)
         self._write(awaits_mark=False)
+        if success == self._nodes_mark():
+            return
         state = self._client.state
         is_latest = (state.episode, state.start) == (row.node_episode, row.start)
         if row.success is not None and is_latest:
@@ -209,8 +274,13 @@ class Evaluation:
         if row.success is not None and row.recording not in ("", is_latest and state.recording):
             self._operator.say("That episode's recording has ended, so it lacks this mark.")
 
+    def _notes(self) -> list[str]:
+        return list(self._notices)
+
     def _write(self, *, awaits_mark: bool | None = None) -> None:
         if awaits_mark is not None:
             self._saved.awaits_mark = awaits_mark
         self._results.details = msgspec.to_builtins(self._saved)
+        self._results.notes = self._notes()
+        self._results.sections = endings(self._results.folder, self._rows)
         self._results.write()

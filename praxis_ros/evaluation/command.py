@@ -2,8 +2,10 @@
 
 import argparse
 from contextlib import closing
+from functools import partial
 
 from praxis_ros.errors import PraxisError, needs_extra
+from praxis_ros.evaluation import reset
 from praxis_ros.evaluation.plan import EvaluationPlan
 from praxis_ros.evaluation.results import FILES, Results
 from praxis_ros.evaluation.sim_settings import simulation_settings
@@ -18,11 +20,14 @@ from praxis_ros.sim.scene import SEEDS
 EXAMPLE = """
 praxis eval --task "Open the drawer" --task "Wipe the table" --record --output monday
 praxis eval --output monday --resume
+praxis eval --episodes 200 --home --reset ./reset_scene.sh --output night
 praxis eval --sim --episodes 20 --output scores
 praxis eval --sim --episodes 20 --output slow --latency 0.6 --set schedule.mode=overlap
 """
 MAX_EPISODES = 10_000
-SIM_ONLY, NODE_ONLY = ("bundle", "server", "config", "latency", "mislead"), ("record", "resume")
+VERDICT_SECONDS = 3.0
+SIM_ONLY = ("bundle", "server", "config", "latency", "mislead")
+NODE_ONLY = ("record", "resume", "home", "reset")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,7 +67,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--resume",
         action="store_true",
         help="Continue the evaluation in the output folder, with its options, node and bundle. "
-        "Only --episodes may change.",
+        "--episodes may change. It is unattended only if you give --reset again.",
+    )
+    add("--home", action="store_true", help="Send the arm to arm.home before each episode.")
+    add(
+        "--reset",
+        metavar="COMMAND",
+        help="Run unattended: this shell command resets the scene before each episode, and THE ARM "
+        "THEN STARTS BY ITSELF. It gets PRAXIS_EPISODE, PRAXIS_TASK and PRAXIS_SEED, and up to "
+        f"{reset.MAX_SECONDS} s. Your detector judges through the node's service ~/finish.",
+    )
+    add(
+        "--verdict-seconds",
+        type=options.seconds,
+        metavar="SECONDS",
+        help="With --reset: how long to wait for a verdict after an episode has ended. Without "
+        f"one it is a failure (default: {VERDICT_SECONDS:g}).",
     )
 
     group = parser.add_argument_group("in simulation, where --config also applies")
@@ -85,6 +105,10 @@ def run(arguments: argparse.Namespace) -> int:
         raise PraxisError(f"--episodes must be from 1 to {MAX_EPISODES}")
     if arguments.seconds == 0:
         raise PraxisError("--seconds must be above 0")
+    if arguments.reset is not None and not arguments.reset.strip():
+        raise PraxisError("--reset is empty. Give a command, or `true` if nothing needs a reset")
+    if arguments.verdict_seconds is not None and not arguments.reset:
+        raise PraxisError("--verdict-seconds needs --reset")
     for name in NODE_ONLY if arguments.sim else SIM_ONLY:
         if getattr(arguments, name):
             raise PraxisError(
@@ -104,14 +128,19 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _through_node(arguments: argparse.Namespace, given: SettingsOptions) -> Results:
     require_ros()
-    from praxis_ros.evaluation.cell import evaluate
+    from praxis_ros.evaluation.cell import Evaluation, evaluate
+    from praxis_ros.evaluation.unattended import UnattendedEvaluation
 
-    chosen = vars(arguments) | {"set": given.overrides or None, "record": arguments.record or None}
+    chosen = vars(arguments) | {"set": given.overrides or None}
+    chosen |= {"record": arguments.record or None, "home": arguments.home or None}
     chosen["namespace"] = options.read_namespace(arguments) if arguments.namespace else None
     overrides = {
         name: chosen[name] for name in EvaluationPlan.__struct_fields__ if chosen[name] is not None
     }
-    return evaluate(arguments.output, overrides, resumes=arguments.resume)
+    wait = VERDICT_SECONDS if arguments.verdict_seconds is None else arguments.verdict_seconds
+    unattended = partial(UnattendedEvaluation, reset=arguments.reset, wait=wait)
+    kind = unattended if arguments.reset else Evaluation
+    return evaluate(arguments.output, overrides, kind, resumes=arguments.resume)
 
 
 def _simulate(arguments: argparse.Namespace, given: SettingsOptions) -> Results:

@@ -16,7 +16,7 @@ from praxis_ros.replay.output import claimed, refuse_taken
 from praxis_ros.report.page import Page
 
 FILES = ("summary.json", "report.html")
-MARKS = {"1": True, "true": True, "0": False, "false": False, "": None}
+MARKS = {"1": True, "true": True, "0": False, "false": False, "": False}
 # Keys of an evaluation's summary, or of its plan, that say how it was played.
 CONDITIONS = (
     *("bundle_digest", "precision", "arm", "schedule", "latency_s", "time_limit_s", "misled"),
@@ -33,6 +33,7 @@ class Outcome(NamedTuple):
     task: str
     seed: str
     success: bool  # without a person's help
+    is_assisted: bool  # it was marked as a success, after a takeover
 
 
 @dataclass
@@ -60,16 +61,16 @@ class Scores:
         except (ValueError, TypeError) as error:
             raise PraxisError(f"{folder / 'summary.json'} is damaged: {error}") from None
         rows = _read_table(folder / "episodes.csv")
-        judged = [(each, helped) for each, helped in rows if each.success is not None]
+        judged = [each for each in rows if each is not None]
         if not judged:
             raise PraxisError(f"{folder} has no judged episode")
         counts = {
             "unjudged episodes are left out": len(rows) - len(judged),
-            "successes with a takeover count as failures": sum(e.success and h for e, h in judged),
+            "successes with a takeover count as failures": sum(each.is_assisted for each in judged),
         }
         return cls(
             folder,
-            [each._replace(success=each.success and not helped) for each, helped in judged],
+            judged,
             {name: given[name] for name in CONDITIONS if name in given},
             "plan" not in summary,
             [f"In {folder}, {count} {text}." for text, count in counts.items() if count],
@@ -79,9 +80,10 @@ class Scores:
         return [each for each in self.outcomes if each.task in tasks]
 
 
-def _read_table(path: Path) -> list[tuple[Any, bool]]:
-    """Each row's `Outcome`, whose success is None if unjudged, and whether a person helped."""
-    rows, fix = [], "Save it as CSV in UTF-8, with the columns that `praxis eval` wrote"
+def _read_table(path: Path) -> list[Outcome | None]:
+    """None for an episode that is not judged."""
+    rows: list[Outcome | None] = []
+    fix = "Save it as CSV in UTF-8, with the columns that `praxis eval` wrote"
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             delimiter = max(",;\t", key=file.readline().count)  # a spreadsheet's choice
@@ -97,7 +99,9 @@ def _read_table(path: Path) -> list[tuple[Any, bool]]:
                 if mark.lower() not in MARKS:
                     raise ValueError(f"line {reader.line_num} has {mark!r} for 1, 0 or nothing")
                 helped = float(cells.get("person_s", "").replace(",", ".").strip() or 0) > 0
-                rows.append((Outcome(task, seed, MARKS[mark.lower()]), helped))
+                success = MARKS[mark.lower()]
+                outcome = Outcome(task, seed, success and not helped, success and helped)
+                rows.append(outcome if mark else None)
     except KeyError as error:
         raise PraxisError(f"the first line of {path} names no column {error}", fix) from None
     except (ValueError, csv.Error) as error:

@@ -17,9 +17,8 @@ class Operator:
     def say(self, text: str) -> None:
         print(text, flush=True)
 
-    def wants_to_start(self) -> bool:
-        answers = ("", "q", "quit")
-        return self._ask("Reset the scene. Enter starts the arm, q quits: ", answers) == ""
+    def confirms(self, move: str) -> bool:
+        return self._ask(f"{move}, q quits: ", ("", "q", "quit")) == ""
 
     def wants_to_stop(self) -> bool:
         """Does not wait."""

@@ -26,6 +26,7 @@ class EvaluationPlan(msgspec.Struct, kw_only=True):
     seconds: float = 60.0
     set: dict[str, Any] = {}
     record: bool = False
+    home: bool = False
     namespace: str | None = None
 
     def check(self) -> None:
@@ -64,7 +65,7 @@ def begin(folder: Path, options: Mapping[str, Any], *, resumes: bool) -> SavedPr
             "or leave out --resume"
         )
     if saved is None:
-        refuse_taken(folder, FILES)
+        refuse_taken(folder, (*FILES, "pictures"))
     elif resumes:
         _take_options(saved.plan, options)
     elif saved.rows:
@@ -86,9 +87,12 @@ def begin(folder: Path, options: Mapping[str, Any], *, resumes: bool) -> SavedPr
 
 
 def _take_options(plan: EvaluationPlan, options: Mapping[str, Any]) -> None:
-    """Only the number of episodes may differ from the saved plan."""
+    """Only the number of episodes may differ from the saved plan, and homing may be added."""
     for name, value in options.items():
-        if name != "episodes" and (planned := getattr(plan, name)) not in (None, value):
+        if name not in ("episodes", "home") and (planned := getattr(plan, name)) not in (
+            None,
+            value,
+        ):
             option = "--task" if name == "tasks" else f"--{name}"
             raise PraxisError(
                 f"this evaluation began with {option} {planned!r}. Leave that option out, "

@@ -1,14 +1,17 @@
 """The HTML report of an evaluation."""
 
 import base64
+import os
 from collections.abc import Mapping, Sequence
 from html import escape
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from praxis_ros.evaluation.episodes import EpisodeResult, guard_stops, summarize
 from praxis_ros.report.page import Page
 
-MAX_ROWS = 1000
+MAX_ROWS, MAX_PICTURES = 1000, 200
 VERDICTS = {True: "success", False: "failure", None: "not judged"}
 
 
@@ -61,17 +64,46 @@ def video(webm: bytes) -> str:
     )
 
 
+def picture_path(folder: Path, episode: EpisodeResult) -> Path:
+    return folder / "pictures" / f"{episode.episode}.jpg"
+
+
+def endings(folder: Path, episodes: Sequence[EpisodeResult]) -> list[tuple[str, str, str]]:
+    """The section with each episode's last pictures and a link to its recording, if any has one."""
+    figures, root = [], folder.resolve()
+    for each in episodes[:MAX_ROWS]:
+        picture, jpeg = picture_path(root, each), b""
+        files = {"recording": Path(each.recording)} if each.recording else {}
+        if picture.is_file() and each.episode <= MAX_PICTURES:
+            jpeg = picture.read_bytes()
+        elif picture.is_file():
+            files["pictures"] = picture
+        links = "".join(
+            f' <a href="{quote(os.fsencode(os.path.relpath(path, root)))}">{name}</a>'
+            for name, path in files.items()
+        )
+        if jpeg or links:
+            caption = f"{each.episode}. {each.task}: {_verdict(each)} ({each.cause})"
+            figures.append(_figure(caption, jpeg, links))
+    lead = "What the policy saw at the end of each episode."
+    return [("Endings", lead, _grid(figures))] if figures else []
+
+
 def gallery(jpegs: Sequence[tuple[str, bytes]]) -> str:
     """Pictures, each with its caption."""
-    figures = "".join(
-        f'<figure><img alt="" style="width: 100%; border-radius: 6px" '
-        f'src="{_inline("image/jpeg", jpeg)}"><figcaption>{escape(caption)}</figcaption></figure>'
-        for caption, jpeg in jpegs
-    )
+    return _grid([_figure(caption, jpeg) for caption, jpeg in jpegs])
+
+
+def _figure(caption: str, jpeg: bytes, links: str = "") -> str:
+    style = "width: 100%; border-radius: 6px"
+    image = f'<img alt="" style="{style}" src="{_inline("image/jpeg", jpeg)}">' if jpeg else ""
+    return f"<figure>{image}<figcaption>{escape(caption)}{links}</figcaption></figure>"
+
+
+def _grid(figures: Sequence[str]) -> str:
     columns = "repeat(auto-fill, minmax(260px, 1fr))"
-    return (
-        f'<div style="display: grid; gap: 12px; grid-template-columns: {columns}">{figures}</div>'
-    )
+    style = f"display: grid; gap: 12px; grid-template-columns: {columns}"
+    return f'<div style="{style}">{"".join(figures)}</div>'
 
 
 def _inline(kind: str, content: bytes) -> str:

@@ -16,7 +16,7 @@ DEFAULT_SECONDS = 20.0
 APPLIED = (
     *("guard.*", "schedule.*", "cameras.*", "arm.workspace_m??", "arm.joint_m??"),
     *("arm.command.release_when_blocked", "bundle", "server", "task", "seed", "seed_step"),
-    *("max_episode_time", "dry_run", "simulated_robot"),
+    *("max_episode_time", "max_rest_time", "dry_run", "simulated_robot"),
 )
 NOT_APPLIED = (
     *("guard.stop_topic", "guard.heartbeat_*", "guard.link_timeout", "guard.start_timeout"),

@@ -7,18 +7,22 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from rcl_interfaces.srv import GetParameters, SetParametersAtomically
 from rclpy.node import Node
 from rclpy.parameter import Parameter, parameter_value_to_python
+from rclpy.time import Time
+from sensor_msgs.msg import CompressedImage
 from std_msgs.msg import String
 from std_srvs.srv import SetBool, Trigger
 
 from praxis_ros.control.lease import RENEWAL_SECONDS
 from praxis_ros.errors import PraxisError
+from praxis_ros.inputs import SECOND
 from praxis_ros.rigs import get_rig
+from praxis_ros.ros import last_pictures
 from praxis_ros.ros.own_node import own_node
 from praxis_ros.ros.parameters import ros_parameter
 from praxis_ros.ros.state import LATCHED, UNCONFIGURED, State
@@ -60,18 +64,22 @@ def connect(name: str, is_loading: Callable[[], bool] = bool) -> Iterator["NodeC
 
 class NodeClient:
     def __init__(self, node: Node, name: str, is_loading: Callable[[], bool]) -> None:
-        self.name = name
+        self.name, self._node = name, node
         self.state = self.last_configured = State()
         self._last_state_time = 0.0  # s, monotonic
         place = f"process {os.getpid()} on {socket.gethostname()}"
         self.holder = f"praxis eval ({place}, {secrets.token_hex(2)})"  # of a lease
+        self.is_unattended = False  # then the lease is taken once, and any stop ends it
         self._wants_lease = False
+        self.last_pictures = -1.0, b""  # an episode's `State.start`, and a JPEG
         self._renewal: Any = None  # the future of the last request that renewed it
         self._services = {
             service: node.create_client(kind, f"{name}/{service}")
             for service, kind in SERVICES.items()
         }
         node.create_subscription(String, f"{name}/state", self._on_state, LATCHED)
+        pictures = f"{name}/{last_pictures.TOPIC}"
+        node.create_subscription(CompressedImage, pictures, self._on_pictures, 1)
         node.create_timer(RENEWAL_SECONDS, self._renew)
         while self.state.state == UNCONFIGURED and is_loading():
             time.sleep(POLL_SECONDS)
@@ -114,13 +122,19 @@ class NodeClient:
 
         With `is_held` it is refused if the lease, and so the earlier settings, have expired.
         """
-        self._renewal = request = self._send_lease("keep" if is_held else "take", values)
+        action = "take_unattended" if self.is_unattended else "take"
+        if is_held or (self.is_unattended and self._wants_lease):
+            action = "keep"
+        self._renewal = request = self._send_lease(action, values)
         self._wants_lease = True
         self._accepted(request)
 
-    def start_leased(self) -> tuple[bool, str]:
-        result = self._result(self._send_lease("start", {})).result
+    def move_leased(self, action: Literal["start", "home"]) -> tuple[bool, str]:
+        result = self._result(self._send_lease(action, {})).result
         return result.successful, result.reason
+
+    def has_detector(self) -> bool:
+        return bool(self._node.count_clients(f"{self.name}/finish"))
 
     def end_lease(self, *, waits: bool = True) -> None:
         """The node stops the arm and takes its own settings back."""
@@ -163,6 +177,10 @@ class NodeClient:
                 "and ROS_DOMAIN_ID are its own"
             )
         time.sleep(POLL_SECONDS)
+
+    def _on_pictures(self, message: Any) -> None:
+        start = Time.from_msg(message.header.stamp).nanoseconds / SECOND
+        self.last_pictures = start, bytes(message.data)
 
     def _on_state(self, message: Any) -> None:
         with suppress(msgspec.DecodeError):  # another node's topic of that name

@@ -105,6 +105,7 @@ class PolicyNode(LifecycleNode):  # type: ignore[misc]
         self._offer("reset", lambda _: ControlRequest("reset"))
         self._offer("next_task", lambda _: ControlRequest("wait"), finish=self._choose_next_task)
         self._offer("mark", lambda asked: ControlRequest("mark", asked.data), SetBool, self._marked)
+        self._offer("finish", lambda ask: ControlRequest("finish", ask.data), SetBool, self._marked)
         lease = self.create_service(SetParametersAtomically, "~/lease", None)
         self._inbox.route(lease, self._translate_lease)
 
@@ -350,11 +351,13 @@ class PolicyNode(LifecycleNode):  # type: ignore[misc]
         controller.renew_lease(holder)
 
         def act() -> str:
-            if action == "keep":
+            if action in ("keep", "home"):
                 controller.require_lease(holder)
-            if action in ("take", "keep") and holder:
+            if action in ("take", "take_unattended", "keep") and holder:
                 values = self._parse([Parameter.from_parameter_msg(each) for each in changes])
-                controller.request_lease(holder, values, self._now())
+                controller.request_lease(holder, values, self._now(), action == "take_unattended")
+            elif action == "home":
+                controller.request_home(receipt, self._now())
             elif action == "start":
                 controller.request_leased_start(holder, receipt, self._now())
                 assert self._session is not None

@@ -129,7 +129,9 @@ class RunTaskServer:
             outcome = result(cause=cause, message=why)
         else:
             outcome = result(cause=goal.stop.cause, message=goal.stop.text)
-            status = GoalStatus.STATUS_SUCCEEDED if goal.stop.cause is Cause.TIME_LIMIT else status
+            is_success = goal.stop.cause is Cause.JUDGED and goal.progress and goal.progress.success
+            if is_success or goal.stop.cause in (Cause.TIME_LIMIT, Cause.AT_REST):
+                status = GoalStatus.STATUS_SUCCEEDED
         if progress := goal.progress:
             outcome.episode, outcome.seed = progress.episode, progress.seed
             outcome.duration, outcome.person_duration = progress.duration, progress.person_duration

@@ -21,6 +21,7 @@ from praxis_ros.inputs import Inputs, Kind, Reading, Values
 from praxis_ros.outputs.received import ReceivedCommands
 from praxis_ros.recording.files import RunFiles
 from praxis_ros.ros.event_log import EventLog
+from praxis_ros.ros.last_pictures import LastPictures
 from praxis_ros.ros.log import Log
 from praxis_ros.ros.process import set_realtime_priority
 from praxis_ros.ros.publishers import Publishers
@@ -68,6 +69,8 @@ class Session(Environment):
                     resources.callback(self.subscriptions[topic].close)
             self.publishers = Publishers(node, settings, self._inputs.topics)
             resources.callback(self.publishers.close)
+            self._last_pictures = LastPictures(node, policy)
+            resources.callback(self._last_pictures.close)
             endpoint.load(lambda: self._while_loading(interrupted))
             while not wait([encoding], 0.1).done:
                 if self._while_loading(interrupted):
@@ -133,6 +136,7 @@ class Session(Environment):
         tick = self._controller.tick(now, self._inputs.read(now))
         self.publishers.publish(tick, [arm.chain for arm in self._inputs.arms])
         self.files.add_tick(tick, self._controller.task)
+        self._last_pictures.update(tick, self._controller.progress)
         self.event_log.tick(tick, self._controller.settings, self.task_name(self._controller.task))
         if tick.action is not None or tick.begins or tick.stop is not None:
             self._last_action = tick.action.values if tick.action else None

@@ -30,6 +30,9 @@ class State(msgspec.Struct, kw_only=True):
     start: float = 0.0  # s by the node's clock
     duration_s: float = 0.0
     person_s: float = 0.0
+    end_cause: str = ""  # as `cause`, but a move home does not replace it
+    end_message: str = ""
+    success: bool | None = None  # its mark
     # Of the node.
     dry_run: bool = False
     recording: str = ""  # its path
@@ -55,7 +58,9 @@ def state_of(snapshot: Snapshot, session: Session | None) -> State:
         state.cause, state.message, state.sources = stop.cause, stop.text, stop.sources
     if progress := snapshot.progress:
         state.episode, state.seed = progress.episode, progress.seed
-        state.start = progress.start / SECOND
+        state.start, state.success = progress.start / SECOND, progress.success
+        if progress.stop:
+            state.end_cause, state.end_message = progress.stop.cause, progress.stop.text
         state.duration_s = round(progress.duration, 3)
         state.person_s = round(progress.person_duration, 3)
     if session is not None:

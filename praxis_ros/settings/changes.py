@@ -9,7 +9,8 @@ from praxis_ros.settings.parameters import flatten, make_settings
 
 CHANGEABLE = (
     *("guard.*", "*arm.workspace_m??", "*arm.joint_m??", "schedule.*"),
-    *("seed", "seed_step", "max_episode_time", "dry_run", "record", "record_limit_mb"),
+    *("seed", "seed_step", "max_episode_time", "max_rest_time"),
+    *("dry_run", "record", "record_limit_mb"),
 )
 # Exceptions: the subscriptions, the decoders and the link are built from these.
 FIXED = (

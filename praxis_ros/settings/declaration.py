@@ -385,6 +385,11 @@ class Settings:
     max_episode_time: float = setting(
         60.0, "End an episode after this long, s. 0: never.", limits=(0.0, MAX_EPISODE_SECONDS)
     )
+    max_rest_time: float = setting(
+        0.0,
+        "End an episode once the policy has kept the arm and gripper still this long, s. 0: never.",
+        limits=(0.0, 600.0),
+    )
     autoconfigure: bool = setting(
         True, "Configure at launch. Turn it off where a lifecycle manager does that."
     )

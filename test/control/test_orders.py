@@ -11,25 +11,27 @@ from praxis_ros.control.stop_history import REORDER_WINDOW, Receipt, StopHistory
 from praxis_ros.inputs.stops import StopTopics
 
 RUNS, QUICK_RUNS = 3000, 100
-HAND_BACK = Controller.request_hand_back
+HAND_BACK, HOME = Controller.request_hand_back, Controller.request_home
 STOP, PUT = Controller.stop, RequestQueue.put
 RECEIVE, FOLLOW = StopTopics.receive, StopTopics.follow
 
 
 @pytest.mark.parametrize("runs", [QUICK_RUNS, pytest.param(RUNS, marks=pytest.mark.slow)])
 def test_no_order_of_events_undoes_a_stop(runs):
-    causes, commands, resumptions = set(), 0, 0
+    causes, commands, home_commands, resumptions = set(), 0, 0, 0
     for seed in range(runs):
         run = Orders(seed)
         assert run.play() is None, f"seed {seed}"
         causes |= run.causes
         commands += run.commands
+        home_commands += run.home_commands
         resumptions += run.resumptions
     assert causes >= {
         *(Cause.REQUESTED, Cause.STOP_TOPIC, Cause.CLOCK_JUMP, Cause.STALE_INPUT),
         *(Cause.WORKSPACE, Cause.OTHER_COMMANDER, Cause.CANCELLED, Cause.TIME_LIMIT),
+        Cause.JUDGED,
     }
-    assert commands > 5 * runs and resumptions > runs / 50
+    assert commands > 5 * runs and resumptions > runs / 50 and home_commands > runs / 4
 
 
 def stop_only_if_running(controller, *reason):
@@ -54,6 +56,10 @@ def hand_back_starts(controller):
     controller.start()
 
 
+def any_home_counts(controller, receipt, now):
+    HOME(controller, Receipt(receipt.taken + REORDER_WINDOW), now)
+
+
 def configure_forgets(stops, guard, resolve):
     stops.topics = {}
     FOLLOW(stops, guard, resolve)
@@ -74,6 +80,7 @@ def configure_forgets(stops, guard, resolve):
         (Controller, "take_over", lambda *_: None, "a person has the arm"),
         (Controller, "request_hand_back", any_hand_back_counts, "a person has the arm"),
         (Controller, "hand_back", hand_back_starts, "no later start"),
+        (Controller, "request_home", any_home_counts, "no later start"),
         (Episode, "_time_is_up", lambda *_: None, "a goal's time"),
         (StopTopics, "silence", lambda *_: None, "heartbeat"),
         (Controller, "watch_lease", lambda *_: None, "a silent client"),

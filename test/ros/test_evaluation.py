@@ -12,9 +12,10 @@ import threading
 from pathlib import Path
 
 import pytest
+from support.cell import cell_settings
 from support.recorded import replayed_entries
 from support.replay import praxis
-from support.ros_graph import PATIENCE, until
+from support.ros_graph import PATIENCE, is_alive, until
 
 # `praxis`, without the packages that a robot's install lacks.
 ON_A_ROBOT = """
@@ -208,6 +209,8 @@ def test_nobody_else_changes_an_evaluations_episode(cell):
         (["--bundle", "bundle"], "--bundle needs --sim"),
         (["--sim", "--record"], "--record is for an evaluation through the node"),
         (["--seed", "-1"], "--seed must be from 0"),
+        (["--reset", " "], "--reset is empty"),
+        (["--verdict-seconds", "1"], "needs --reset"),
         (["--set", "max_episode_time=0"], "Give --seconds"),
         (["--record", "--set", "record=x"], "Leave out --set record"),
     ],
@@ -215,3 +218,58 @@ def test_nobody_else_changes_an_evaluations_episode(cell):
 def test_a_mistake_is_refused_before_any_node_is_asked(tmp_path, capsys, words, message):
     assert praxis("eval", "--output", tmp_path / "day", *words) == 2
     assert message in capsys.readouterr().err and not (tmp_path / "day").exists()
+
+
+def unattended(graph, reset, *words):
+    words = command(graph, "--reset", reset, *words)
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.Popen(words, env=graph.environment, text=True, **streams)
+
+
+def test_unattended_episodes_are_homed_reset_and_judged(graph):
+    graph.launch({"arm.home": cell_settings().rig.example_state()[:6].tolist()})
+    graph.drive()
+    graph.status("guard", inputs_good="true")
+    resets, task = graph.folder / "resets", graph.state()["tasks"][0]
+    reset = f'echo "$PRAXIS_EPISODE $PRAXIS_SEED $PRAXIS_TASK" >> {resets}'
+    options = ("--home", "--record", "--episodes", 3, "--seconds", 600, "--task", task)
+    with unattended(graph, reset, *options) as process:
+        try:
+            for number, success in ((1, True), (2, False)):
+                graph.state(state="moving", episode=number)
+                assert graph.call("finish", "std_srvs/srv/SetBool", data=success).success
+            assert graph.state(state="moving", episode=3)["starts"] == 6
+            graph.call("stop")
+            said = process.communicate(timeout=PATIENCE)[0]
+        finally:
+            process.kill()
+    assert process.returncode == 2 and "does not start again by itself" in said, said
+    rows = rows_of(graph)
+    assert [(row["cause"], row["success"]) for row in rows] == [
+        *(("judged", "1"), ("judged", "0"), ("requested", ""))
+    ]
+    assert resets.read_text() == f"1 0 {task}\n2 1000 {task}\n3 2000 {task}\n"
+    page = (graph.folder / "day/report.html").read_text()
+    assert page.count("data:image/jpeg") == 3
+    assert all(f'href="recordings/{Path(row["recording"]).name}"' in page for row in rows)
+    entries = replayed_entries(rows[1]["recording"], graph.state()["tasks"])
+    assert [c.argument for e in entries for c in e.calls if c.name == "mark"] == ["failure"]
+
+
+def test_unattended_no_verdict_is_a_failure_and_no_start_follows_a_bad_reset_or_a_stop(cell):
+    options = ("--episodes", 3, "--seconds", 0.3, "--verdict-seconds", 0.1)
+    failed = piped(cell, "", "--reset", 'test "$PRAXIS_EPISODE" = 1', *options)
+    assert failed.returncode == 2 and "failed with exit status 1" in failed.stderr, failed
+    assert [(row["cause"], row["success"]) for row in rows_of(cell)] == [("time_limit", "0")]
+    assert "No detector has called" in (cell.folder / "day/report.html").read_text()
+
+    marker = cell.folder / "pid"
+    with unattended(cell, f"echo $$ > {marker}; sleep 600", "--resume") as process:
+        try:
+            shell = int(until(lambda: marker.exists() and marker.read_text()))
+            cell.call("stop")
+            said = process.communicate(timeout=PATIENCE)[0]
+        finally:
+            process.kill()
+    assert "a stop ended the unattended evaluation" in said and cell.state()["starts"] == 1
+    until(lambda: not is_alive(shell))

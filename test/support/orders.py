@@ -9,6 +9,7 @@ import random
 from collections import deque
 from contextlib import suppress
 
+import numpy as np
 from support.cell import Cell, cell_settings
 
 from praxis_ros.control import PERIOD, Cause, Controller, Phase, Stop
@@ -19,6 +20,7 @@ from praxis_ros.control.stop_history import REORDER_WINDOW, Receipt
 from praxis_ros.errors import PraxisError
 from praxis_ros.inputs import SECOND, Inputs, resolve_at_root
 from praxis_ros.inputs.stops import StopMessage
+from praxis_ros.rigs import get_rig
 
 STOP_TOPIC, HEARTBEAT_TOPIC, TIMEOUT, WALL = "/praxis/stop_request", "/beat", 0.3, 0.8
 GOAL_SECONDS = 0.7
@@ -38,27 +40,35 @@ EVENTS = {  # by weight
     "rewind": 3,
     "stall": 2,
     "dropout": 2,
-    "silence": 1,
+    "silence": 3,
     "teleoperate": 1,
     "push": 1,
     "goal": 4,
+    "home": 3,
+    "finish": 1,
     "cancel": 1,
     "take_over": 2,
     "hand_back": 7,
     "set": 2,
     "task": 1,
     "evaluate": 2,
+    "leased_start": 1,
     "release_lease": 1,
 }
-CALM = ("start", "goal", "take_over", "hand_back")
+CALM = ("start", "home", "silence", "evaluate", "goal", "take_over", "hand_back")
 
 
 @functools.cache
 def settings_for(loops, heartbeat):
     values = {"use_sim_time": loops, "restart_on_rewind": loops, "guard.heartbeat_timeout": TIMEOUT}
     values |= {"guard.heartbeat_topics": [HEARTBEAT_TOPIC] * heartbeat, "guard.max_state_age": 0.1}
-    values |= {"arm.workspace_max": [WALL, 0.8, 1.1], "schedule.mode": "overlap"}
-    return cell_settings("droid", values)
+    values |= {
+        "arm.home_speed": 0.25,
+        "arm.workspace_max": [WALL, 0.8, 1.1],
+        "schedule.mode": "overlap",
+    }
+    home = get_rig("droid").example_state()[:6] + np.array([0, 0.01, 0, 0, 0, 0])
+    return cell_settings("droid", values | {"arm.home": home.tolist()})
 
 
 class Encoder:
@@ -101,6 +111,8 @@ class Orders(Environment):
         self.holders, self.beats = set(), {}
         self.needs = "a start"
         self.last_renewal, self.leased_start = 0, None  # a step, and a count of starts
+        self.home_start, self.home_commands = None, 0  # the first is a count of starts
+        self.is_unattended, self.stop_before_lease = seed % 2 == 1, 0
         self.commands, self.causes = 0, set()
         self.transition("configure", None)
 
@@ -121,13 +133,13 @@ class Orders(Environment):
         pick = self.random
         name = pick.choice(tuple(self.devices))
         device = name, self.devices[name]
-        if event in ("start", "stop", "reset", "goal", "cancel", "set", "task"):
+        if event in ("start", "home", "stop", "reset", "goal", "cancel", "finish", "set", "task"):
             self.send(event, event)
         elif event == "evaluate":  # its client renews the lease for a while, and is then killed
             self.until[event] = self.step + pick.randrange(2, 10)
             self.send("lease", "take_lease")
             self.send("lease", "leased_start")
-        elif event == "release_lease":
+        elif event in LEASING:
             self.send("lease", event)
         elif event in ("take_over", "hand_back"):  # by two people, so they can overtake each other
             self.send(("takeover", name), event)
@@ -183,6 +195,7 @@ class Orders(Environment):
         words = {
             "deactivate": ("stop", kind),
             "take_over": ("takeover", True),
+            "finish": ("finish", True),
             "hand_back": ("takeover", False),
             "goal": ("goal", Goal(task if sent % 3 else "", None, GOAL_SECONDS)),
             "set": ("change", {"schedule.slowdown": 1 + sent % 2}),
@@ -201,23 +214,33 @@ class Orders(Environment):
             granted and kind in ("start", "reset", "goal", "set", "task") and self.controller.lease
         ):
             self.violation = f"another client's {kind} during a lease"
-        if granted and kind == "hand_back":
+        if granted and kind == "finish" and self.home_start == self.controller.starts:
+            self.violation = "a late verdict reached the move home"
+        elif granted and kind == "finish":
+            self.needs = "a start"
+        elif granted and kind == "hand_back":
             self.last_hand_back = max(self.last_hand_back, sent)
         elif granted and kind == "goal":
             self.goal = request.value, sent
-        elif granted and kind in ("start", "activate", "leased_start"):
+        elif granted and kind in ("start", "activate", "leased_start", "home"):
             self.last_start, self.needs = max(self.last_start, sent), None
+            self.home_start = self.controller.starts if kind == "home" else None
         self.note_start()
 
     def use_lease(self, kind, receipt):
         controller, now = self.controller, self.cell.now
         with suppress(PraxisError):
             if kind == "take_lease":
-                controller.request_lease(HOLDER, LEASED, now)
+                self.stop_before_lease = (
+                    self.stop_before_lease if controller.lease else self.last_stop
+                )
+                controller.request_lease(HOLDER, LEASED, now, self.is_unattended)
                 self.last_renewal = self.step
             elif kind == "leased_start":
                 controller.request_leased_start(HOLDER, receipt, now)
                 self.leased_start = controller.starts
+                if self.is_unattended and self.last_stop != self.stop_before_lease:
+                    self.violation = "an unattended start after a stop"
             else:
                 controller.end_lease(HOLDER, kind, now)
             return True
@@ -342,18 +365,24 @@ class Orders(Environment):
         if self.goal_ticks is not None and tick.phase is not Phase.STARTING:
             self.goal_ticks += before is None or tick.time != before.time  # not an extra tick
         silent = any(tick.time - time > TIMEOUT * SECOND for time in self.beats.values())
+        goes_home = self.home_start == self.controller.starts
         if tick.stop is not None:
             self.causes.add(tick.stop.cause)
             if tick.stop.cause not in (Cause.REQUESTED, Cause.CANCELLED):
-                self.needs = self.needs or ("a rewind" if self.loops else "a start")
+                self.needs = self.needs or (
+                    "a rewind" if self.loops and not goes_home else "a start"
+                )
         if rewound and self.needs == "a rewind":
             self.needs = None
         begins = tick.request is not None and tick.request.chunk == 0
         if (begins or resumes) and tick.reading.state[0] > WALL + 0.03:
             return "an episode that began outside the workspace"
+        if goes_home and tick.request is not None:
+            return "an episode after a request to go home"
         if tick.action is None:
             return None
         self.commands += 1
+        self.home_commands += goes_home
         is_leased = self.leased_start == self.controller.starts
         has_leased_settings = self.controller.settings.max_episode_time == 77.0
         for wrong, violation in (
@@ -364,7 +393,11 @@ class Orders(Environment):
             (self.last_hand_back < self.last_takeover, "a command while a person has the arm"),
             ((self.goal_ticks or 0) > GOAL_SECONDS * 15 + 1, "a command after a goal's time"),
             (is_leased and self.step - self.last_renewal > 8, "a command for a silent client"),
-            (is_leased != has_leased_settings, "a command under another client's settings"),
+            (
+                is_leased != has_leased_settings and not goes_home,
+                "a command under another client's settings",
+            ),
+            (goes_home != (tick.phase is Phase.HOMING), "a command of another kind than was asked"),
             (self.lifecycle != "active", "a command from an inactive node"),
             (self.needs, f"a command after the guard's stop, without {self.needs}"),
         ):
