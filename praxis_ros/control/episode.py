@@ -127,9 +127,8 @@ class Episode:
         """Plan a chunk, and check all of it before any of it moves the arm."""
         reading = tick.reading
         assert reading.state is not None
-        if not self._planner.shapes:
+        if (forecast := self._planner.plan(rows, reading)) is None:
             return None
-        forecast = self._planner.plan(rows, reading)
         found = [
             (fault.row + 1, Stop(Cause(fault.cause), fault.message, (), fault.setting, fault.fix))
             for fault in forecast.faults
@@ -137,7 +136,7 @@ class Episode:
         previous = reading.state if self._target is None else self._target
         asked, settings = np.vstack([previous, rows]), self._settings
         by_row = dataclasses.replace(settings, schedule=ScheduleSettings())  # without slow mode
-        for group, _, layout in settings.arm_layouts:
+        for group, _, layout in settings.arm_layouts if self._planner.shapes else ():
             guard = MotionGuard(by_row, group, layout)
             guard.measure(reading.state)
             found += itertools.islice(guard.check_ahead(asked, forecast.rows, reading), 1)

@@ -58,6 +58,7 @@ class Cause(StrEnum):
     JOINT_LIMIT = "joint_limit"
     UNREACHABLE = "unreachable"
     SINGULARITY = "singularity"
+    COLLISION = "collision"
     SPEED = "speed"
     NOT_FOLLOWING = "not_following"
     OTHER_COMMANDER = "other_commander"

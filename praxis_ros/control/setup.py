@@ -1,9 +1,13 @@
 """What forbids a start on a real arm, and not in a dry run or a simulator."""
 
+from collections.abc import Sequence
+
 from praxis_ros.control.events import Cause, Stop
 from praxis_ros.control.input_guard import frozen_arms
+from praxis_ros.errors import PraxisError
 from praxis_ros.inputs import Reading, Values
 from praxis_ros.inputs.plausibility import is_franka
+from praxis_ros.motion.collisions import collision_model, needs_collision_checks
 from praxis_ros.settings import Settings
 from praxis_ros.settings.rules import Severity, find_problems
 
@@ -50,3 +54,12 @@ def dead_drivers(settings: Settings, reading: Reading) -> list[Stop]:
         for group in frozen_arms(settings, reading)
         if is_live(settings) and is_franka(settings.arms[group])
     ]
+
+
+def missing_collision_checks(settings: Settings, urdfs: Sequence[str]) -> tuple[Stop, bool] | None:
+    """Why chunks cannot be checked for collisions, and whether that refuses a start."""
+    if not isinstance(error := collision_model(settings, urdfs), PraxisError):
+        return None
+    setting, text = "guard.check_collisions", f"collisions cannot be checked: {error.message}"
+    stop = Stop(Cause.BAD_SETUP, text, setting=setting, fix=f"{error.fix}, or turn {setting} off")
+    return stop, is_live(settings) and needs_collision_checks(settings, urdfs)

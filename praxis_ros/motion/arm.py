@@ -9,13 +9,18 @@ from praxis_ros import rigs
 from praxis_ros.inputs.margins import MarginTracker, Measure
 from praxis_ros.motion import response, spline, table
 from praxis_ros.motion.faults import PathFault
-from praxis_ros.motion.inverse_kinematics import METRES_A_RADIAN, MISSED, ArmModel, JointPath
+from praxis_ros.motion.inverse_kinematics import (
+    LIMIT_MARGIN,
+    METRES_A_RADIAN,
+    MISSED,
+    ArmModel,
+    JointPath,
+)
 from praxis_ros.rigs import pose
 from praxis_ros.rigs.pose import Floats
 from praxis_ros.settings import Settings
 from praxis_ros.settings.declaration import JOINT_COMMANDS, NO_TABLE
 
-LIMIT_MARGIN = 0.01  # rad; inverse kinematics stays this far inside a joint's limits
 MAX_SETTLING_TICKS = 90
 
 
@@ -110,7 +115,7 @@ class ArmMotion:
         return faults + self._plan_poses(np.concatenate([flange[None], targets]), joints)
 
     def _plan_joints(self, targets: Floats, closures: Floats, start: Floats) -> list[PathFault]:
-        faults = []
+        faults: list[PathFault] = []
         if self._has_table and self._model is not None:
             faults += self._far_below_table(self._model.flange(targets), closures)
             for _ in range(3):  # Newton's method, by the smallest joint motion that lifts them
@@ -251,6 +256,7 @@ class ArmMotion:
         if self._solves:
             assert self._model is not None and joints is not None
             flanges = self._model.flange(joints)
+        assert flanges is not None
         return pose.transform_to_pose(self._base @ flanges)
 
 

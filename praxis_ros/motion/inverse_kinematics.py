@@ -11,9 +11,10 @@ from praxis_ros.settings.declaration import ArmSettings
 
 NUDGE = 1e-6  # rad, for the Jacobian by differences
 METRES_A_RADIAN = 0.3  # weighs rotation against position
-DAMPING = 2e-3  # m; it keeps steps finite at a singularity
+DAMPING = 2e-3**2 * np.eye(6)  # m²; it keeps steps finite at a singularity
 MAX_ITERATIONS, MAX_STEP = 8, 0.3  # the second in rad
 SOLVED, MISSED = 2e-5, 2e-3  # m
+LIMIT_MARGIN = 0.01  # rad; solutions stay this far inside a joint's limits
 POSTURE_GAIN, MAX_POSTURE_STEP = 0.03, 0.01  # for each pose; the second in rad
 
 
@@ -58,32 +59,38 @@ class ArmModel:
         Joints beyond six drift towards `posture`. `bounds` (2, joints) are never crossed.
         """
         joints, found = start, []
-        flange, jacobian = self.linearize(joints)
-        for target in targets:
+        for target in targets:  # one step each; the further steps take all poses at once
             drift = np.clip(POSTURE_GAIN * (posture - joints), -MAX_POSTURE_STEP, MAX_POSTURE_STEP)
-            drift *= len(joints) > 6
-            for _ in range(MAX_ITERATIONS):
-                error = _displacement(flange, target)
-                if error @ error < SOLVED**2 and not drift.any():
-                    break
-                step = _least_squares(jacobian, error, drift)
-                is_free = (joints + step >= bounds[0]) & (joints + step <= bounds[1])
-                if not is_free.all():  # the other joints may still reach the pose
-                    step = _least_squares(jacobian * is_free, error, drift * is_free)
-                    step += ~is_free * _least_squares(jacobian, error, drift)
-                step /= max(1.0, np.abs(step).max() / MAX_STEP)
-                joints, drift = np.clip(joints + step, *bounds), 0 * drift
-                flange, jacobian = self.linearize(joints)
-            found.append((joints, jacobian, flange))
-        solved, jacobians, flanges = map(np.array, zip(*found, strict=True))
+            flange, jacobian = self.linearize(joints)
+            error = _displacement(flange, target)
+            found.append(
+                joints := _step(joints, jacobian, error, drift * (len(joints) > 6), bounds)
+            )
+        solved = np.array(found)
+        for remaining in reversed(range(MAX_ITERATIONS)):
+            flanges, jacobians = self.linearize(solved)
+            errors = _displacement(flanges, targets)
+            if not remaining or np.square(errors).sum(axis=1).max() < SOLVED**2:
+                break
+            solved = _step(solved, jacobians, errors, 0 * solved, bounds)
         distances = np.linalg.norm(flanges[:, :3, 3] - targets[:, :3, 3], axis=1)
         angles = pose.angle_between(flanges[:, :3, :3], targets[:, :3, :3])
         return JointPath(solved, jacobians, np.hypot(distances, METRES_A_RADIAN * angles))
 
 
+def _step(joints: Floats, jacobian: Floats, error: Floats, drift: Floats, bounds: Floats) -> Floats:
+    step = _least_squares(jacobian, error, drift)
+    is_free = (joints + step >= bounds[0]) & (joints + step <= bounds[1])
+    if not is_free.all():  # the other joints may still reach the pose
+        others = _least_squares(jacobian * is_free[..., None, :], error, drift * is_free)
+        step = np.where(is_free, others, step)
+    step /= np.maximum(1.0, np.abs(step).max(axis=-1, keepdims=True) / MAX_STEP)
+    return np.asarray(np.clip(joints + step, *bounds))
+
+
 def _least_squares(jacobian: Floats, error: Floats, drift: Floats) -> Floats:
-    system = jacobian @ jacobian.T + DAMPING**2 * np.eye(6)
-    return drift + jacobian.T @ np.linalg.solve(system, error - jacobian @ drift)
+    transposed, rest = jacobian.swapaxes(-1, -2), error[..., None] - jacobian @ drift[..., None]
+    return drift + (transposed @ np.linalg.solve(jacobian @ transposed + DAMPING, rest))[..., 0]
 
 
 def _displacement(start: Floats, end: Floats) -> Floats:

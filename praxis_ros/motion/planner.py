@@ -8,6 +8,7 @@ from praxis_ros.inputs import Reading, Values
 from praxis_ros.inputs.margins import MarginTracker
 from praxis_ros.motion import spline
 from praxis_ros.motion.arm import ArmMotion
+from praxis_ros.motion.collisions import CollisionModel, collision_model
 from praxis_ros.motion.faults import PathFault
 from praxis_ros.motion.response import SETTLING_ROWS
 from praxis_ros.settings import Settings
@@ -28,7 +29,6 @@ class Forecast:
     """All that a plan will command, one entry a row. Entry 0 is the present."""
 
     rows: Values
-    joints: tuple[Values | None, ...]  # for each arm, if they can be foreseen
     faults: list[PathFault]
 
 
@@ -42,7 +42,7 @@ class Planner:
             ArmMotion(settings, group, layout, rate_hz, margins or MarginTracker())
             for group, _, layout in settings.arm_layouts
         ]
-        self.shapes = any(arm.is_shaped for arm in self.arms)
+        self._settings, self.shapes = settings, any(arm.is_shaped for arm in self.arms)
         self.begin()
 
     def begin(self, slowdown: int = 1, lags: bool = True) -> None:
@@ -63,9 +63,12 @@ class Planner:
         for arm in self.arms:
             arm.advance(missed)
 
-    def plan(self, rows: Values, reading: Reading) -> Forecast:
-        """`rows` are to be played from this tick on."""
+    def plan(self, rows: Values, reading: Reading) -> Forecast | None:
+        """`rows` are to be played from this tick on. None if there is nothing to shape or check."""
         assert reading.state is not None
+        model = collision_model(self._settings, reading.urdfs)
+        if not self.shapes and not isinstance(model, CollisionModel):
+            return None
         rows = np.concatenate([rows, np.repeat(rows[-1:], SETTLING_ROWS if self._lags else 2, 0)])
         at, faults = self._ticks / self._slowdown, []
         urdfs = reading.urdfs or [""] * len(self.arms)
@@ -78,8 +81,15 @@ class Planner:
         for arm, (values, _) in zip(self.arms, foreseen, strict=True):
             if values is not None:
                 sent[:, arm.columns] = _extended(values, len(sent))
-        paths = (None if path is None else _extended(path, len(sent)) for _, path in foreseen)
-        return Forecast(sent, tuple(paths), sorted(faults, key=lambda fault: fault.row))
+        if isinstance(model, CollisionModel):
+            columns = []
+            for layout, (_, joints) in zip(self._settings.rig.arms, foreseen, strict=True):
+                assert joints is not None
+                # Fingers close late, or not at all around an object.
+                closures = np.clip(sent[:, layout.gripper], 0, reading.state[layout.gripper])
+                columns += [_extended(joints, len(sent)), closures]
+            faults += filter(None, [model.first_collision(np.column_stack(columns))])
+        return Forecast(sent, faults)
 
     def propose(self, row: Values | None) -> Setpoint | None:
         """For the policy's row, or None while it has none. None once the arms are at rest."""

@@ -1,6 +1,7 @@
 """Replays a recording, and compares the actions, commands and stops with the recorded ones."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -46,6 +47,8 @@ class ExactReplay:
     def __init__(
         self, settings: Settings, endpoint: Endpoint | None, run: Run, tolerance: float = 0.0
     ) -> None:
+        # The robot's meshes may not be here, so `repeat` takes each collision from the recording.
+        settings = replace(settings, guard=replace(settings.guard, check_collisions=False))
         self.controller: Controller = _RecordedController(
             settings, self, bundle_seed=run.policy.seed
         )
@@ -75,7 +78,8 @@ class ExactReplay:
         self.calls = entry.calls
         for event in entry.calls:
             self.controller.apply(event)
-        tick = self.controller.tick(live.time, live.reading, live.veto, live.command)
+        veto = live.stop if _cause(live) is Cause.COLLISION else live.veto
+        tick = self.controller.tick(live.time, live.reading, veto, live.command)
         self._compare(tick, live)
         return tick
 

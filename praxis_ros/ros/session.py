@@ -20,6 +20,7 @@ from praxis_ros.inference.endpoint import Description, Endpoint
 from praxis_ros.inputs import Inputs, Kind, Reading, Values
 from praxis_ros.outputs.received import ReceivedCommands
 from praxis_ros.recording.files import RunFiles
+from praxis_ros.ros.collision_loader import CollisionLoader
 from praxis_ros.ros.event_log import EventLog
 from praxis_ros.ros.last_pictures import LastPictures
 from praxis_ros.ros.log import Log
@@ -52,6 +53,8 @@ class Session(Environment):
         self._names: dict[str, str] = {}  # as configured, by resolved topic
         with ExitStack() as resources:
             resources.callback(endpoint.close)
+            self._collisions = CollisionLoader(log)
+            resources.callback(self._collisions.thread.shutdown)
             policy = self.description.policy
             check_rig(settings.rig.name, policy.rig)
             self.description.task(settings.task)
@@ -154,6 +157,8 @@ class Session(Environment):
         if starting and is_live(settings):
             found += self.setup_blockers(reading.joint_limits) + dead_drivers(settings, reading)
             found += self.publishers.controller_blockers()
+        if starting:
+            found += self._collisions.start_blockers(settings, reading.urdfs)
         if starting and self.files.recorder is not None:
             found += self.files.recorder.start_blockers()
         if settings.guard.check_other_commands and not settings.dry_run:

@@ -12,10 +12,10 @@ CHANGEABLE = (
     *("seed", "seed_step", "max_episode_time", "max_rest_time"),
     *("dry_run", "record", "record_limit_mb"),
 )
-# Exceptions: the subscriptions, the decoders and the link are built from these.
+# Exceptions: the subscriptions, the decoders, the link and a replay are built from these.
 FIXED = (
     *("guard.stop_topic", "guard.heartbeat_topics", "guard.link_timeout"),
-    *("guard.use_stamps", "guard.check_damage", "guard.check_config"),
+    *("guard.use_stamps", "guard.check_damage", "guard.check_config", "guard.check_collisions"),
 )
 
 

@@ -162,6 +162,12 @@ class Guard:
         "by less than this, m.",
         limits=(0.0, 0.2),
     )
+    check_collisions: bool = setting(
+        True, "With a URDF: check each chunk against the arms, the table and the boxes."
+    )
+    clearance: float = setting(
+        0.002, "How near a link may come to anything else, m.", limits=(0.002, 0.1)
+    )
     hold_distance: float = setting(
         0.005,
         "At a stop, an arm further than this from its last target is sent its measured pose, m.",
@@ -335,6 +341,13 @@ class ArmSettings:
     finger_length: float = setting(
         0.112, "From the flange to the ends of the fingers, along its z axis, m.", limits=(0.0, 0.6)
     )
+    boxes: tuple[float, ...] = setting(
+        (), "Obstacles in `base_frame`: for each, its lowest x, y, z and its highest, m."
+    )
+    box_names: tuple[str, ...] = setting((), "One word for each box. Empty: box1, box2, ...")
+    allowed_contacts: tuple[str, ...] = setting(
+        (), "Pairs of links, boxes or `table` that may touch, each as two names in one string."
+    )
     home: tuple[float, ...] = setting(
         (),
         "Where `~/home` goes: the flange's x, y, z, roll, pitch and yaw in `base_frame`, or a "
@@ -355,6 +368,13 @@ class ArmSettings:
         if self.table_height > NO_TABLE and is_default:
             return (*self.workspace_min[:2], self.table_height)
         return self.workspace_min
+
+    @property
+    def named_boxes(self) -> dict[str, NDArray[np.float64]]:
+        """The lowest and the highest corner of each, (2, 3)."""
+        corners = np.reshape(self.boxes, (-1, 2, 3))
+        names = self.box_names or [f"box{number + 1}" for number in range(len(corners))]
+        return dict(zip(names, corners, strict=True))
 
     @property
     def joint_zeros(self) -> NDArray[np.float64]:

@@ -19,6 +19,8 @@ from praxis_ros.settings.declaration import (
 from praxis_ros.settings.mistakes import Problems
 from praxis_ros.settings.shipped import shipped_config
 
+MAX_BOXES = 32
+
 
 class Severity(Enum):
     ERROR = auto()  # the settings cannot work
@@ -160,6 +162,20 @@ def _inconsistent_joints(group: str, arm: ArmSettings) -> Problems:
         yield f"{group}.command.rate needs smooth commands of type joint_positions or joint_state"
 
 
+def _invalid_obstacles(group: str, arm: ArmSettings) -> Problems:
+    count, rest = divmod(len(arm.boxes), 6)
+    if rest or count > MAX_BOXES:
+        yield f"{group}.boxes needs 6 values for each box, and takes up to {MAX_BOXES} boxes"
+    elif arm.box_names and not len(arm.box_names) == len({*arm.box_names} - {"table"}) == count:
+        yield f"{group}.box_names needs {count} different names, other than table"
+    elif any((low >= high).any() for low, high in arm.named_boxes.values()):
+        yield f"{group}.boxes must give each box's lowest x, y and z, and then its highest"
+    if arm.boxes and not (arm.pose.urdf or arm.pose.source == "description"):
+        yield f"{group}.boxes needs the arm's URDF; set {group}.pose.source to description"
+    if any(len(pair.split()) != 2 for pair in arm.allowed_contacts):
+        yield f'{group}.allowed_contacts takes two names in each string, such as "link1 table"'
+
+
 def _invalid_camera(settings: Settings) -> Problems:
     for view, camera in settings.cameras.items():
         group, crop = f"cameras.{view}", camera.crop
@@ -201,6 +217,7 @@ RULES = (
     SettingsRule(_inconsistent_pose_arm, "pose arms", Severity.ERROR),
     SettingsRule(_inconsistent_joint_arm, "joint arms", Severity.ERROR),
     SettingsRule(_inconsistent_joints, "arms", Severity.ERROR),
+    SettingsRule(_invalid_obstacles, "arms", Severity.ERROR),
     SettingsRule(_invalid_camera, "settings", Severity.ERROR),
     SettingsRule(_shared_topic, "settings", Severity.ERROR),
     SettingsRule(mistakes.wrong_units, "arms", Severity.REFUSED),

@@ -24,17 +24,30 @@ _FR3 = [joint.origin for joint in kinematics.builtin("fr3").joints.values()]
 SEVEN = (_FR3[:7], _FR3[7], np.array([0.0, -0.1, 0.0, -2.2, 0.0, 2.1, 0.8]))
 
 
-def urdf_of(arm, limit=6.28, velocity=3.14):
+def _link(number, end, solid):
+    """A solid one is a tube, from its own origin to that of the next."""
+    x, y, z = end[:3]
+    if not solid or not (length := np.linalg.norm([x, y, z])):
+        return f'<link name="l{number}"/>'
+    angles = f"0 {np.arccos(z / length)} {np.arctan2(y, x)}"
+    return (
+        f'<link name="l{number}"><collision><origin xyz="{x / 2} {y / 2} {z / 2}" rpy="{angles}"/>'
+        f'<geometry><cylinder radius="0.035" length="{length}"/></geometry></collision></link>'
+    )
+
+
+def urdf_of(arm, limit=6.28, velocity=3.14, solid=False):
     origins, flange, _ = arm
+    links = "".join(_link(n, end, solid) for n, end in enumerate([*origins, flange, (0, 0, 0)]))
     joints = "".join(
-        f'<link name="l{n + 1}"/><joint name="j{n}" type="{kind}"><parent link="l{n}"/>'
+        f'<joint name="j{n}" type="{kind}"><parent link="l{n}"/>'
         f'<child link="l{n + 1}"/><axis xyz="0 0 1"/>'
         f'<origin xyz="{x} {y} {z}" rpy="{roll} {pitch} {yaw}"/>'
         f'<limit lower="{-limit}" upper="{limit}" velocity="{velocity}" effort="1"/></joint>'
         for n, (x, y, z, roll, pitch, yaw) in enumerate([*origins, flange])
         for kind in ["revolute" if n < len(origins) else "fixed"]
     )
-    return f'<robot name="arm"><link name="l0"/>{joints}</robot>'
+    return f'<robot name="arm">{links}{joints}</robot>'
 
 
 def stiff_values(arm=UR5E):

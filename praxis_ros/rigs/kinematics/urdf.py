@@ -29,7 +29,7 @@ def parse_urdf(xml: str | bytes, source: str = "the robot description") -> Robot
     if len(xml) > MAX_URDF_BYTES:
         raise PraxisError(f"{source} is over {MAX_URDF_BYTES >> 20} MiB", "Is it really a URDF?")
     try:
-        robot = _parse_xml(text := _text(xml).lstrip("\ufeff \t\r\n"))
+        robot = parse_xml(text := _text(xml).lstrip("\ufeff \t\r\n"))
     except expat.ExpatError as error:
         raise PraxisError(
             f"{source} is not valid XML ({error})", "Give a complete URDF."
@@ -55,7 +55,7 @@ def _text(xml: str | bytes) -> str:
         return xml.decode("latin-1")
 
 
-def _parse_xml(text: str) -> Element:
+def parse_xml(text: str) -> Element:
     """Without namespaces, as ROS reads a URDF: <gazebo> blocks use prefixes they never declare."""
     parser, tree = expat.ParserCreate(), TreeBuilder()
     parser.StartElementHandler, parser.EndElementHandler = tree.start, tree.end
@@ -73,67 +73,22 @@ def _tag(element: Element) -> str:
     return element.tag.rpartition(":")[2]
 
 
-class _JointReader:
-    def __init__(self, element: Element, source: str) -> None:
-        self._name, self._kind = element.get("name", ""), element.get("type", "")
-        self._parts = {_tag(child): child.attrib for child in reversed(element)}
-        self._where = f"joint {self._name!r} of {source}"
+class ElementReader:
+    """The attributes of an element's children. `where` names it in error messages."""
 
-    def read(self) -> Joint:
-        if not self._name or self._kind not in JOINT_KINDS:
-            raise PraxisError(
-                f"{self._where} has type {self._kind!r}",
-                f"Give every joint a name and one of the types {', '.join(JOINT_KINDS)}.",
-            )
-        lower, upper = self._range()
-        (velocity,) = self._numbers("limit", "velocity", "0")
-        return Joint(
-            name=self._name,
-            kind=self._kind,
-            parent=self._required("parent", "link"),
-            child=self._required("child", "link"),
-            origin=self._numbers("origin", "xyz", "0 0 0")
-            + self._numbers("origin", "rpy", "0 0 0"),
-            axis=self._axis(),
-            lower=lower,
-            upper=upper,
-            velocity=velocity if velocity > 0 else math.inf,  # CAD exporters write 0 for "not set"
-            mimic=self._mimic(),
-        )
+    def __init__(self, element: Element, where: str) -> None:
+        self._parts, self._where = {_tag(child): child.attrib for child in reversed(element)}, where
 
-    def _range(self) -> tuple[float, float]:
-        if self._kind not in ("revolute", "prismatic") or "limit" not in self._parts:
-            return -math.inf, math.inf
-        lower, upper = self._numbers("limit", "lower", "0") + self._numbers("limit", "upper", "0")
-        if lower > upper:
-            raise PraxisError(
-                f"{self._where} has its lower limit above its upper one", "Swap them."
-            )
-        return lower, upper
+    def origin(self) -> tuple[float, ...]:
+        return self.numbers("origin", "xyz", "0 0 0") + self.numbers("origin", "rpy", "0 0 0")
 
-    def _axis(self) -> tuple[float, ...]:
-        if self._kind not in MOVING_KINDS:
-            return (1.0, 0.0, 0.0)
-        axis = self._numbers("axis", "xyz", "1 0 0")
-        length = math.hypot(*axis)
-        if length == 0:
-            raise PraxisError(f"{self._where} has a zero axis", "Give the direction it moves in.")
-        return tuple(component / length for component in axis)
-
-    def _mimic(self) -> Mimic | None:
-        if "mimic" not in self._parts:
-            return None
-        (multiplier,) = self._numbers("mimic", "multiplier", "1")
-        (offset,) = self._numbers("mimic", "offset", "0")
-        return Mimic(self._required("mimic", "joint"), multiplier, offset)
-
-    def _required(self, tag: str, attribute: str) -> str:
+    def required(self, tag: str, attribute: str) -> str:
         value = self._parts.get(tag, {}).get(attribute)
         if not value:
             raise PraxisError(f'{self._where} has no <{tag} {attribute}="..."/>', "Add it.")
         return value
 
-    def _numbers(self, tag: str, attribute: str, default: str) -> tuple[float, ...]:
+    def numbers(self, tag: str, attribute: str, default: str) -> tuple[float, ...]:
         """As many finite numbers as `default` has."""
         text = self._parts.get(tag, {}).get(attribute, default)
         try:
@@ -144,3 +99,56 @@ class _JointReader:
             fix = EXPAND_XACRO if "$" in text else f'Write plain numbers, such as "{default}".'
             raise PraxisError(f'{self._where} has <{tag} {attribute}="{text}"/>', fix)
         return numbers
+
+
+class _JointReader(ElementReader):
+    def __init__(self, element: Element, source: str) -> None:
+        self._name, self._kind = element.get("name", ""), element.get("type", "")
+        super().__init__(element, f"joint {self._name!r} of {source}")
+
+    def read(self) -> Joint:
+        if not self._name or self._kind not in JOINT_KINDS:
+            raise PraxisError(
+                f"{self._where} has type {self._kind!r}",
+                f"Give every joint a name and one of the types {', '.join(JOINT_KINDS)}.",
+            )
+        lower, upper = self._range()
+        (velocity,) = self.numbers("limit", "velocity", "0")
+        return Joint(
+            name=self._name,
+            kind=self._kind,
+            parent=self.required("parent", "link"),
+            child=self.required("child", "link"),
+            origin=self.origin(),
+            axis=self._axis(),
+            lower=lower,
+            upper=upper,
+            velocity=velocity if velocity > 0 else math.inf,  # CAD exporters write 0 for "not set"
+            mimic=self._mimic(),
+        )
+
+    def _range(self) -> tuple[float, float]:
+        if self._kind not in ("revolute", "prismatic") or "limit" not in self._parts:
+            return -math.inf, math.inf
+        lower, upper = self.numbers("limit", "lower", "0") + self.numbers("limit", "upper", "0")
+        if lower > upper:
+            raise PraxisError(
+                f"{self._where} has its lower limit above its upper one", "Swap them."
+            )
+        return lower, upper
+
+    def _axis(self) -> tuple[float, ...]:
+        if self._kind not in MOVING_KINDS:
+            return (1.0, 0.0, 0.0)
+        axis = self.numbers("axis", "xyz", "1 0 0")
+        length = math.hypot(*axis)
+        if length == 0:
+            raise PraxisError(f"{self._where} has a zero axis", "Give the direction it moves in.")
+        return tuple(component / length for component in axis)
+
+    def _mimic(self) -> Mimic | None:
+        if "mimic" not in self._parts:
+            return None
+        (multiplier,) = self.numbers("mimic", "multiplier", "1")
+        (offset,) = self.numbers("mimic", "offset", "0")
+        return Mimic(self.required("mimic", "joint"), multiplier, offset)
