@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from praxis_ros.control.setup import dead_drivers, setup_blockers
+from praxis_ros.control.setup import dead_drivers, missing_collision_checks, setup_blockers
 from praxis_ros.doctor.arms import check_arms
 from praxis_ros.doctor.cameras import check_cameras
 from praxis_ros.doctor.findings import Finding, error, warning
@@ -54,6 +54,9 @@ def examine(
         }
         monitor.run(source, present | others)
     findings += check_config(settings, monitor.last.joint_limits if monitor.last else None)
+    if monitor.last and (missing := missing_collision_checks(settings, monitor.last.urdfs)):
+        stop, refuses = missing
+        findings.append((error if refuses else warning)("config", stop.message, stop.fix))
     for name, kind in present.items():
         findings += check_topic(source, monitor, name, kind)
     for name, topic in inputs.stops.topics.items():

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -82,7 +83,7 @@ def _fault(entry: float, pair: Sequence[Solid]) -> PathFault:
     text = f"the {link.group}'s {link.name} would hit {owner}{other.name}"
     setting = f"{link.group}.allowed_contacts"
     fix = f'If they may touch, add "{link.name} {other.name}" to {setting}'
-    return PathFault("collision", entry - 1, text, setting, fix)
+    return PathFault("collision", float(entry - 1), text, setting, fix)
 
 
 def needs_collision_checks(settings: Settings, urdfs: Sequence[str]) -> bool:
@@ -101,7 +102,11 @@ def collision_model(
     """Or why there cannot be one. The first call for a cell reads meshes, and takes seconds."""
     if not settings.guard.check_collisions or not any(urdfs):
         return None
-    return _load(tuple(settings.arms.items()), tuple(urdfs), settings.guard.clearance)
+    arms = (
+        (group, replace(arm, allowed_contacts=arm.allowed_contacts + layout.allowed_contacts))
+        for group, arm, layout in settings.arm_layouts
+    )
+    return _load(tuple(arms), tuple(urdfs), settings.guard.clearance)
 
 
 @functools.lru_cache(maxsize=4)

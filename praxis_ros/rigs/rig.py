@@ -18,6 +18,7 @@ class Arm:
     pose: slice | None = None  # x y z (m), roll pitch yaw (rad); R = Rz(yaw) Ry(pitch) Rx(roll)
     joints: slice | None = None  # rad
     gripper: int  # 0 open, 1 closed
+    allowed_contacts: tuple[str, ...] = ()  # added to the setting of that name
 
     @property
     def joint_count(self) -> int | None:

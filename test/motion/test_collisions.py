@@ -12,6 +12,7 @@ from praxis_ros.errors import PraxisError
 from praxis_ros.motion.collisions import collision_model
 from praxis_ros.motion.shapes import LinkShapes
 from praxis_ros.rigs import kinematics
+from praxis_ros.rigs.so101 import SO101
 from praxis_ros.settings import make_settings
 
 RAMP = np.arange(1, 25)[:, None] / 24
@@ -183,3 +184,8 @@ def test_a_real_urdf_without_its_meshes_says_which_is_missing(data_dir):
 def test_mistaken_obstacles_are_refused(values, words):
     with pytest.raises(PraxisError, match=words):
         make_settings(stiff_values() | values)
+
+
+def test_the_so101s_resting_contacts_name_links_of_its_real_urdf(data_dir):
+    links = kinematics.read_urdf(data_dir / "urdf/so101/so101_new_calib.urdf").links
+    assert {*" ".join(SO101.arms[0].allowed_contacts).split()} - {*links} == {"table"}
