@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from praxis_ros.control.clock import RATE_HZ, TickClock
+from praxis_ros.control.contact import ContactGuard
 from praxis_ros.control.environment import Environment, PendingEncoding
 from praxis_ros.control.episode import Episode
 from praxis_ros.control.events import Cause, Event, Findings, Permit, Phase, Progress, Stop, Tick
@@ -95,6 +96,7 @@ class Controller:
         self.input_faults: list[Stop] = []  # of the last tick
         self.margins = MarginTracker()
         self.input_guard = InputGuard(settings.guard, self.margins)
+        self._contact = ContactGuard(settings.guard.max_force, self.margins)
         self._bundle_seed = bundle_seed
         self._tick_clock, self._sent = TickClock(), SentTargets(settings)
         self._planner = Planner(settings, RATE_HZ)
@@ -104,6 +106,7 @@ class Controller:
         self._goal: Goal | None = None
         self._start = Event("start")  # the last one that was granted
         self._start_ticks = 0.0  # that it may still wait for good inputs
+        self._is_tared = False  # since that start: a reset or a new task keeps the forces' zero
         self._unreported_stop: Stop | None = None
         self._unreported_changes: dict[str, Any] = {}
         self.stop_topics.forget_released()  # those are in the stop history already
@@ -516,13 +519,14 @@ class Controller:
 
     def _grant(self, start: Event) -> None:
         if self.permit is not Permit.GRANTED:
-            self.permit, self.last_stop = Permit.GRANTED, None
+            self.permit, self.last_stop, self._is_tared = Permit.GRANTED, None, False
             self._start, self._start_ticks = start, float(start.argument) * RATE_HZ
 
     def _set(self, values: Mapping[str, Any]) -> None:
         assert self.permit is not Permit.GRANTED
         self.settings = settings = changed(self.settings, values)
         self.input_guard = InputGuard(settings.guard, self.margins)
+        self._contact = ContactGuard(settings.guard.max_force, self.margins)
         self._planner = Planner(settings, RATE_HZ)
         if "seed" in values:
             self.next_seed = self._bundle_seed if settings.seed < 0 else settings.seed
@@ -610,7 +614,7 @@ class Controller:
         if was_running or self._running:
             tick.findings = findings
         if episode := self._running:
-            stop = episode.tick(tick, self.input_fault, self.taken_over)
+            stop = episode.tick(tick, self.input_fault or self._contact_stop(tick), self.taken_over)
             if self._instant_answers and tick.request and not stop:
                 stop = episode.play(tick)
             if stop:
@@ -618,12 +622,19 @@ class Controller:
                 self._halt(stop)
         findings.measures = self.margins.take()
 
+    def _contact_stop(self, tick: Tick) -> Stop | None:
+        if not self._is_tared:
+            self._contact.tare(tick.reading)
+            self._is_tared = True
+        stop = self._contact.check(tick.reading) if self.phase.plays else None
+        if tick.findings is not None and not self._enforce_limits:
+            tick.findings.waived, stop = stop, None
+        return stop
+
     def _hold(self, tick: Tick, target: Values) -> None:
         """A controller would drive on to its last target. But a false state must not be sent."""
-        cameras = {
-            topic for each in tick.reading.streams if each.is_camera for topic in each.topics
-        }
-        harmless = cameras | self.stop_topics.topics.keys()
+        others = (each.topics for each in tick.reading.streams if each.is_camera or each.is_force)
+        harmless = set(self.stop_topics.topics).union(*others)
         is_doubted = any(
             fault.cause is not Cause.STOP_TOPIC
             and not (fault.sources and harmless >= {*fault.sources})
@@ -633,7 +644,7 @@ class Controller:
             self._commanded = None
             return
         cause = self.last_stop and self.last_stop.cause
-        blocked = cause is Cause.NOT_FOLLOWING
+        blocked = cause in (Cause.NOT_FOLLOWING, Cause.CONTACT)
         if not blocked and self._planner.is_braking(tick.reading):
             # Its last message brakes it smoothly. It is judged at rest, unless others have it now.
             is_ours = not (self.taken_over or cause is Cause.OTHER_COMMANDER)

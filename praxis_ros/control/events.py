@@ -61,6 +61,7 @@ class Cause(StrEnum):
     COLLISION = "collision"
     SPEED = "speed"
     NOT_FOLLOWING = "not_following"
+    CONTACT = "contact"
     OTHER_COMMANDER = "other_commander"
     NO_LISTENER = "no_listener"
     BAD_SETUP = "bad_setup"

@@ -133,7 +133,9 @@ class InputGuard:
     def state_not_finite(self, reading: Reading) -> Stop | None:
         if reading.state is None or np.isfinite(reading.state).all():
             return None
-        streams = [stream for stream in reading.streams if not stream.is_camera]
+        streams = [
+            stream for stream in reading.streams if not (stream.is_camera or stream.is_force)
+        ]
         names = ", ".join(stream.name for stream in streams)
         topics = tuple(dict.fromkeys(topic for stream in streams for topic in stream.topics))
         return Stop(Cause.NOT_FINITE, f"NaN or infinity in the arm's state from {names}", topics)

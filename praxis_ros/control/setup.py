@@ -46,14 +46,23 @@ def setup_blockers(
 
 
 def dead_drivers(settings: Settings, reading: Reading) -> list[Stop]:
-    """A live Franka's values always carry noise. Other arms' may be constant at rest."""
+    """A live Franka's or force sensor's values carry noise. Other arms' may be constant at rest."""
+    if not is_live(settings):
+        return []
     text = "repeats identical values, as joint_state_publisher does when a Franka's driver has died"
     fix = "Check the driver, and read its own topics. For a simulator, set simulated_robot"
-    return [
+    found = [
         Stop(Cause.FROZEN_INPUT, f"the {group} {text}", setting="guard.check_frozen", fix=fix)
         for group in frozen_arms(settings, reading)
-        if is_live(settings) and is_franka(settings.arms[group])
+        if is_franka(settings.arms[group])
     ]
+    for group, force in reading.forces.items():
+        if settings.guard.check_frozen and not force.any():
+            setting = f"{group}.force_topic"
+            text = f"the {group}'s force is exactly zero, as drivers report it without a sensor"
+            fix = f"Enable the sensor, or leave {setting} empty"
+            found.append(Stop(Cause.FROZEN_INPUT, text, setting=setting, fix=fix))
+    return found
 
 
 def missing_collision_checks(settings: Settings, urdfs: Sequence[str]) -> tuple[Stop, bool] | None:

@@ -11,6 +11,7 @@ from praxis_ros.errors import PraxisError
 from praxis_ros.inputs.duplicate_publishers import duplicate_publisher
 from praxis_ros.inputs.faults import InputCheck, InputError, InputFault, InputSource, on_topic
 from praxis_ros.inputs.joints import JointInput
+from praxis_ros.inputs.newest import NewestMessage
 from praxis_ros.inputs.plausibility import ArmMeasurement, Plausibility, franka_chain
 from praxis_ros.inputs.reading import Stream, Values
 from praxis_ros.inputs.transforms import PoseStream, TransformTree, to_transform
@@ -27,10 +28,11 @@ class ArmInput:
         guard: Guard,
         resolve: Callable[[str], str],
     ) -> None:
-        self.settings, self.layout, self._group = arm, layout, group
+        self.settings, self.layout, self.group = arm, layout, group
         self.joint_topics = [resolve(topic) for topic in arm.joint_topics]
         self.pose_topic = resolve(arm.pose.topic)
         self.description_topic = resolve(arm.pose.description_topic)
+        self.force_topic = arm.force_topic and resolve(arm.force_topic)
         self._reads_joints = layout.pose is None or arm.pose.source not in ("tf", "topic")
         needed = (*(arm.joints if self._reads_joints or arm.pose.urdf else ()), arm.gripper.joint)
         self.joints = JointInput(group, arm, self.joint_topics, needed, guard)
@@ -65,7 +67,7 @@ class ArmInput:
     def clear(self) -> None:
         self.joints.clear()
         self._checks.clear()
-        self.pose = PoseStream(self._use_stamps)
+        self.pose, self.force = PoseStream(self._use_stamps), NewestMessage(self._use_stamps)
         self._values: list[float] = []  # the pose or joints, at the last read
         self._changed = self.unchanged_for = 0
 
@@ -83,9 +85,9 @@ class ArmInput:
             raise InputError(
                 f"the URDF's joints from {arm.base_frame} to {arm.tool_frame} are "
                 f"{', '.join(chain.joint_names)}",
-                f"Set {self._group}.joints to those, or change {self._group}.base_frame and "
-                f"{self._group}.tool_frame",
-                setting=f"{self._group}.joints",
+                f"Set {self.group}.joints to those, or change {self.group}.base_frame and "
+                f"{self.group}.tool_frame",
+                setting=f"{self.group}.joints",
             )
         if self._reads_joints:
             self.chain = chain
@@ -143,7 +145,7 @@ class ArmInput:
                 time = min(link.time for link in links.values())
                 for source, link in links.items():
                     if link.duplicates.detected(now):
-                        found.append(duplicate_publisher(self._group, source, "this pose"))
+                        found.append(duplicate_publisher(self.group, source, "this pose"))
                 found += self._checks.zero_position(tool, self._source)
             if self.urdf:
                 self.measured_joints = np.array([positions[name] for name in arm.joints])
@@ -184,7 +186,7 @@ class ArmInput:
         if message is None:
             return None
         if message.header.frame_id.lstrip("/") not in ("", arm.base_frame.lstrip("/")):
-            setting, frame = f"{self._group}.base_frame", message.header.frame_id
+            setting, frame = f"{self.group}.base_frame", message.header.frame_id
             text = f"{topic} is in frame {frame}, and {setting} is {arm.base_frame}"
             raise InputError(text, "Make them agree", topic, setting=setting)
         tool = to_transform(message.pose.position, message.pose.orientation, topic, topic)

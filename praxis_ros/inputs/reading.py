@@ -27,6 +27,7 @@ class Stream(NamedTuple):
     view: str = ""  # cameras
     use_stamps: bool = True  # cameras: `cameras.<view>.use_stamps`
     topics: tuple[str, ...] = ()  # resolved; several if a missing joint could come on any of them
+    is_force: bool = False
 
 
 class Damaged(NamedTuple):
@@ -59,3 +60,4 @@ class Reading:
     # For each arm, how long its pose or joints have been identical under new stamps. Until their
     # first change this counts from time zero.
     unchanged_for: tuple[int, ...] = ()
+    forces: dict[str, Values] = field(default_factory=dict)  # N, by arm with a `force_topic`

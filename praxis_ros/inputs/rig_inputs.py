@@ -11,6 +11,7 @@ from praxis_ros.errors import PraxisError
 from praxis_ros.inputs.arm import ArmInput
 from praxis_ros.inputs.camera import CameraInput
 from praxis_ros.inputs.faults import InputError, InputFault, damaged
+from praxis_ros.inputs.force import read_force
 from praxis_ros.inputs.reading import SECOND, Damaged, Reading, Stream, Values
 from praxis_ros.inputs.stops import StopTopics
 from praxis_ros.inputs.transforms import TransformTree
@@ -25,6 +26,7 @@ class Kind(Enum):
     IMAGE = "image"
     JOINTS = "joints"
     POSE = "pose"
+    FORCE = "force"
     TF = "tf"
     STATIC_TF = "static_tf"
     DESCRIPTION = "description"
@@ -48,6 +50,7 @@ _TYPES = {
     Kind.IMAGE: ("sensor_msgs/msg/Image", "sensor_msgs/msg/CompressedImage"),
     Kind.JOINTS: ("sensor_msgs/msg/JointState",),
     Kind.POSE: ("geometry_msgs/msg/PoseStamped",),
+    Kind.FORCE: ("geometry_msgs/msg/WrenchStamped",),
     Kind.TF: ("tf2_msgs/msg/TFMessage",),
     Kind.STATIC_TF: ("tf2_msgs/msg/TFMessage",),
     Kind.DESCRIPTION: ("std_msgs/msg/String",),
@@ -144,6 +147,13 @@ class Inputs:
             except InputError as error:
                 problems.append(error.fault)
                 complete = False
+        forces = {}
+        for arm in (arm for arm in self.arms if arm.force_topic):
+            try:
+                if (force := read_force(arm.force, arm.force_topic, streams)) is not None:
+                    forces[arm.group] = force
+            except InputError as error:
+                problems.append(error.fault)
         stop = self.stops.read(now, streams)
         problem = problems[0] if problems else None
         modelled = self.arms if any(arm.urdf for arm in self.arms) else []
@@ -161,6 +171,7 @@ class Inputs:
             urdfs=tuple(arm.urdf for arm in modelled),
             joints=tuple(arm.measured_joints for arm in modelled),
             unchanged_for=tuple(arm.unchanged_for for arm in self.arms),
+            forces=forces,
         )
 
     def follow(self, settings: Settings) -> None:
@@ -197,6 +208,10 @@ class Inputs:
     def _add_arm_receivers(self, arm: ArmInput) -> None:
         for topic in arm.joint_topics:
             self._add_receiver(topic, Kind.JOINTS, partial(arm.joints.receive, topic))
+        if arm.force_topic:
+            self._add_receiver(
+                arm.force_topic, Kind.FORCE, lambda force, now: arm.force.offer(force, now)
+            )
         if arm.settings.pose.source == "topic":
             self._add_receiver(
                 arm.pose_topic, Kind.POSE, lambda pose, now: arm.pose.receive(pose, now)

@@ -33,6 +33,7 @@ SETTING_FOR = {
     Kind.IMAGE: "cameras.{view}.topic",
     Kind.JOINTS: "the arm's joint_topics",
     Kind.POSE: "the arm's pose.topic",
+    Kind.FORCE: "the arm's force_topic",
     Kind.TF: "another pose.source for the arm",
     Kind.STATIC_TF: "another pose.source for the arm",
     Kind.DESCRIPTION: "the arm's pose.description_topic or pose.urdf",

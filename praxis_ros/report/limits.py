@@ -34,6 +34,7 @@ KINDS = {
     "max_following_distance": LimitKind("Following distance", "m", "following", "pose"),
     "max_following_angle": LimitKind("Following angle", "rad", "following"),
     "following_time": LimitKind("Time too far behind", "s", "following"),
+    "max_force": LimitKind("Force", "N", "following", "force"),
     "max_camera_age": LimitKind("Camera age", "s", "inputs"),
     "max_state_age": LimitKind("State age", "s", "inputs"),
     "frozen_time": LimitKind("Time unchanged", "s", "inputs"),
@@ -129,6 +130,7 @@ class Limits:
             "joints": not has_pose,
             "solved": has_pose and any(arm.command.type in JOINT_COMMANDS for arm in arms),
             "table": any(arm.table_height > NO_TABLE for arm in arms),
+            "force": any(arm.force_topic for arm in arms),
             "heartbeat": bool(self._settings.guard.heartbeat_topics),
         }
         done = {key_of(worst.measure) for worst in self._worst.values()}

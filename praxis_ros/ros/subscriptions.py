@@ -23,7 +23,7 @@ from praxis_ros.inputs.reading import Damaged, OtherPublisher
 from praxis_ros.ros.interfaces import interface
 
 # Several publishers may share a joint or TF topic, so a tick must see more than the last message.
-DEPTHS = {Kind.IMAGE: 1, Kind.POSE: 1, Kind.DESCRIPTION: 1, Kind.JOINTS: 256}
+DEPTHS = {Kind.IMAGE: 1, Kind.POSE: 1, Kind.FORCE: 1, Kind.DESCRIPTION: 1, Kind.JOINTS: 256}
 DEFAULT_DEPTH = 100
 SHARED_DEPTHS = {Kind.IMAGE: 4, Kind.POSE: 8}  # with two publishers, to see if both send
 
@@ -110,7 +110,7 @@ class Subscription:
             waited = now - arrival(info, since, now)
             step = self._step(info.get("publication_sequence_number"))
             # A queue of one drops messages between ticks. The publisher's own count includes them.
-            if self.kind in SHARED_DEPTHS and self.publishers == 1:
+            if self._depth == 1 and self.publishers == 1:
                 self._count += max(step - 1, 0)
             if self.kind is Kind.IMAGE and step < 1:
                 messages.append((OtherPublisher(), waited))

@@ -125,6 +125,11 @@ class Guard:
     check_gripper: bool = setting(
         True, "Stop when the gripper does not begin to open, or to close from fully open."
     )
+    max_force: float = setting(
+        40.0,
+        "With `force_topic`: the largest change of force since a start, N.",
+        limits=(1.0, 500.0),
+    )
     inference_timeout: float = setting(5.0, "Longest wait for a chunk, s.", limits=(0.1, 600.0))
     link_timeout: float = setting(
         1.0, "With `server`: the longest round trip or silence of the link, s.", limits=(0.3, 600.0)
@@ -252,7 +257,7 @@ class Command:
     )
     release_when_blocked: bool = setting(
         True,
-        "Hold the arm at a `not_following` stop too. Off: a blocked arm keeps pushing.",
+        "Hold the arm at a `not_following` or `contact` stop too. Off: it keeps pushing.",
     )
     twist_gain: float = setting(
         8.0, "Twist: velocity for each unit of distance to the target, 1/s.", limits=(0.1, 15.0)
@@ -306,6 +311,9 @@ class ArmSettings:
         ("joint_states",),
         "`sensor_msgs/JointState` topics that together hold those joints and the gripper's.",
         is_topic=True,
+    )
+    force_topic: str = setting(
+        "", "`geometry_msgs/WrenchStamped` at the wrist, for `guard.max_force`.", is_topic=True
     )
     base_frame: str = setting("fr3_link0", "The frame that poses are read and commanded in.")
     tool_frame: str = setting("fr3_link8", "The frame whose pose is read.")

@@ -118,6 +118,20 @@ def test_a_run_with_every_kind_of_event_replays_exactly(tmp_path, bundle, replay
     assert summary["matches_recording"]
 
 
+def test_a_contact_replays_exactly_and_is_among_the_limits(tmp_path, bundle, replay):
+    live = Live(tmp_path, bundle, **{"arm.force_topic": "wrench"})
+    for change in (50.0, 10.0, -60.0):
+        live.run(20)
+        live.cell.force[0] += change
+        live.run(2)
+        live.call("start", "1.0")
+    expected, summary = live.close(), summary_of(output := replay(live.path))
+    assert expected["stop_counts"]["contact"] == 2 and summary["stops"] == expected["stops"]
+    assert summary["matches_recording"] and same_actions(live, output)
+    (force,) = [limit for limit in summary["limits"] if limit["name"] == "guard.max_force"]
+    assert (force["worst"], force["limit"], force["unit"]) == (50.0, 40.0, "N")
+
+
 @pytest.mark.parametrize("rig", ["yam", "so101"])
 def test_other_rigs_replay_exactly(tmp_path, bundle, rig):
     other = small_bundle(tmp_path / rig, rig)

@@ -98,6 +98,25 @@ def test_a_start_needs_a_controller_for_the_gripper_and_a_recorder_is_none(graph
     recorder.destroy_node()
 
 
+def test_a_force_stops_the_arm(graph):
+    ready(graph, {"arm.force_topic": "wrench"})
+    starts(graph)
+    graph.state(state="moving")
+    graph.cell.force[2] += 45
+    graph.status("guard", state="stopped", message="contact")
+
+
+def test_a_franka_whose_values_never_change_gets_no_start(graph):
+    def repeat(sent):
+        sent["/current_pose"].pose.position.x = 0.4
+        return sent
+
+    graph.alter = repeat
+    ready(graph, {"guard.max_state_age": 1.0})
+    graph.status("guard", message="identical values")
+    assert "frozen_input" in graph.call("start").message
+
+
 def test_a_unitless_servo_is_refused(graph):
     graph.node.declare_parameter("moveit_servo.command_in_type", "unitless")
     graph.node.create_subscription(TwistStamped, "target_pose", lambda _: None, 1)

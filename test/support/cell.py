@@ -48,6 +48,7 @@ class Cell:
         self.now = START
         self.follows = True
         self.noise = 0.0  # the arms drift by this in a tick, which shows that their state is live
+        self.force = np.array([3.0, -20.0, 90.0])  # N; a sensor's bias, and the tool's weight
         self._frames = 0
 
     def sense(self):
@@ -66,6 +67,8 @@ class Cell:
                 pose = messages.pose(self.now, self.state[layout.pose])
                 sent[resolve_at_root(arm.pose.topic)] = pose
             sent[resolve_at_root(arm.joint_topics[0])] = messages.joints(self.now, positions)
+            if arm.force_topic:
+                sent[resolve_at_root(arm.force_topic)] = messages.wrench(self.now, self.force)
         return sent
 
     def tick(self, deliveries=None):

@@ -37,7 +37,14 @@ def compressed(stamp, data, format_name):
 
 
 def joints(stamp, positions):
-    return Message(header=header(stamp), name=list(positions), position=list(positions.values()))
+    return Message(
+        header=header(stamp), name=list(positions), position=list(positions.values()), effort=[]
+    )
+
+
+def wrench(stamp, force):
+    vector = make("", **dict(zip("xyz", map(float, force), strict=True)))
+    return make("", header=header(stamp), wrench=make("", force=vector))
 
 
 def _parts(values):

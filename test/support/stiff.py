@@ -76,7 +76,9 @@ class StiffCell(Cell):
         self.inputs.receive("/robot_description", SimpleNamespace(data=self.urdf), self.now)
 
     def sense(self):
-        sent = {topic: each for topic, each in super().sense().items() if "image" in topic}
+        sent = {
+            topic: each for topic, each in super().sense().items() if topic in self.inputs.topics
+        }
         noisy = self.joints + 1e-9 * (self._frames % 2)
         positions = dict(zip(self.settings.arms["arm"].joints, noisy, strict=True))
         positions["fr3_finger_joint1"] = 0.04 * (1 - self.closure)
