@@ -7,9 +7,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from praxis_ros.control.motion_guard import MotionGuard
+from praxis_ros.doctor.alignment import check_alignment
 from praxis_ros.doctor.findings import Finding, error, ok, warning
 from praxis_ros.doctor.monitor import InputMonitor
 from praxis_ros.doctor.survey import is_stale
+from praxis_ros.inputs.plausibility import is_franka
 from praxis_ros.settings import Settings
 from praxis_ros.settings.declaration import ArmSettings
 
@@ -40,6 +42,9 @@ def check_arms(settings: Settings, monitor: InputMonitor) -> Iterator[Finding]:
             turn = ", ".join(f"{value:.0f}" for value in np.degrees(monitor.state[layout.pose][3:]))
             frames = f"from {arm.base_frame} to {arm.tool_frame} by {arm.pose.source}"
             yield ok("frames", f"{group}: the flange is at {place} m, turned {turn}°; {frames}")
+        if settings.rig.name == "droid" and not is_franka(arm):
+            urdf = "".join(monitor.last.urdfs)
+            yield check_alignment(group, arm, monitor.state[layout.pose], urdf)
     for stream in monitor.last.streams if monitor.last else ():
         if stream.stamp is None and stream.topics == ("/tf",) and "/tf" in monitor.traffic:
             fix = "Set the arm's base_frame and tool_frame to frames of one tree"

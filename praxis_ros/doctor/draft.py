@@ -1,10 +1,13 @@
 """Drafts a config from the topics and joints that a bag or a graph has."""
 
+import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from praxis_ros.doctor.draft_cameras import match_cameras
+from praxis_ros.doctor.draft_controllers import ArmControllers
 from praxis_ros.doctor.draft_joints import ArmJoints
 from praxis_ros.doctor.findings import warning
 from praxis_ros.doctor.survey import COMMANDED, TopicSurvey
@@ -14,15 +17,20 @@ from praxis_ros.inputs import Kind
 from praxis_ros.replay.feed import SettingsOptions
 from praxis_ros.rigs import Arm, Rig, yam
 from praxis_ros.rigs.grippers import known_gripper
+from praxis_ros.rigs.kinematics import Chain, RobotModel
 from praxis_ros.settings import Settings, dump_settings, make_settings
 from praxis_ros.settings.declaration import ArmSettings
 from praxis_ros.settings.mistakes import FULL_TURN
 from praxis_ros.settings.parameters import arm_groups
 
 FRANKA_JOINT = re.compile(r"(.*(?:fr3|panda|fer)\w*?_)joint1")
+# A URDF's usual names for the base, and for the flange with z along the tool.
+BASE_LINK = re.compile(r"(base_link|link_base|link0)$")
+FLANGE_LINK = re.compile(r"(tool0|link_eef|link8|end_effector_link)$")
 # These cannot be inferred from topics, so a draft lists them even at their defaults.
 TO_EDIT = ("command.type", "command.topic", "gripper.type", "gripper.topic")
 TO_EDIT_FOR_POSES = ("workspace_min", "workspace_max", "base_offset", "command.offset")
+TO_EDIT_FOR_SOLVED = ("workspace_min", "workspace_max", "base_offset", "table_height")
 FLOOR = "The workspace's floor must be the table's height plus the length of the gripper."
 FRANKA_HAND_TOPIC = re.compile(r"(.*franka_gripper)/joint_states")
 SO101_ACCELERATION = 30.0  # rad/s², as in config/so101.yaml
@@ -35,7 +43,7 @@ class Draft:
     def __init__(
         self, source: TopicSource, rig: Rig, views: Sequence[str], options: SettingsOptions
     ) -> None:
-        self._source, self._rig = source, rig
+        self._source, self._rig, self._namespace = source, rig, options.namespace
         self._survey = TopicSurvey(source, options.namespace)
         cameras, self.warnings = match_cameras(self._survey, views)
         values: dict[str, object] = {f"cameras.{view}.topic": cameras[view] for view in cameras}
@@ -44,7 +52,10 @@ class Draft:
         for group, layout in zip(arm_groups(rig), rig.arms, strict=True):
             values |= {f"{group}.{name}": value for name, value in self._arm(group, layout)}
             is_pose = layout.joints is None
-            self._to_edit += [f"{group}.{name}" for name in TO_EDIT + TO_EDIT_FOR_POSES * is_pose]
+            names = TO_EDIT + TO_EDIT_FOR_POSES * is_pose
+            if is_pose and f"{group}.command.type" in values:
+                names = TO_EDIT[2:] * (f"{group}.gripper.type" not in values) + TO_EDIT_FOR_SOLVED
+            self._to_edit += [f"{group}.{name}" for name in names]
             shown = TO_CHECK + ("pose.source", "pose.offset") * is_pose
             self._shown += [f"{group}.{name}" for name in shown]
             self._to_edit.append("guard.max_speed" if is_pose else "guard.max_joint_speed")
@@ -96,8 +107,14 @@ class Draft:
             yield "command.topic", f"{side}/target_pose"
             yield "gripper.topic", f"{side}/target_gripper"
         if count is None:
-            frames = dict(self._pose(group, side, joints))
-            yield from frames.items()
+            controllers = ArmControllers(self._source, self._namespace, group, side)
+            # Joint commands need the URDF, for inverse kinematics.
+            frames = dict(self._description(joints, side)) if len(joints) >= 6 else {}
+            command = dict(controllers.joint_command()) if frames else {}
+            frames = dict(self._pose(group, side, joints)) | (frames if command else {})
+            yield from (frames | command).items()
+            yield from controllers.gripper_action()
+            self.warnings += controllers.warnings
             if gripper is not None:
                 yield from self._known_gripper(gripper, found.topics[gripper])
             if self._rig.name == "yam":
@@ -142,6 +159,8 @@ class Draft:
             return
         if described := dict(self._description(joints, side)):
             yield from described.items()
+            if self._rig.name == "droid" and FLANGE_LINK.search(str(described["tool_frame"])):
+                return
         elif poses:
             yield from (("pose.source", "topic"), ("pose.topic", poses[0]), ("tool_frame", "tool"))
             yield "base_frame", self._survey.first[poses[0]].header.frame_id or "base_link"
@@ -165,6 +184,19 @@ class Draft:
                 continue
             if set(chain.joint_names) == set(joints):
                 yield from (("pose.source", "description"), ("pose.description_topic", topic))
+                if self._rig.name == "droid":
+                    chain = _between_usual_links(model, chain)
                 yield from (("base_frame", chain.base_frame), ("tool_frame", chain.tool_frame))
                 yield "joints", list(chain.joint_names)
                 return
+
+
+def _between_usual_links(model: RobotModel, chain: Chain) -> Chain:
+    """A UR's joints begin at base_link_inertia, which is turned by 180°, and end before tool0."""
+    bases = [*filter(BASE_LINK.search, model.links)][:8]
+    tools = [*filter(FLANGE_LINK.search, model.links)][:8]
+    for base, tool in itertools.product([*bases, chain.base_frame], [*tools, chain.tool_frame]):
+        with suppress(PraxisError):
+            if (found := model.chain(base, tool)).joint_names == chain.joint_names:
+                return found
+    return chain

@@ -8,7 +8,7 @@ from praxis_ros.doctor.survey import Span, TopicSurvey, is_stale
 from praxis_ros.rigs import Arm, Rig
 from praxis_ros.rigs.grippers import SO101_JAW, known_gripper
 
-GRIPPER = re.compile("finger|gripper|knuckle|jaw", re.IGNORECASE)
+GRIPPER = re.compile("finger|gripper|knuckle|jaw|drive_joint", re.IGNORECASE)
 # Without a URDF, only its name tells that a joint mimics another.
 MIMIC = re.compile(r"mimic|inner|outer|tip|pad|right_(finger|knuckle)|finger_?(joint)?_?2")
 OPEN_AT_ZERO = re.compile(r"knuckle|robotiq|finger_joint$")

@@ -12,7 +12,7 @@ from praxis_ros.bags import Message, Topic
 from praxis_ros.control import Cause, Stop
 from praxis_ros.doctor.topic_source import TopicEndpoint
 from praxis_ros.inputs import Kind
-from praxis_ros.ros.clients import GRIPPER_ACTIONS
+from praxis_ros.outputs.messages import GRIPPER_ACTIONS
 from praxis_ros.ros.listeners import OBSERVERS, ServoUnits, listeners
 from praxis_ros.ros.own_node import own_node
 from praxis_ros.ros.stop_topic import StopSubscription

@@ -24,6 +24,10 @@ COMMAND_TYPES = {
     "joint_state": "sensor_msgs/msg/JointState",
 }
 GRIPPER_TYPES = {"float": "std_msgs/msg/Float64", "array": "std_msgs/msg/Float64MultiArray"}
+GRIPPER_ACTIONS = {
+    "action": "control_msgs/action/GripperCommand",
+    "parallel_action": "control_msgs/action/ParallelGripperCommand",
+}
 SHORTEST_SEGMENT = SECOND // 100
 PATH_TYPE = "nav_msgs/msg/Path"
 

@@ -10,14 +10,10 @@ from rclpy.node import Node
 from praxis_ros.control import Tick
 from praxis_ros.inputs import SECOND
 from praxis_ros.outputs import GoalGate
-from praxis_ros.outputs.messages import ArmMessages
+from praxis_ros.outputs.messages import GRIPPER_ACTIONS, ArmMessages
 from praxis_ros.ros.interfaces import interface
 from praxis_ros.settings.declaration import Command
 
-GRIPPER_ACTIONS = {
-    "action": "control_msgs/action/GripperCommand",
-    "parallel_action": "control_msgs/action/ParallelGripperCommand",
-}
 SERVO_SERVICE = "moveit_msgs/srv/ServoCommandType"
 
 

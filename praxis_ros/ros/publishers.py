@@ -14,9 +14,9 @@ from praxis_ros.control import RATE_HZ, Cause, Stop, Tick
 from praxis_ros.errors import PraxisError
 from praxis_ros.inputs import Values
 from praxis_ros.outputs import MessageBuilder, Outgoing
-from praxis_ros.outputs.messages import COMMAND_TYPES, ArmMessages
+from praxis_ros.outputs.messages import COMMAND_TYPES, GRIPPER_ACTIONS, ArmMessages
 from praxis_ros.rigs.kinematics import Chain
-from praxis_ros.ros.clients import GRIPPER_ACTIONS, GripperGoals, ServoMode
+from praxis_ros.ros.clients import GripperGoals, ServoMode
 from praxis_ros.ros.commanders import OtherCommanders
 from praxis_ros.ros.interfaces import interface, make
 from praxis_ros.ros.listeners import ServoUnits, listeners

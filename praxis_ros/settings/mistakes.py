@@ -179,6 +179,9 @@ def not_the_trained_frame(settings: Settings) -> Problems:
         elif rig == "yam" and yam.WRIST_FRAME.search(frame):
             text = f"{group}.tool_frame is {frame}, at the wrist, and is taken for the grasp site"
             yield text, f"Set {offset} and command.offset, as {shipped_config('yam.yaml')} does"
+        elif rig == "droid" and frame.endswith("flange") and "wrist_3" in arm.joints[-1]:
+            text = f"{group}.tool_frame is a UR's {frame}, which has x along the tool, not z"
+            yield text, "Set it to tool0"
         elif rig == "droid" and ON_THE_GRIPPER.search(frame):
             text = f"{group}.tool_frame is {frame}, a frame of the gripper"
             tcp = [round(value, 6) for value in FRANKA_TCP]

@@ -9,7 +9,7 @@ from rclpy.task import Future
 from support import interfaces
 from support.ros_graph import REAL
 
-from praxis_ros.ros.clients import GRIPPER_ACTIONS
+from praxis_ros.outputs.messages import GRIPPER_ACTIONS
 from praxis_ros.ros.interfaces import interface
 
 pytestmark = pytest.mark.slow  # the first run compiles control_msgs

@@ -14,6 +14,7 @@ from praxis_ros.settings.shipped import shipped_config
 
 SO101, YAM = (read_values(shipped_config(f"{rig}.yaml")) for rig in ("so101", "yam"))
 TCP, NONE = [0, 0, 0.1034, 0, 0, -0.785398], [0] * 6
+UR = {"arm.pose.source": "tf", "arm.joints": ["wrist_2_joint", "wrist_3_joint"]}
 ROBOTIQ = {
     "arm.gripper.joint": "robotiq_85_left_knuckle_joint",
     "arm.gripper.open": 0.0,
@@ -35,6 +36,9 @@ def refusals(values, joint_limits=None):
         (ROBOTIQ, "default floor suits a Franka Hand"),
         (ROBOTIQ | {"arm.table_height": 0.0}, "finger_length suits a Franka Hand"),
         ({"arm.table_height": -5}, "centimetres"),
+        ({"arm.home": [45, 0, 40, 3.14, 0, 0]}, "centimetres"),
+        ({"arm.posture": [0, -20, 0, -120, 0, 110, 45]}, "degrees"),
+        (UR | {"arm.tool_frame": "flange"}, "x along the tool"),
         ({"arm.home": [0.4, 0, 0.4, 180, 0, 0]}, "degrees"),
         (SO101 | {"arm.command.max_joint_acceleration": 90}, "degrees"),
         ({"arm.gripper.open": 40}, "another unit"),

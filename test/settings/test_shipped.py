@@ -25,6 +25,7 @@ REAL = {
 }
 # How far the fingertips reach beyond the frame that the workspace bounds, m.
 FINGERTIPS = {"fr3_finger_joint1": 0.1122, "robotiq_85_left_knuckle_joint": 0.174, "joint7": 0.0122}
+FINGERTIPS["drive_joint"] = 0.172
 
 
 @pytest.mark.parametrize("name", REAL)
@@ -37,7 +38,8 @@ def test_a_config_for_a_real_arm_may_start_one(name):
 @pytest.mark.parametrize("name", [*REAL, "defaults"])
 def test_the_floor_keeps_the_fingertips_above_the_bases_plane(name):
     for _, arm, layout in (REAL.get(name) or make_settings()).arm_layouts:
-        assert layout.pose is None or arm.workspace_min[2] >= FINGERTIPS[arm.gripper.joint]
+        floor = max(arm.workspace_min[2], arm.table_height + arm.finger_length)
+        assert layout.pose is None or floor >= FINGERTIPS[arm.gripper.joint]
 
 
 @pytest.mark.parametrize("name", ["899/899", "motion/0", "motion/4"])
