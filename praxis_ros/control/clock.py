@@ -19,12 +19,14 @@ class TickClock:
         self.gap = PERIOD  # since the tick before
         self.missed = 0
         self.lateness = 0
+        self.earliness = 0  # of an extra tick, and of the tick after it
 
     def advance(self, now: int, max_gap: int) -> None:
         self.gap = PERIOD if self._last is None else now - self._last
         if self._last is None or not 0 <= self.gap <= max_gap:
             self._due = now
-        # A tick is never early, so one that seems to be shows where the grid really lies.
+        self.earliness = max(self._due - now, 0)
+        # A regular tick is never early, so one that seems to be shows where the grid really lies.
         self.missed, self.lateness = divmod(max(now - self._due, 0), PERIOD)
         self._due = now - self.lateness + PERIOD
         self._last = now

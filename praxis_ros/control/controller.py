@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
-from praxis_ros.control.clock import RATE_HZ, TickClock
+from praxis_ros.control.clock import PERIOD, RATE_HZ, TickClock
 from praxis_ros.control.contact import ContactGuard
 from praxis_ros.control.environment import Environment, PendingEncoding
 from praxis_ros.control.episode import Episode
@@ -44,6 +44,7 @@ AWAITED = frozenset(
     )
 )
 STOP_EVENTS = {"cancel": Cause.CANCELLED, "finish": Cause.JUDGED}  # "stop" is every other
+EXTRA_TICK = PERIOD // 10  # a tick that is this early has come between two regular ones
 
 
 class Controller:
@@ -566,7 +567,10 @@ class Controller:
         tick = Tick(now, reading, clock.missed, clock.lateness, veto=veto)
         self.margins.take()  # drops what was measured between two ticks
         self.input_faults = self.input_guard.faults(now, reading)
-        self._planner.advance(tick.missed)
+        # An extra tick finds the arm on the last tick's spline, which must not be advanced.
+        early = 0 if self._running or clock.earliness < EXTRA_TICK else clock.earliness
+        if not early:
+            self._planner.advance(tick.missed)
         self._advance(tick)
         if held := self.input_guard.stop_topic(reading):  # also if the episode has ended already
             self.permit = Permit.NONE
@@ -578,7 +582,7 @@ class Controller:
             self._sent.add(now, sent)
             self._last_row = self._commanded = sent
         elif self._commanded is not None and not self.phase.plays:
-            self._hold(tick, self._commanded)
+            self._hold(tick, self._commanded, early)
         if self.taken_over:
             self._planner.release()
 
@@ -631,7 +635,7 @@ class Controller:
             tick.findings.waived, stop = stop, None
         return stop
 
-    def _hold(self, tick: Tick, target: Values) -> None:
+    def _hold(self, tick: Tick, target: Values, early: int) -> None:
         """A controller would drive on to its last target. But a false state must not be sent."""
         others = (each.topics for each in tick.reading.streams if each.is_camera or each.is_force)
         harmless = set(self.stop_topics.topics).union(*others)
@@ -649,6 +653,9 @@ class Controller:
             # Its last message brakes it smoothly. It is judged at rest, unless others have it now.
             is_ours = not (self.taken_over or cause is Cause.OTHER_COMMANDER)
             self._commanded = self._commanded if is_ours else None
+            if is_ours and self._unreported_stop and early:
+                tick.setpoint = self._planner.brake_at(1 - early / PERIOD, target)
+                tick.hold = tick.setpoint.row
             return
         target = self._planner.resting_target(target)
         tick.hold = hold_target(self.settings, target, tick.reading, blocked)

@@ -229,6 +229,12 @@ class ArmMotion:
         position, velocity = spline.sample(self.points, 0.0)
         return bool((np.abs(joints - position) <= self._guard.hold_angle + np.abs(velocity)).all())
 
+    def brake_at(self, ticks: float) -> None:
+        assert self.points is not None
+        points = spline.restarted(self.points, ticks)
+        jacobian = self._model.linearize(points[2])[1][:3] if self._solves and self._model else None
+        self.points = spline.with_braking(points, self._limits(), jacobian)
+
     def resting_values(self) -> Floats:
         assert self.points is not None
         return self._values(None, self.points[-1])

@@ -49,6 +49,7 @@ class Planner:
         """Drop the plan. `lags`: whether the next ones are the policy's, which expects a lag."""
         self._slowdown, self._lags = slowdown, lags
         self._ticks = self._length = 0  # played of the plan, and in all
+        self._has_played = False  # in this tick
         self._row: Values | None = None  # the policy's last
         for arm in self.arms:
             arm.begin()
@@ -60,6 +61,7 @@ class Planner:
         self.begin(self._slowdown, self._lags)
 
     def advance(self, missed: int) -> None:
+        self._ticks, self._has_played = self._ticks + self._has_played, False
         for arm in self.arms:
             arm.advance(missed)
 
@@ -102,14 +104,14 @@ class Planner:
             values, points = arm.propose(start, end) or (sent[arm.columns], None)
             sent[arm.columns] = values
             joints.append(points)
-        self._ticks += 1
+        self._has_played = True
         if self._are_at_rest(joints) and row is None:
             return None
         return Setpoint(sent, tuple(joints))
 
     def _are_at_rest(self, joints: list[Values | None]) -> bool:
         return all(
-            self._ticks > self._length if points is None else spline.is_at_rest(points)
+            self._ticks >= self._length if points is None else spline.is_at_rest(points)
             for arm, points in zip(self.arms, joints, strict=True)
             if arm.is_shaped
         )
@@ -134,6 +136,12 @@ class Planner:
             if arm.brakes and arm.points is not None and joints is not None and arm.is_near(joints)
         ]
         return len(braking) == len(self.arms) and not all(map(spline.is_at_rest, braking))
+
+    def brake_at(self, ticks: float, row: Values) -> Setpoint:
+        """For a stop that comes this long after a tick, whose spline would only brake later."""
+        for arm in self.arms:
+            arm.brake_at(ticks)
+        return Setpoint(self.resting_target(row), tuple(arm.points for arm in self.arms))
 
     def resting_target(self, row: Values) -> Values:
         """Where the controllers take the arms if `row` is the last that they are sent."""

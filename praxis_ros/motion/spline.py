@@ -72,6 +72,13 @@ def with_braking(points: Floats, limits: StepLimits, jacobian: Floats | None) ->
     return np.concatenate([points, points[-1] + np.cumsum(shares)[:, None] * velocity])
 
 
+def restarted(points: Floats, time: float) -> Floats:
+    """Three points that begin with the curve's position, velocity and acceleration at 0 to 1."""
+    position, velocity = sample(points, time)
+    bend = (1 - time, time) @ np.diff(points[:4], 2, axis=0)
+    return position + np.outer((-1, 0, 1), velocity) + np.outer((1 / 3, -1 / 6, 1 / 3), bend)
+
+
 def is_at_rest(points: Floats) -> bool:
     return bool(np.abs(points - points[-1]).max() < AT_REST)
 

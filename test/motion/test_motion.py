@@ -132,6 +132,32 @@ def test_at_30_cm_a_second_the_arm_rests_within_5_cm(arm, end):
     assert cell.flanges()[-1, 1, 3] - last_tick[0] < 0.05 and flange_acceleration(cell) < 4
 
 
+@ARMS
+@pytest.mark.parametrize("tenths", [1, 5, 8])
+def test_a_stop_between_two_ticks_brakes_at_once_and_without_a_jump(arm, tenths):
+    cell = started(RAMP * step(y=0.02), {"arm.command.response": "none"}, arm=arm)
+    cell.run(12)
+    del cell.path[tenths - 10 :]
+    cell.joints, cell.now = cell.path[-1], cell.now - PERIOD + tenths * PERIOD // 10
+    start = cell.flanges()[-1, 1, 3]
+    cell.controller.stop()
+    assert [bool(tick.setpoint) for tick in cell.run(8)] == [True] + [False] * 7
+    ys = cell.flanges()[:, 1, 3]
+    assert 0.013 < ys[-1] - start < 0.03 and peak(ys[-90:], 2) < 4
+
+
+def test_a_chunk_that_comes_in_the_tick_that_asked_for_it_keeps_the_pace():
+    cell = StiffCell({"arm.command.response": "none"}, latency=0.0)
+    cell.controller._instant_answers = True
+    cell.policy.predict = lambda: (
+        (cell.controller._last_row if cell.path[1:] else cell.policy.state) + RAMP * step(y=0.005)
+    )
+    cell.controller.start()
+    cell.run(60)
+    speeds = np.diff(cell.flanges()[50::10, 1, 3]) * 15
+    assert speeds.max() < 0.076
+
+
 @pytest.mark.parametrize("blocked_for", [1, 4])
 def test_a_blocked_arm_is_held_at_its_measured_joints(blocked_for):
     cell = started(RAMP * step(y=0.015))
