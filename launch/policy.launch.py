@@ -8,6 +8,7 @@ ros2 launch praxis_ros policy.launch.py bundle:=DIR [config:=YAML] [PARAMETER:=V
 import difflib
 import os
 import re
+from pathlib import Path
 
 from launch.actions import DeclareLaunchArgument, GroupAction, LogInfo, OpaqueFunction
 from launch.substitutions import LaunchConfiguration, TextSubstitution
@@ -38,7 +39,7 @@ IGNORE_OTHERS = "ignore_other_arguments"
 # Launch shows an included file all of its parents' arguments, so an unknown one is no mistake.
 # These are passed on to the node, which applies them or refuses them with the nearest name.
 OTHER_PARAMETERS = (
-    *("rig", "seed", "seed_step", "max_episode_time", "autoconfigure"),
+    *("rig", "seed", "seed_step", "max_episode_time", "max_rest_time", "autoconfigure"),
     *("realtime_priority", "record_limit_mb"),
 )
 GROUPS = ("guard", "schedule", "cameras", "arm", "left_arm", "right_arm")
@@ -137,12 +138,30 @@ def policy_node(context):
         additional_env={"PRAXIS_LAUNCH_PID": str(os.getpid())},  # the node ends with this process
         on_exit=fail_with_node,
     )
-    return [*(LogInfo(msg=note) for note in notes), node]
+    viewers = [rviz(given)] if given["rviz"].lower() == "true" else []
+    return [*(LogInfo(msg=note) for note in notes), *viewers, node]
+
+
+def rviz(given):
+    """Its fixed frame is the config's first `base_frame`, in which the markers are."""
+    config = Path(given["config"]).expanduser()
+    text = config.read_text(errors="replace") if config.is_file() else ""
+    frames = re.findall(r"^[^#\n]*base_frame\W+([\w/]+)", text, re.MULTILINE)
+    frame = given.get("arm.base_frame") or next(iter(frames), "fr3_link0")
+    layout = Path(__file__).parents[1] / "config" / "praxis.rviz"
+    return Node(
+        package="rviz2",
+        executable="rviz2",
+        namespace=given["namespace"] or None,
+        arguments=["-d", str(layout), "-f", frame],
+        parameters=[{"use_sim_time": given["use_sim_time"].lower() == "true"}],
+    )
 
 
 def generate_launch_description():
     arguments = {
         "namespace": ("", "A namespace for the node and its relative topics."),
+        "rviz": ("false", "true: open RViz with the live view."),
         IGNORE_OTHERS: ("false", "true: take no argument that is not listed here for a parameter."),
         **{name: ("", description) for name, description in OVERRIDES.items()},
     }

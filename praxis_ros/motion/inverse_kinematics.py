@@ -37,7 +37,7 @@ def _model(urdf: str) -> kinematics.RobotModel:
 
 class ArmModel:
     def __init__(self, arm: ArmSettings, urdf: str) -> None:
-        model = _model(urdf)
+        self._robot = model = _model(urdf)
         self._chain = model.chain(arm.base_frame, arm.tool_frame)
         self._to_flange = np.linalg.inv(pose.pose_to_transform(arm.pose.offset))
         self.lower, self.upper, self.velocity = model.limits(arm.joints)
@@ -45,6 +45,13 @@ class ArmModel:
 
     def flange(self, joints: Floats) -> Floats:
         return self._chain.transform(joints) @ self._to_flange
+
+    def joint_origins(self, joints: Floats) -> Floats:
+        """(joints + 2, 3): the base, each joint and the flange."""
+        base, names = self._chain.base_frame, self._chain.joint_names
+        chains = (self._robot.chain(base, self._robot.joints[name].child) for name in names)
+        origins = (chain.transform(joints[: len(chain.joint_names)]) for chain in chains)
+        return np.array([np.eye(4), *origins, self.flange(joints)])[:, :3, 3]
 
     def linearize(self, joints: Floats) -> tuple[Floats, Floats]:
         """The flange's transform (..., 4, 4) and Jacobian (..., 6, joints)."""

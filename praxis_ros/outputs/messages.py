@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 
 from praxis_ros import rigs
 from praxis_ros.control import PERIOD, RATE_HZ
-from praxis_ros.inputs import SECOND, Values
+from praxis_ros.inputs import SECOND, Frame, Values
 from praxis_ros.motion import spline
 from praxis_ros.rigs import kinematics, pose
 from praxis_ros.settings import Settings
@@ -29,13 +30,24 @@ GRIPPER_ACTIONS = {
     "parallel_action": "control_msgs/action/ParallelGripperCommand",
 }
 SHORTEST_SEGMENT = SECOND // 100
-PATH_TYPE = "nav_msgs/msg/Path"
+PATH_TYPE, IMAGE_TYPE = "nav_msgs/msg/Path", "sensor_msgs/msg/CompressedImage"
 
 
 class Outgoing(NamedTuple):
     topic: str  # as configured, not yet resolved
     type: str
     message: Any
+
+
+def canvas_message(canvas: Frame, time: int, make: Make) -> Any:
+    seconds, nanoseconds = divmod(time, SECOND)
+    stamp = make("builtin_interfaces/msg/Time", sec=seconds, nanosec=nanoseconds)
+    return make(
+        IMAGE_TYPE,
+        header=make("std_msgs/msg/Header", stamp=stamp, frame_id=""),
+        format="rgb8; png compressed bgr8",
+        data=np.ravel(cv2.imencode(".png", cv2.cvtColor(canvas, cv2.COLOR_RGB2BGR))[1]),
+    )
 
 
 class ArmMessages:

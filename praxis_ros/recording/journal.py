@@ -22,6 +22,7 @@ from praxis_ros.settings import Settings, flatten
 # Format 1 also lacks takeovers, marks, time limits and changes of settings.
 FORMAT_VERSION = 3
 RUN_TOPIC, TICK_TOPIC, CANVAS_TOPIC = "/praxis/run", "/praxis/tick", "/praxis/canvas/compressed"
+MARKERS_TOPIC = "/praxis/markers"
 # Before the name of each topic that the node publishes, so that playing the file moves no robot.
 RECORDED_PREFIX = "/praxis/recorded"
 

@@ -6,16 +6,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import cv2
 import mcap.writer
 import msgspec
-import numpy as np
 
 from praxis_ros.bags.bag import typestore
 from praxis_ros.control.clock import SteadyClock
 from praxis_ros.errors import PraxisError
-from praxis_ros.inputs import SECOND, Frame, Inputs, resolve_at_root
+from praxis_ros.inputs import Frame, Inputs, resolve_at_root
 from praxis_ros.outputs import MessageBuilder
+from praxis_ros.outputs.markers import View, marker_array
+from praxis_ros.outputs.messages import canvas_message
 from praxis_ros.recording import journal
 from praxis_ros.rigs.kinematics import Chain
 from praxis_ros.settings import Settings
@@ -61,7 +61,7 @@ class RunWriter:
         self._resolve, self._limit = resolve, limit_bytes
         self._settings, self._builder = settings, MessageBuilder(settings, make_message)
         self._urdfs: tuple[str, ...] = ()
-        self._clock = SteadyClock()
+        self._clock, self._view = SteadyClock(), View()
         self._compression = mcap.writer.CompressionType["NONE" if run.has_frames else "ZSTD"]
         self._closed_bytes = 0  # in earlier files
         self._open(path)
@@ -101,7 +101,7 @@ class RunWriter:
         tick = entry.tick
         messages = [] if self._run is None else [(journal.RUN_TOPIC, _text(self._run))]
         if canvas is not None:
-            messages.append((journal.CANVAS_TOPIC, _png(canvas, tick.time)))
+            messages.append((journal.CANVAS_TOPIC, canvas_message(canvas, tick.time, make_message)))
         stored, urdfs = entry, tick.reading.urdfs
         if urdfs and urdfs == self._urdfs:  # stored only when they change
             reading = dataclasses.replace(tick.reading, urdfs=())
@@ -111,6 +111,10 @@ class RunWriter:
         if tick.changes:  # only while stopped, so the old builder has just sent its last zero
             self._settings = changed(self._settings, tick.changes)
             self._builder = MessageBuilder(self._settings, make_message)
+        view, self._view = self._view, self._view.after(tick, entry.task or self._view.task)
+        if view is not self._view:
+            markers = marker_array(self._view, self._settings, make_message)
+            messages.append((journal.MARKERS_TOPIC, markers))
         if tick.plan is not None:
             outgoing += self._builder.plan(tick.time, tick.plan, chains)
         for item in outgoing:
@@ -151,14 +155,3 @@ class RunWriter:
 
 def _text(record: journal.Run | journal.Entry) -> Any:
     return make_message("std_msgs/msg/String", data=journal.encode(record))
-
-
-def _png(canvas: Frame, time: int) -> Any:
-    seconds, nanoseconds = divmod(time, SECOND)
-    stamp = make_message("builtin_interfaces/msg/Time", sec=seconds, nanosec=nanoseconds)
-    return make_message(
-        "sensor_msgs/msg/CompressedImage",
-        header=make_message("std_msgs/msg/Header", stamp=stamp, frame_id=""),
-        format="rgb8; png compressed bgr8",
-        data=np.ravel(cv2.imencode(".png", cv2.cvtColor(canvas, cv2.COLOR_RGB2BGR))[1]),
-    )

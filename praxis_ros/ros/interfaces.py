@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from array import array
 from typing import Any
 
 import numpy as np
@@ -25,5 +26,5 @@ def interface(name: str) -> Any:
 def make(type_name: str, /, **fields: Any) -> Any:
     for key, value in fields.items():
         if isinstance(value, np.ndarray):
-            fields[key] = value.tolist()
+            fields[key] = array("B", value.tobytes()) if value.dtype == np.uint8 else value.tolist()
     return interface(type_name)(**fields)

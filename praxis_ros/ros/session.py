@@ -23,6 +23,7 @@ from praxis_ros.recording.files import RunFiles
 from praxis_ros.ros.collision_loader import CollisionLoader
 from praxis_ros.ros.event_log import EventLog
 from praxis_ros.ros.last_pictures import LastPictures
+from praxis_ros.ros.live_view import LiveView
 from praxis_ros.ros.log import Log
 from praxis_ros.ros.process import set_realtime_priority
 from praxis_ros.ros.publishers import Publishers
@@ -74,6 +75,8 @@ class Session(Environment):
             resources.callback(self.publishers.close)
             self._last_pictures = LastPictures(node, policy)
             resources.callback(self._last_pictures.close)
+            self._live_view = LiveView(node, policy)
+            resources.callback(self._live_view.close)
             endpoint.load(lambda: self._while_loading(interrupted))
             while not wait([encoding], 0.1).done:
                 if self._while_loading(interrupted):
@@ -140,7 +143,9 @@ class Session(Environment):
         self.publishers.publish(tick, [arm.chain for arm in self._inputs.arms])
         self.files.add_tick(tick, self._controller.task)
         self._last_pictures.update(tick, self._controller.progress)
-        self.event_log.tick(tick, self._controller.settings, self.task_name(self._controller.task))
+        settings, task = self._controller.settings, self.task_name(self._controller.task)
+        self.event_log.tick(tick, settings, task)
+        self._live_view.update(tick, settings, task)
         if tick.action is not None or tick.begins or tick.stop is not None:
             self._last_action = tick.action.values if tick.action else None
         self._last_tick_at = time.monotonic()

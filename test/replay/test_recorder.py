@@ -272,7 +272,7 @@ def test_playing_a_recording_or_its_replay_reaches_no_live_topic(tmp_path, bundl
     live.run(1)
     live.close()
     assert praxis("replay", live.path, "--bundle", other.path, "--output", tmp_path / "again") == 0
-    own = {journal.RUN_TOPIC, journal.TICK_TOPIC, journal.CANVAS_TOPIC}
+    own = {journal.RUN_TOPIC, journal.TICK_TOPIC, journal.CANVAS_TOPIC, journal.MARKERS_TOPIC}
     for path in (live.path, tmp_path / "again/outputs.mcap"):
         others = Bag(path).topics.keys() - own
         assert len(others) >= 3 and all(name.startswith("/praxis/recorded/") for name in others)

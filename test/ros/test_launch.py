@@ -49,6 +49,9 @@ def group(actions):
 
 def node(*, parameters, **fields):
     def execute(context):
+        if fields["package"] == "rviz2":
+            context.rviz = fields
+            return
         values = {name: value(context) for name, value in parameters[0].items()}
         context.node = Stub(parameters=values, **fields)
 
@@ -177,6 +180,13 @@ def test_an_argument_that_nearly_names_a_limit_is_refused_by_the_node(launch, na
 def test_no_safety_setting_is_dropped_for_want_of_its_group(launch, name):
     with pytest.raises(PraxisError, match=name.removeprefix("guard_") + r"\?"):
         load_settings(None, None, launch(**{name: "1"})[1])
+
+
+def test_rviz_opens_on_request_in_the_configs_base_frame(launch):
+    assert not hasattr(launch()[0], "rviz")
+    context, parameters = launch(rviz="true", config=str(ROOT / "config/so101.yaml"))
+    assert context.rviz["arguments"] == ["-d", str(ROOT / "config/praxis.rviz"), "-f", "base_link"]
+    assert "rviz" not in parameters
 
 
 def test_a_parent_launch_files_own_arguments_pass(launch):
