@@ -11,7 +11,7 @@ import re
 from pathlib import Path
 
 from launch.actions import DeclareLaunchArgument, GroupAction, LogInfo, OpaqueFunction
-from launch.substitutions import LaunchConfiguration, TextSubstitution
+from launch.substitutions import TextSubstitution
 from launch_ros.actions import Node
 from launch_ros.parameter_descriptions import ParameterValue
 
@@ -105,6 +105,25 @@ def own_arguments(given, typed):
     return values, notes
 
 
+def is_overruled(inherited, ours):
+    """Given a parameter twice, ROS prefers a number or a boolean to our text, in either order."""
+    if not isinstance(inherited, tuple):
+        return False
+    name, value = inherited
+    return name in ours or LIVE_VALUES.get(name) == letters(str(value))
+
+
+def parameter_value(name, text):
+    """Text, so that a task such as "yes" or "pick: cup" is not read as YAML.
+
+    A switch is a boolean, or it would lose against one in a parent's file of parameters.
+    """
+    is_switch = name in ("autostart", *LIVE_VALUES) and text.lower() in ("true", "false")
+    if is_switch or name == "use_sim_time":  # ROS reads that one itself
+        return ParameterValue(TextSubstitution(text=text.lower()), value_type=bool)
+    return ParameterValue(TextSubstitution(text=text), value_type=str)
+
+
 def fail_with_node(event, context):
     """Otherwise launch exits with status 0, however its nodes have ended."""
     if event.returncode and not context.is_shutdown:
@@ -115,20 +134,16 @@ def policy_node(context):
     typed = dict(word.split(":=", 1) for word in context.argv if ":=" in word)
     given, notes = own_arguments(context.launch_configurations, typed)
     others = [] if given[IGNORE_OTHERS].lower() == "true" else other_parameters(given)
-    if given.get("global_params"):  # a parent's `SetParameter` may name `autostart` for all nodes
+    # A parent's `SetParameter` gives a name and a value, and `SetParametersFromFile` a path.
+    if for_all_nodes := given.get("global_params"):
         given["move_at_launch"] = given["move_at_launch"] or "false"
-    # As text, so that a task such as "yes" or "pick: cup" is not read as YAML.
-    parameters = {
-        name: ParameterValue(TextSubstitution(text=given[name]), value_type=str)
-        for name in (*OVERRIDES, *others)
-        if given[name]
-    }
+    texts = {name: given[name] for name in (*OVERRIDES, *others) if given[name]}
     if given["move_at_launch"]:  # Nav2 has an argument `autostart`, true by default
-        parameters["autostart"] = parameters.pop("move_at_launch")
-    if given["use_sim_time"]:  # ROS reads this one itself
-        parameters["use_sim_time"] = ParameterValue(
-            LaunchConfiguration("use_sim_time"), value_type=bool
-        )
+        texts["autostart"] = texts.pop("move_at_launch")
+    if for_all_nodes:
+        kept = [each for each in for_all_nodes if not is_overruled(each, texts)]
+        context.launch_configurations["global_params"] = kept
+    parameters = {name: parameter_value(name, text) for name, text in texts.items()}
     node = Node(
         package="praxis_ros",
         executable="policy_node",

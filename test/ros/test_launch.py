@@ -14,6 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace as Stub
 
 import pytest
+import yaml
 from support.ros_graph import is_alive, until
 
 from praxis_ros.errors import PraxisError
@@ -53,6 +54,15 @@ def node(*, parameters, **fields):
             context.rviz = fields
             return
         values = {name: value(context) for name, value in parameters[0].items()}
+        for each in context.launch_configurations.get("global_params", []):
+            is_file = isinstance(each, str)
+            given = (
+                yaml.safe_load(Path(each).read_text())["/**"]["ros__parameters"]
+                if is_file
+                else dict([each])
+            )
+            # rcl keeps a value of each type, and rclpy reads the text last.
+            values |= {name: given[name] for name in given if isinstance(values.get(name, ""), str)}
         context.node = Stub(parameters=values, **fields)
 
     return execute
@@ -71,10 +81,7 @@ MODULES = {
         LogInfo=lambda *, msg: lambda context: context.log.append(msg),
         OpaqueFunction=lambda *, function: function,
     ),
-    "launch.substitutions": Stub(
-        LaunchConfiguration=lambda name: lambda context: context.launch_configurations[name],
-        TextSubstitution=lambda *, text: lambda _: text,
-    ),
+    "launch.substitutions": Stub(TextSubstitution=lambda *, text: lambda _: text),
     "launch_ros.actions": Stub(Node=node),
     "launch_ros.parameter_descriptions": Stub(ParameterValue=parameter_value),
 }
@@ -128,8 +135,7 @@ def test_every_parameter_can_be_given_as_an_argument(launch):
 
 def test_no_autostart_but_our_own_moves_the_arm(launch):
     assert launch({"autostart": "true"})[1] == {}
-    assert launch({"global_params": [("autostart", True)]})[1] == {"autostart": "false"}
-    assert launch({"autostart": "false", "move_at_launch": "true"})[1] == {"autostart": "true"}
+    assert launch({"autostart": "false", "move_at_launch": "true"})[1] == {"autostart": True}
     context, parameters = launch(autostart="true")
     assert parameters == {} and "move_at_launch:=true" in context.log[0]
 
@@ -142,10 +148,25 @@ def test_only_the_command_line_makes_a_dry_run_live(launch, name, live, safe):
     assert parameters == {} and f"{name}:={live} is ignored" in context.log[0]
     assert launch({name: ""}, **{name: live})[1] == {}
     for inherited, typed in (live, safe), ("", safe), (safe, live), (safe, ""):
-        assert launch({name: inherited}, **{name: typed})[1] == {name: safe}
-    assert launch(**{name: live})[1] == {name: live}
+        assert launch({name: inherited}, **{name: typed})[1] == {name: safe == "True"}
+    assert launch(**{name: live})[1] == {name: live == "True"}
     with pytest.raises(PraxisError, match=name):
         load_settings(None, None, launch({name: "1"})[1])
+
+
+def test_a_parents_parameters_for_all_nodes_neither_start_the_arm_nor_beat_an_argument(
+    launch, tmp_path
+):
+    shared = {"autostart": True, "dry_run": False, "simulated_robot": True, "use_sim_time": True}
+    parent = {"global_params": [*shared.items(), ("guard.max_speed", 1.0)]}
+    context, parameters = launch(parent, **{"guard.max_speed": "0.2"})
+    assert parameters == {"autostart": False, "use_sim_time": True, "guard.max_speed": "0.2"}
+    assert len(context.launch_configurations["global_params"]) == 5  # for the nodes after ours
+
+    path = tmp_path / "all.yaml"
+    path.write_text("/**: {ros__parameters: {autostart: true, dry_run: false}}")
+    _, parameters = launch({"global_params": [str(path)]}, dry_run="true")
+    assert parameters == {"autostart": False, "dry_run": True}
 
 
 @pytest.mark.parametrize("status", [2, -signal.SIGKILL])
