@@ -76,7 +76,7 @@ def restarted(points: Floats, time: float) -> Floats:
     """Three points that begin with the curve's position, velocity and acceleration at 0 to 1."""
     position, velocity = sample(points, time)
     bend = (1 - time, time) @ np.diff(points[:4], 2, axis=0)
-    return position + np.outer((-1, 0, 1), velocity) + np.outer((1 / 3, -1 / 6, 1 / 3), bend)
+    return np.array([(1, -1, 1 / 3), (1, 0, -1 / 6), (1, 1, 1 / 3)]) @ (position, velocity, bend)
 
 
 def is_at_rest(points: Floats) -> bool:
