@@ -1,5 +1,8 @@
 """A player that runs a bundle's network. `praxis_ros.Policy` adds the checks to it."""
 
+import copy
+from typing import Self
+
 import numpy as np
 
 from praxis_ros.bundle.folder import Bundle
@@ -39,6 +42,22 @@ class BundlePlayer(Player):
         spelling, tensors = self._tasks.read(text)
         self._network.set_task(tensors)
         self._task, self._planned = spelling, None
+
+    def fork(self) -> Self:
+        """A player with a history and a task of its own, over the same weights.
+
+        Use both from one thread. Raises `MemoryError` if its working memory does not fit.
+        """
+        twin = copy.copy(self)
+        twin.runtime = self.runtime.fork()
+        network = Network(twin.runtime)
+        Player.__init__(twin, self.settings, network, self._compose, self._asynchronous)
+        twin.set_task(self.tasks[0])
+        return twin
+
+    def wait(self) -> None:
+        """Returns when the GPU has done what `observe` and `work_ahead` have queued."""
+        self.runtime.wait()
 
     def warm_up(self) -> None:
         """Runs every program once, so that no real chunk pays for a first call; then resets."""

@@ -3,6 +3,7 @@
 The host only queues work: nothing waits for the GPU until a buffer is downloaded.
 """
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -52,6 +53,20 @@ class GraphRuntime:
         runtime.deviceSetLimit(runtime.cudaLimitStackSize, self.programs.driver.stack_bytes)
         self._graphs = {name: self._capture(name, stopwatch) for name in self.schedules}
         self._stopwatch = stopwatch
+
+    def fork(self) -> "GraphRuntime":
+        """A graph holds bare addresses, so another workspace needs graphs of its own."""
+        twin = copy.copy(self)
+        twin._tracker, twin._stopwatch = WorkspaceTracker(self._manifest, self._workspace), None
+        try:
+            twin._memory = self._gpu.allocate(self._workspace.size)
+            twin._graphs = {name: twin._capture(name, None) for name in self.schedules}
+        except self._gpu.cupy.cuda.runtime.CUDARuntimeError as error:
+            raise MemoryError(str(error)) from error
+        return twin
+
+    def wait(self) -> None:
+        self._gpu.cupy.cuda.get_current_stream().synchronize()
 
     def upload(self, buffer: str, array: NDArray[Any]) -> None:
         self._set(buffer, self._gpu.upload(array))

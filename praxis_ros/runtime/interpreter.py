@@ -31,6 +31,17 @@ class Interpreter:
     ) -> None:
         self._runner, self.schedules, self._buffers = runner, schedules, dict(weights)
         self._producers: dict[str, str] = {}  # buffer -> the program whose output memory it is in
+        self._weights = weights
+        # The `_buffers` and `_producers` of the fork that ran last. All forks share that memory.
+        self._last_run: list[tuple[dict[str, Array], dict[str, str]]] = [({}, {})]
+
+    def fork(self) -> "Interpreter":
+        twin = Interpreter(self._runner, self.schedules, self._weights)
+        twin._last_run = self._last_run
+        return twin
+
+    def wait(self) -> None:
+        """Nothing to do: ExecuTorch's calls wait for the GPU, and every plan makes some."""
 
     def upload(self, buffer: str, array: NDArray[Any]) -> None:
         self._set(buffer, self._runner.upload(array))
@@ -39,6 +50,11 @@ class Interpreter:
         self._set(buffer, self._runner.stack(arrays))
 
     def run(self, schedule: str) -> None:
+        buffers, producers = self._last_run[0]
+        if buffers is not self._buffers:
+            buffers.update({name: self._runner.keep(buffers[name]) for name in producers})
+            producers.clear()
+            self._last_run[0] = (self._buffers, self._producers)
         for call in self.schedules[schedule]:
             # This call overwrites the program's last results, so copy those still needed.
             for name, producer in list(self._producers.items()):

@@ -30,6 +30,15 @@ class Runtime(Protocol):
     def has_results_for(self, schedule: str) -> bool:
         """False if what this schedule takes from earlier ones has been overwritten since."""
 
+    def fork(self) -> "Runtime":
+        """A runtime over the same programs and weights, with empty buffers of its own.
+
+        Use both from one thread. Raises `MemoryError` if the buffers do not fit.
+        """
+
+    def wait(self) -> None:
+        """Returns when the work that `run` has queued is done."""
+
 
 class Loader(ABC):
     """Opens one kind of bundle, and says what that needs of the machine."""

@@ -66,11 +66,18 @@ def bundle(checkpoint, tmp_path_factory):
 @pretended
 @pytest.mark.slow
 def test_a_cold_and_a_warm_chunk_are_those_of_the_plain_definitions(bundle, checkpoint):
-    """The second chunk reads history from a workspace that the first has written all over."""
+    """The second chunk reads history from a workspace that the first has written all over.
+
+    A fork plays them, and must not touch a byte of the workspace that it was forked from.
+    """
     CheckRecord(bundle).store_kernels(passed=True)  # checking them would take minutes
     plain, ticks = eager_player(checkpoint, TASK, text_tokens=16), ticks_of(checkpoint)
-    actions = play(Policy(bundle), ticks, 2)
+    policy = Policy(bundle)
+    workspace = policy.runtime._memory.memory
+    before = workspace.tobytes()
+    actions = play(policy.fork(), ticks, 2)
     assert largest_difference(plain.rig, actions, play(plain, ticks, 2)) < 1e-4
+    assert workspace.tobytes() == before and not policy.runtime.has_results_for("finish.1")
 
 
 @pretended
@@ -144,10 +151,13 @@ def test_on_the_gpu_it_passes_the_check_and_working_ahead_changes_no_action(tmp_
     assert bundle.manifest.workspace and bundle.manifest.check
     policy, episode = Policy(bundle), open_episode(bundle.manifest.policy)
     expected, random, tick = play(policy, episode, 4), np.random.default_rng(0), 0
+    other = policy.fork()
+    other.observe(*episode[50])
     policy.reset(0)
     for chunk, rows in enumerate([1, *map(len, expected[:-1])]):
         for ticks_left in reversed(range(rows)):
             policy.observe(*episode[tick])
             policy.work_ahead(ticks_left if random.random() < 0.8 else int(random.integers(24)))
+            other.predict()
             tick += 1
         np.testing.assert_array_equal(policy.predict(), expected[chunk])

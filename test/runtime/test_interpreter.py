@@ -44,3 +44,13 @@ def test_results_that_are_only_replaced_are_never_copied():
     for _ in range(3):
         interpreter.run("main")
     assert (interpreter.download("y").item(), runner.copies) == (9, 0)
+
+
+def test_forks_share_weights_and_no_result():
+    first = interpreter_of(ReusingRunner(), ("x", "add", ("x", "one")))
+    forks = [first, first.fork(), first.fork()]
+    for number, fork in enumerate(forks):
+        fork.upload("x", np.full(1, 100.0 * number))
+    for number in (0, 1, 1, 2, 0, 1):
+        forks[number].run("main")
+    assert [fork.download("x").item() for fork in forks] == [2, 103, 201]

@@ -95,6 +95,7 @@ class Gpu:
                 PinnedMemory=memory,
                 PinnedMemoryPointer=Pointer,
                 Stream=lambda non_blocking: self,
+                get_current_stream=lambda: SimpleNamespace(synchronize=lambda: None),
                 runtime=runtime,
             ),
         )
