@@ -23,6 +23,7 @@ from export_tools.verify.episodes import open_episode
 from praxis_ros import Policy
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.control import RATE_HZ, Request
+from praxis_ros.control.scheduler import CHUNK_ROWS
 from praxis_ros.inference.remote import Remote
 from praxis_ros.policy.playback import time_reactions
 from praxis_ros.server.host import PolicyHost
@@ -88,7 +89,10 @@ async def main(arguments):
             url = f"ws://127.0.0.1:{server.sockets[0].getsockname()[1]}"
             for source, qualities in (("cameras", (0, JPEG_QUALITY)), ("tiles", (0,))):
                 episode = episode_for(host.description.policy, data, source == "tiles")
-                times, local = await host.run(time_reactions, host.policy, episode, chunks, RATE_HZ)
+                slot = host.admit(CHUNK_ROWS)
+                job = (time_reactions, slot.policy, episode, chunks, RATE_HZ)
+                times, local = await host.run(slot, *job)
+                host.release(slot)
                 show(f"{source}, local", times)
                 for quality in qualities:
                     job = (play_remotely, url, quality, data, source == "tiles", chunks)

@@ -17,6 +17,11 @@ MAX_OVERLAP_TICKS = CHUNK_ROWS // 2
 ROUND_TRIPS_KEPT = 5
 
 
+def request_stride(settings: Settings) -> int:
+    """The rows from one request to the next, which is what a shared policy must plan for."""
+    return settings.schedule.stride if settings.schedule.mode == "overlap" else CHUNK_ROWS
+
+
 class Step(NamedTuple):
     observe: bool
     ticks_left: int | None  # observations after this one until the next request

@@ -24,9 +24,18 @@ REFUSALS = (
     *(HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN),
     *(HTTPStatus.CONFLICT, HTTPStatus.SERVICE_UNAVAILABLE),
 )
+PROXY_FAILURES = (
+    HTTPStatus.BAD_GATEWAY,
+    HTTPStatus.SERVICE_UNAVAILABLE,
+    HTTPStatus.GATEWAY_TIMEOUT,
+)
 
 logger = logging.getLogger("praxis_ros.link")
 logger.setLevel(logging.INFO)  # below that, the library logs the header with the token
+
+
+class ServerDownError(LinkError):
+    """Nothing answers at the address, or the server is still loading. Waiting may help."""
 
 
 class _ConnectWithoutRedirect(connect):
@@ -63,10 +72,10 @@ class ServerAddress:
         token = link.read_token()
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
 
-    def describe(self) -> Description:
-        """Uses plain HTTP, so it works while another client has the policy."""
+    def describe(self, timeout: float = CONNECT_SECONDS) -> Description:
+        """Uses plain HTTP, so it works while the server is loading."""
         kind = http.client.HTTPSConnection if self._is_secure else http.client.HTTPConnection
-        connection = kind(self._host, self._port, timeout=CONNECT_SECONDS)
+        connection = kind(self._host, self._port, timeout=timeout)
         try:
             connection.request("GET", self._prefix + link.DESCRIPTION_PATH, headers=self._headers)
             response = connection.getresponse()
@@ -101,7 +110,7 @@ class ServerAddress:
     def unreachable(self, error: Exception) -> LinkError:
         if isinstance(error, ssl.SSLCertVerificationError):
             return self._untrusted(error.verify_message.removesuffix("."))
-        return LinkError(
+        return ServerDownError(
             f"cannot reach {self.url} ({str(error) or type(error).__name__})",
             "Check that `praxis serve` runs there, with --host if it is another machine, and that "
             "wss:// is used exactly if it has TLS.",
@@ -117,11 +126,14 @@ class ServerAddress:
             "machine and set SSL_CERT_FILE to its path.",
         )
 
-    def refusal(self, status: int, body: bytes) -> LinkError:
-        """The server's own refusals have two lines: the cause and the fix."""
+    def refusal(self, status: int, body: bytes, state: str | None = None) -> LinkError:
+        """The server's own refusals have a line of cause and one of fix. A proxy's lack `state`."""
+        if status in PROXY_FAILURES and state is None:
+            return self.unreachable(ConnectionError(f"HTTP status {status}"))
         if status in REFUSALS:
             cause, _, fix = body[:500].decode(errors="replace").strip().partition("\n")
-            return LinkError(f"{self.url} refused: {cause.removesuffix('.')}", fix)
+            kind = ServerDownError if state == "loading" else LinkError
+            return kind(f"{self.url} refused: {cause.removesuffix('.')}", fix)
         return LinkError(
             f"{self.url} is not `praxis serve` of this version (HTTP status {status})",
             "Check the address, and run the same praxis_ros on both machines.",

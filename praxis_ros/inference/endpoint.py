@@ -116,6 +116,15 @@ class Endpoint(Inference, Protocol):
         Raises `InferenceError` until the new one is ready.
         """
 
+    def require_room(self, stride: int) -> None:
+        """Before a start: raises `InferenceError` if a shared policy is known to be full.
+
+        The next episodes will ask for a chunk every `stride` ticks.
+        """
+
+    def end(self) -> None:
+        """The robot is at rest until the next `begin`."""
+
     def close(self) -> None: ...
 
 
@@ -136,6 +145,12 @@ class LocalBundle:
 
     def prepare(self, text: str) -> Future[Encoding | None]:
         return self.tasks.prepare(text)
+
+    def require_room(self, stride: int) -> None:
+        """Nothing to do: no other robot uses this policy."""
+
+    def end(self) -> None:
+        """Nothing to do, likewise."""
 
 
 class InProcess(LocalBundle, LocalInference):

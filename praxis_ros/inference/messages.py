@@ -1,19 +1,21 @@
 """The messages between a client and a policy in another process, each one map of msgpack.
 
 Calls take effect in the order sent, so the policy gets exactly the calls that a local one would.
-A change to a message that crosses the WebSocket needs a new version in the paths of `link`.
+On the WebSocket, any change but a new field with a default needs a new version in `link`'s paths.
 """
 
 from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
-from praxis_ros.control import Request
+from praxis_ros.control import RATE_HZ, Request
+from praxis_ros.control.scheduler import CHUNK_ROWS
 from praxis_ros.inference.endpoint import Description
 from praxis_ros.policy.tasks import Encoding, Task
 
 MAX_QUEUED_TICKS = 48  # while the policy computes: twice what overlap can need
 MAX_FAILURE_CHARACTERS = 4000
+MAX_LOAD = 0.8  # of a server's time; beyond that, requests would often queue behind each other
 
 # Both transports
 
@@ -22,6 +24,7 @@ class Begin(Struct, tag=True):
     number: int  # counts the client's episodes, so that a failure can name its own
     task: Task | None
     seed: int | None
+    stride: Annotated[int, Meta(ge=1, le=CHUNK_ROWS)] = CHUNK_ROWS  # ticks between its requests
 
 
 class Observe[Frames](Struct, tag=True):
@@ -79,10 +82,41 @@ FromWorker = Answer | Failed | Ready | Freed
 Tiles = Annotated[list[bytes], Meta(max_length=8)]  # compressed, in the order of the views
 
 
+class ServerLoad(Struct):
+    """What decides whether a server admits one more robot."""
+
+    strides: list[int]  # of the moving robots
+    max_moving: int
+    chunk_seconds: float
+
+    def needed_by(self, stride: int) -> float:
+        """The part of the server's time that a robot with this stride needs."""
+        return self.chunk_seconds * RATE_HZ / stride
+
+    @property
+    def used(self) -> float:
+        return sum(map(self.needed_by, self.strides))
+
+    def refusal(self, stride: int) -> str | None:
+        """The first robot is always admitted: its own guard judges whether chunks are too slow."""
+        if self.strides and (total := self.used + self.needed_by(stride)) > MAX_LOAD:
+            why = (
+                f"at {1000 * self.chunk_seconds:.0f} ms a chunk, one more would take its load to "
+                f"{total:.0%}, and the limit is {MAX_LOAD:.0%}"
+            )
+        elif len(self.strides) >= self.max_moving:
+            why = "--max-clients or its memory allows no more"
+        else:
+            return None
+        return f"the server is full (moving robots: {len(self.strides)}): {why}"
+
+
 class Ping(Struct, tag=True):
     """The server echoes it without waiting for the policy."""
 
     sent: float  # s, on the client's clock
+    ends_episode: bool = False  # the robot has come to rest, so another may have its place
+    load: ServerLoad | None = None  # in the echo, if the client is at rest
 
 
 class Described(Struct, tag=True):

@@ -1,5 +1,6 @@
 """Chooses the `Endpoint` for a bundle or a server."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from praxis_ros.bundle.folder import Bundle
@@ -21,8 +22,10 @@ def open_endpoint(
     return WaitingRemote(server, latency)
 
 
-def open_live(settings: Settings, worker: str = WORKER) -> Endpoint:
-    """For a run in real time, where no tick may wait."""
+def open_live(
+    settings: Settings, worker: str = WORKER, keep_waiting: Callable[[str], bool] | None = None
+) -> Endpoint:
+    """For a run in real time, where no tick may wait. `keep_waiting` is as for `Remote`."""
     if settings.server and settings.bundle:
         raise PraxisError("both bundle and server are set. Leave one of them out")
     if settings.bundle and settings.jpeg_quality:
@@ -37,4 +40,4 @@ def open_live(settings: Settings, worker: str = WORKER) -> Endpoint:
     with needs_extra("server"):
         from praxis_ros.inference.remote import Remote
 
-    return Remote(settings.server, settings.guard.link_timeout, settings.jpeg_quality)
+    return Remote(settings.server, settings.guard.link_timeout, settings.jpeg_quality, keep_waiting)

@@ -17,10 +17,11 @@ from websockets.asyncio.client import ClientConnection
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
 from praxis_ros.control import InferenceError, LinkError, Request, Result
+from praxis_ros.control.scheduler import CHUNK_ROWS
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference import link, messages
-from praxis_ros.inference.address import CONNECT_SECONDS, ServerAddress
-from praxis_ros.inference.endpoint import Health, torch_loaded
+from praxis_ros.inference.address import CONNECT_SECONDS, ServerAddress, ServerDownError
+from praxis_ros.inference.endpoint import Description, Health, torch_loaded
 from praxis_ros.inference.messages import MAX_QUEUED_TICKS, Observe
 from praxis_ros.inference.session import PolicyCall
 from praxis_ros.inference.tracker import RequestTracker
@@ -31,11 +32,16 @@ from praxis_ros.rigs import get_rig
 
 PING_SECONDS = 0.1
 RETRY_SECONDS = 0.5
+ATTEMPT_SECONDS = 2.0  # to reach a server that is being waited for
 METER_SECONDS = 2.0  # the window of the reported round trip and bandwidth
 REFUSAL_SECONDS = 0.1  # `prepare` raises a refusal that comes this soon; else its future does
 WAITING_LINK_SECONDS, WAITING_CHUNK_SECONDS = 30.0, 600.0  # the timeouts of `WaitingRemote`
 
 type Unsent = PolicyCall | messages.Prepare | messages.Ping
+
+
+class _BadFrameError(InferenceError):
+    """The one failure that a local policy would have too."""
 
 
 class _Preparation(NamedTuple):
@@ -45,16 +51,25 @@ class _Preparation(NamedTuple):
 
 
 class Remote:
-    """Only `load` waits for the server, and `prepare` for up to `REFUSAL_SECONDS`.
+    """Once loaded, only `prepare` waits for the server, for up to `REFUSAL_SECONDS`.
 
     The link is lost when no ping of the last `link_timeout` seconds has come back. Pings queue
     behind the frames, so too little bandwidth counts as a loss too. The thread then reconnects,
     to the same bundle only, and the episode stays failed.
+
+    With `keep_waiting`, a server that is not up yet is tried again for as long as that function,
+    which gets the reason, returns true.
     """
 
-    def __init__(self, server: str, link_timeout: float, jpeg_quality: int = 0) -> None:
-        self._address = ServerAddress(server)
-        self.description = self._address.describe()
+    def __init__(
+        self,
+        server: str,
+        link_timeout: float,
+        jpeg_quality: int = 0,
+        keep_waiting: Callable[[str], bool] | None = None,
+    ) -> None:
+        self._address, self._keep_waiting = ServerAddress(server), keep_waiting
+        self.description = self._describe()
         self._timeout, self._jpeg_quality = link_timeout, jpeg_quality
         policy = self.description.policy
         # Scaling adds to the reaction, so the strips of each frame are scaled in parallel.
@@ -70,6 +85,8 @@ class Remote:
         self._queued_ticks = 0  # in the outbox, or being compressed
         self._link_error: LinkError | None = None  # why it is disconnected
         self._server_is_loading = False
+        self._stride, self._is_moving = CHUNK_ROWS, False
+        self._server_load: messages.ServerLoad | None = None  # the newest, while at rest
         self._last_ping = 0.0  # when the newest ping that came back was sent
         self._preparations: dict[int, _Preparation] = {}
         self._preparation_numbers = itertools.count()
@@ -78,13 +95,26 @@ class Remote:
 
     # The caller's thread
 
+    def _describe(self) -> Description:
+        while self._keep_waiting:
+            try:
+                return self._address.describe(ATTEMPT_SECONDS)
+            except ServerDownError as error:
+                if not self._keep_waiting(str(error)):
+                    raise
+            time.sleep(RETRY_SECONDS)
+        return self._address.describe()
+
     def load(self, interrupted: Callable[[], bool]) -> None:
         self._task = self._loop.create_task(self._stay_connected())
         self._thread.start()
         with self._changed:
             while self._outbox is None:
-                if interrupted() or (self._link_error and not self._server_is_loading):
-                    raise self._link_error or InferenceError("interrupted while connecting")
+                error, waits = self._link_error, self._server_is_loading
+                if self._keep_waiting and isinstance(error, ServerDownError):
+                    waits = self._keep_waiting(str(error))
+                if interrupted() or (error and not waits):
+                    raise error or InferenceError("interrupted while connecting")
                 self._changed.wait(0.1)
 
     def health(self) -> Health:
@@ -107,6 +137,20 @@ class Remote:
             if self._outbox is None:
                 reason = str(self._link_error).removesuffix(".")
                 raise LinkError(reason, "Start again when the link is back")
+
+    def require_room(self, stride: int) -> None:
+        """By the last ping. If another robot takes the last place first, the episode fails."""
+        with self._changed:
+            self._stride = min(stride, self.description.policy.played_rows)
+            if refusal := self._server_load and self._server_load.refusal(self._stride):
+                self._disconnect(refusal)  # behind a proxy, another server may have room
+                raise InferenceError(refusal, "Start again when another robot has stopped")
+
+    def end(self) -> None:
+        with self._changed:
+            if self._is_moving:
+                self._is_moving, self._tracker.open_request = False, None  # the server drops it
+                self._send(messages.Ping(time.monotonic(), ends_episode=True))
 
     def close(self) -> None:
         if self._task is not None:
@@ -137,7 +181,8 @@ class Remote:
 
     def begin(self, task: Task | None, seed: int | None) -> None:
         with self._changed:
-            self._send(self._tracker.begin(task, seed))
+            self._is_moving, self._server_load = True, None
+            self._send(self._tracker.begin(task, seed, self._stride))
             if not self._check_link():
                 self._tracker.fail(LinkError(str(self._link_error)))
 
@@ -149,7 +194,7 @@ class Remote:
                 canvas = next(iter(self._canvases.values()))
                 canvas.check_frames([frames[view] for view in self._canvases if view in frames])
             except PraxisError as error:
-                self._tracker.fail(InferenceError(str(error)))
+                self._tracker.fail(_BadFrameError(str(error)))
             if self._tracker.failure is None:
                 self._queued_ticks += 1
                 self._send(Observe(dict(frames), state.tolist(), ticks_left))
@@ -182,6 +227,7 @@ class Remote:
             if self._outbox is None:
                 return
             self._outbox = self._tracker.open_request = self._tracker.result = None
+            self._server_load = None
             self._link_error = LinkError(f"the link to {self._address.url} was lost: {why}.")
             self._tracker.fail(self._link_error)
             for number in list(self._preparations):
@@ -210,8 +256,9 @@ class Remote:
             try:
                 await self._run_connection(await address.connect(self.description))
             except InvalidStatus as error:
-                problem = address.refusal(error.response.status_code, bytes(error.response.body))
-                is_loading = error.response.headers.get(link.STATUS_HEADER) == "loading"
+                response, state = error.response, error.response.headers.get(link.STATUS_HEADER)
+                problem = address.refusal(response.status_code, bytes(response.body), state)
+                is_loading = state == "loading"
             except (OSError, WebSocketException, msgspec.DecodeError) as error:
                 problem = address.unreachable(error)
             with self._changed:
@@ -289,6 +336,7 @@ class Remote:
         if isinstance(reply, messages.Ping):
             now = time.monotonic()
             self._last_ping = max(self._last_ping, min(reply.sent, now))
+            self._server_load = None if self._is_moving else reply.load
             self._meter.append((now, now - reply.sent, self.sent_bytes))
             while self._meter[0][0] < now - METER_SECONDS:
                 self._meter.popleft()
@@ -331,8 +379,8 @@ class WaitingRemote(Remote):
     def request(self, request: Request) -> None:
         tracker, limit = self._tracker, WAITING_CHUNK_SECONDS
         with self._changed:
-            if tracker.failure is not None and not isinstance(tracker.failure, LinkError):
-                return  # a frame was refused, which `poll` will report
+            if isinstance(tracker.failure, _BadFrameError):
+                return  # `poll` will report it
             super().request(request)
             if not self._changed.wait_for(lambda: tracker.open_request is None, limit):
                 self._disconnect(f"no chunk came within {limit:g} s")
@@ -342,8 +390,8 @@ class WaitingRemote(Remote):
     def poll(self, now: int) -> Result | None:
         with self._changed:
             self._check_link()
-            if isinstance(self._tracker.failure, LinkError):
-                raise PraxisError(str(self._tracker.failure))
+            if (failure := self._tracker.failure) and not isinstance(failure, _BadFrameError):
+                raise PraxisError(str(failure))
             if (result := self._tracker.result) and not result.is_due(now, self.latency):
                 return None
             return self._tracker.poll()

@@ -5,6 +5,7 @@ import time
 import numpy as np
 
 from praxis_ros.control import InferenceError, Request, Result
+from praxis_ros.control.scheduler import CHUNK_ROWS
 from praxis_ros.inference.messages import Answer, Begin, Failed
 from praxis_ros.policy.tasks import Task
 
@@ -20,11 +21,11 @@ class RequestTracker:
         self._episode = 0
         self._requested_at = 0.0
 
-    def begin(self, task: Task | None, seed: int | None) -> Begin:
+    def begin(self, task: Task | None, seed: int | None, stride: int = CHUNK_ROWS) -> Begin:
         """Forgets the open request too: the policy drops it if it is still queued."""
         self._episode += 1
         self.open_request = self.result = self.failure = None
-        return Begin(self._episode, task, seed)
+        return Begin(self._episode, task, seed, stride)
 
     def open(self, request: Request) -> bool:
         """False: the episode has failed, so the request must not be sent."""

@@ -82,6 +82,7 @@ class PolicyNode(LifecycleNode):  # type: ignore[misc]
         self._tick_timer: Any = None
         self._activation: Receipt | None = None  # while a request for a transition is served
         self._failure = ""  # of the last transition
+        self._awaited = ""  # why it last waited for a server
         self._is_mirroring = False
         self._mirrored: object = None  # the settings and task that the parameters show
         self._has_config = declare_settings(self)
@@ -248,7 +249,7 @@ class PolicyNode(LifecycleNode):  # type: ignore[misc]
             self,
             self._controller,
             settings,
-            open_live(settings, self._worker),
+            open_live(settings, self._worker, self._keep_waiting),
             log=self._log,
             used_paths=self._used_paths,
             has_config=self._has_config,
@@ -277,6 +278,13 @@ class PolicyNode(LifecycleNode):  # type: ignore[misc]
         self._inbox.watch()
         self._status.monitor(self._controller.snapshot(self._now()), None, loading=True)
         return self.obey_signals()
+
+    def _keep_waiting(self, reason: str) -> bool:
+        """For a server that is not up yet, so that the machines may boot in any order."""
+        if reason != self._awaited:
+            self._awaited = reason
+            self._log.warning(f"waiting for the server: {reason}")
+        return not self._while_loading()
 
     # Timers
 

@@ -10,8 +10,9 @@ from websockets.asyncio.server import ServerConnection
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference.link import MAX_MESSAGES_PER_SECOND
 
-MAX_CONNECTIONS = 32  # open at once, of which one has the policy
-CONNECTIONS_PER_SECOND, CONNECTION_BURST = 20, 200
+MAX_CONNECTIONS = 128  # open at once
+CONNECTIONS_PER_SECOND, CONNECTION_BURST = 100, 200
+BYTES_PER_SECOND = 128 << 20  # of one client; reading and decoding them takes the others' time too
 
 
 class TokenBucket:
@@ -51,6 +52,14 @@ class ClientSocket:
     def __init__(self, connection: ServerConnection, idle_seconds: float) -> None:
         self._socket, self._idle_seconds = connection, idle_seconds
         self._rate_limit = TokenBucket(MAX_MESSAGES_PER_SECOND, MAX_MESSAGES_PER_SECOND)
+        self._read_until = 0.0
+
+    async def limit_rate(self, size: int) -> None:
+        """Counts these bytes, and waits if they came too fast."""
+        now = time.monotonic()
+        self._read_until = max(self._read_until, now - 1) + size / BYTES_PER_SECOND
+        if self._read_until > now:
+            await asyncio.sleep(self._read_until - now)
 
     async def receive(self) -> bytes:
         """The timeout applies to the whole message, and the rate limit to each fragment."""
@@ -67,6 +76,7 @@ class ClientSocket:
                     fragments.append(fragment)
         except TimeoutError:
             raise PraxisError(f"no message came within {self._idle_seconds:g} s") from None
+        await self.limit_rate(sum(map(len, fragments)))
         return b"".join(fragments)
 
     async def send(self, data: bytes) -> None:

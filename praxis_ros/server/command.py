@@ -11,19 +11,22 @@ import sys
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import praxis_ros
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.credentials import TOKEN_VARIABLE
 from praxis_ros.errors import PraxisError, needs_extra
 from praxis_ros.inference import link
-from praxis_ros.inference.session import ServablePolicy
 from praxis_ros.runtime.no_torch import torch_hidden
-from praxis_ros.server.host import PolicyHost
+
+if TYPE_CHECKING:
+    from praxis_ros.server.host import PolicyHost, SharedPolicy
 
 EXAMPLE = f"""export {TOKEN_VARIABLE}=$(cat token)
 praxis serve bundle --host 0.0.0.0 --tls-cert gpu.crt --tls-key gpu.key"""
 SHORTEST_TOKEN = 16
+MAX_CLIENTS = 64
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -45,15 +48,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tls-key", type=Path, metavar="FILE", help=key)
     idle = "Drop a client that sends or reads no message for this long (default: %(default)g)."
     add("--idle-timeout", type=float, default=60.0, metavar="SECONDS", help=idle)
+    add(
+        "--max-clients",
+        type=int,
+        default=16,
+        metavar="N",
+        help="Let at most this many robots move at once, and fewer if chunks are too slow for "
+        "that (default: %(default)s). Working memory for each is set aside at the start.",
+    )
 
 
 def run(
-    arguments: argparse.Namespace, load: Callable[[Bundle], ServablePolicy] | None = None
+    arguments: argparse.Namespace, load: "Callable[[Bundle], SharedPolicy] | None" = None
 ) -> int:
     if not 0 <= arguments.port < 1 << 16:
         raise PraxisError(f"--port must be from 0 to 65535, not {arguments.port}.")
     if not 0 < arguments.idle_timeout < math.inf:
         raise PraxisError("--idle-timeout must be a number of seconds over 0.")
+    if not 1 <= arguments.max_clients <= MAX_CLIENTS:
+        raise PraxisError(f"--max-clients must be from 1 to {MAX_CLIENTS}.")
     address, token = _resolve(arguments.host), link.read_token()
     tls = _tls(arguments.tls_cert, arguments.tls_key)
     if not link.is_loopback(address):
@@ -64,13 +77,17 @@ def run(
     logging.getLogger("websockets").setLevel(logging.CRITICAL)  # bad connections must not flood it
     for notice in bundle.notices():
         print(notice, file=sys.stderr)
-    with torch_hidden(), closing(PolicyHost(bundle, load or praxis_ros.Policy)) as host:
+    with needs_extra("server"):
+        from praxis_ros.server.host import PolicyHost
+
+    host = PolicyHost(bundle, load or praxis_ros.Policy, arguments.max_clients)
+    with torch_hidden(), closing(host):
         asyncio.run(_serve(host, arguments, address, token, tls))
     return 0
 
 
 async def _serve(
-    host: PolicyHost,
+    host: "PolicyHost",
     arguments: argparse.Namespace,
     address: str,
     token: str,
@@ -96,6 +113,11 @@ async def _serve(
         stop, loop = asyncio.Event(), asyncio.get_running_loop()
         for number in STOP_SIGNALS:
             loop.add_signal_handler(number, stop.set)
+        load = host.scheduler.load
+        logging.getLogger("praxis_ros.server").info(
+            "a chunk takes %.0f ms; room for moving robots: %d",
+            *(1000 * load.chunk_seconds, load.max_moving),
+        )
         print("Ready.", flush=True)
         await stop.wait()
         for number in STOP_SIGNALS:  # a second signal kills even a hung policy

@@ -49,6 +49,11 @@ def describe(description: Description, query: Query, arms: Embodiment, task: str
     }
 
 
+def stack_keys(policy: PolicySettings, arms: Embodiment) -> list[str]:
+    """The keys of which a client keeps a history."""
+    return [*(VIEW_KEYS[view][0] for view in policy.views), *arms.state_keys]
+
+
 def _step(name: str, version: int = 1, **arguments: Any) -> dict[str, Any]:
     """Omits `version` 1: it is the default, and clients of protocol 1 may not know the key."""
     step = {"name": name, "version": version > 1 and version, "args": arguments}
@@ -71,7 +76,7 @@ def _chunked_stack(policy: PolicySettings, arms: Embodiment) -> list[dict[str, A
     if policy.max_context_chunks:
         # Half a frame late, so that clock jitter never selects the previous tick.
         past = [(0.5 - back) / policy.rate_hz for back in range(policy.played_rows, 0, -1)]
-        keys = [*(VIEW_KEYS[view][0] for view in policy.views), *arms.state_keys]
+        keys = stack_keys(policy, arms)
         steps.insert(
             1, _step("temporal_stack", keys=keys, offsets_sec=[*past, 0.0], pad_start=False)
         )

@@ -17,20 +17,16 @@ from websockets.http11 import Request, Response
 from praxis_ros.credentials import TOKEN_VARIABLE
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference import link
-from praxis_ros.server import offboard, wire
+from praxis_ros.server import metrics, offboard, wire
 from praxis_ros.server.client import ClientSocket, LimitedSocket
 from praxis_ros.server.host import PolicyHost
 from praxis_ros.server.node_session import NodeSession
 
-HEALTH_PATH = "/health"
+HEALTH_PATH, METRICS_PATH = "/health", "/metrics"
 HANDSHAKE_SECONDS = 5.0
 PING_SECONDS, PONG_SECONDS = 2.0, 10.0  # detect a dead connection
-HANDOVER_SECONDS = 0.5  # a new client waits this long for the previous session to end
+HANDOVER_SECONDS = 0.5  # a new episode of Runway's protocol waits this long for another to end
 CLOSE_SECONDS = 1.0
-REASONS = {
-    "loading": ("it is still loading its bundle", "Try again in a moment"),
-    "busy": ("another client has the policy", "Try again when it has left"),
-}
 
 logger = logging.getLogger("praxis_ros.server")
 
@@ -38,8 +34,7 @@ logger = logging.getLogger("praxis_ros.server")
 class Listener:
     def __init__(self, host: PolicyHost, token: str, idle_seconds: float) -> None:
         self._host, self._token, self._idle_seconds = host, token, idle_seconds
-        self._free = asyncio.Event()  # no session has the policy
-        self._free.set()
+        self._sessions = 0
 
     async def listen(self, address: str, port: int, tls: ssl.SSLContext | None) -> Server:
         return await serve(
@@ -63,7 +58,17 @@ class Listener:
             return "failed"
         if not self._host.is_loaded:
             return "loading"
-        return "ready" if self._free.is_set() else "busy"
+        return "busy" if self._refusal() else "ready"
+
+    def _refusal(self) -> str | None:
+        return self._host.scheduler.load.refusal(self._host.description.policy.played_rows)
+
+    def _gauges(self) -> dict[str, float]:
+        if not self._host.is_loaded:
+            return {}
+        load = self._host.scheduler.load
+        values = (self._sessions, len(load.strides), load.max_moving, load.used, load.chunk_seconds)
+        return dict(zip(metrics.GAUGES, values, strict=True))
 
     async def _admit(self, socket: ServerConnection, request: Request) -> Response | None:
         path, _, query = request.path.partition("?")
@@ -75,10 +80,13 @@ class Listener:
         if path == HEALTH_PATH:
             is_up = self.status in ("ready", "busy")
             code = HTTPStatus.OK if is_up else HTTPStatus.SERVICE_UNAVAILABLE
-            return _json(socket, {"status": self.status}, code)
+            waits = {"wait_seconds": self._host.metrics.median_wait}
+            return _json(socket, {"status": self.status, **self._gauges(), **waits}, code)
         if self._token and not self._is_authorized(request):
             fix = f"Set {TOKEN_VARIABLE} to the server's"
             return _refuse(socket, HTTPStatus.UNAUTHORIZED, "the token is missing or wrong", fix)
+        if path == METRICS_PATH:
+            return _text(socket, self._host.metrics.text(self._gauges()), metrics.CONTENT_TYPE)
         if path == offboard.MODELS_PATH:
             return _json(socket, {"models": ["default"]})
         if path == link.DESCRIPTION_PATH:
@@ -94,13 +102,21 @@ class Listener:
             return _refuse(
                 socket, HTTPStatus.CONFLICT, "it now holds another bundle or tuning", fix
             )
-        socket.transport.pause_reading()  # do not buffer its data during the wait
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._free.wait(), HANDOVER_SECONDS)
-        socket.transport.resume_reading()
-        if (status := self.status) == "ready":
+        if path == link.TICKS_PATH:  # a node is admitted at each start, and may rest meanwhile
+            socket.protocol.max_message_size = link.MAX_MESSAGE_BYTES
+        elif self.status == "busy":
+            socket.transport.pause_reading()  # do not buffer its data during the wait
+            await asyncio.sleep(HANDOVER_SECONDS)
+            socket.transport.resume_reading()
+        if (status := self.status) == "loading":
+            cause, fix = "it is still loading its bundle", "Try again in a moment"
+        elif status == "failed":
+            cause, fix = str(self._host.failure), "Restart the server"
+        elif status == "busy" and path != link.TICKS_PATH:
+            self._host.metrics.refusals.inc()
+            cause, fix = str(self._refusal()), "Try again when another robot has stopped"
+        else:
             return None
-        cause, fix = REASONS.get(status) or (str(self._host.failure), "Restart the server")
         response = _refuse(socket, HTTPStatus.SERVICE_UNAVAILABLE, cause, fix)
         response.headers[link.STATUS_HEADER] = status
         return response
@@ -110,15 +126,12 @@ class Listener:
         return hmac.compare_digest(given, f"Bearer {self._token}".encode())
 
     async def _run_session(self, socket: ServerConnection) -> None:
-        if not self._free.is_set():  # two were admitted in the same moment
-            await socket.close(CloseCode.TRY_AGAIN_LATER, ". ".join(REASONS["busy"]))
-            return
         assert socket.request is not None
         path, _, query = socket.request.path.partition("?")
         client, peer = ClientSocket(socket, self._idle_seconds), socket.remote_address[0]
         session: offboard.OffboardSession | None = None
         code, reason = CloseCode.NORMAL_CLOSURE, ""
-        self._free.clear()
+        self._sessions += 1
         logger.info("%s: session opened", peer)
         try:
             if path.rstrip("/") == link.TICKS_PATH:
@@ -136,7 +149,7 @@ class Listener:
             logger.exception("%s: the session failed", peer)
             code, reason = CloseCode.INTERNAL_ERROR, "the server's log has the cause"
         finally:
-            self._free.set()
+            self._sessions -= 1
             logger.info("%s: session ended%s", peer, f": {reason!r:.300}" if reason else "")
         with suppress(TimeoutError):  # a close frame's reason is at most 123 bytes
             short = reason.encode(errors="replace")[:120].decode(errors="ignore")
@@ -159,7 +172,13 @@ def _refuse(socket: ServerConnection, code: HTTPStatus, cause: str, fix: str) ->
 
 
 def _json(socket: ServerConnection, content: object, code: HTTPStatus = HTTPStatus.OK) -> Response:
-    response = socket.respond(code, msgspec.json.encode(content).decode() + "\n")
+    return _text(socket, msgspec.json.encode(content).decode() + "\n", "application/json", code)
+
+
+def _text(
+    socket: ServerConnection, text: str, kind: str, code: HTTPStatus = HTTPStatus.OK
+) -> Response:
+    response = socket.respond(code, text)
     del response.headers["Content-Type"]
-    response.headers["Content-Type"] = "application/json"
+    response.headers["Content-Type"] = kind
     return response

@@ -3,9 +3,10 @@
 import asyncio
 import secrets
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
+from praxis_ros.control import RATE_HZ
 from praxis_ros.errors import PraxisError
 from praxis_ros.policy.tasks import spelled
 from praxis_ros.rigs import get_rig
@@ -32,9 +33,10 @@ class OffboardSession:
 
     async def serve(self, query: str) -> None:
         try:
-            await self._open(query)
-            while await self._answer(await self._client.receive()):
-                pass
+            with ExitStack() as admission:
+                await self._open(query, admission)
+                while await self._answer(await self._client.receive()):
+                    pass
         except PraxisError as error:
             status = {} if self.is_ready and self._id is None else {"status": "error"}
             with suppress(PraxisError):
@@ -44,7 +46,7 @@ class OffboardSession:
     async def _send(self, message: dict[str, Any]) -> None:
         await self._client.send(wire.pack(message))
 
-    async def _open(self, text: str) -> None:
+    async def _open(self, text: str, admission: ExitStack) -> None:
         settings = self._host.description.policy
         self._query = query = parse_query(text, settings)
         rig = get_rig(settings.rig)
@@ -53,8 +55,14 @@ class OffboardSession:
             if rig.arms[0].pose
             else JointArm(rig, query.grip_closed, query.grip_open)
         )
+        keys = handshake.stack_keys(settings, self._arms)
+        if query.stack_keys and set(query.stack_keys) != set(keys):
+            raise PraxisError(f"stack_keys must be {','.join(keys)} for this bundle. Leave it out")
         kind = ChunkedSchedule if query.schedule == "chunked" else PeriodicSchedule
-        self._schedule = kind(self._host.policy, settings, query, self._arms)
+        stride = query.rtc_stride if query.schedule == "rtc" else settings.played_rows
+        self._slot = self._host.admit(stride)
+        admission.callback(self._host.release, self._slot)
+        self._schedule = kind(self._slot.policy, settings, query, self._arms)
         await self._set_task(query.prompt or self._host.description.task())
         meta = handshake.describe(self._host.description, query, self._arms, self._task)
         ready: dict[str, Any] = {"status": "ready", "meta": meta}
@@ -73,12 +81,12 @@ class OffboardSession:
             await self._send({"status": "loading", "message": "Encoding the prompt"})
             await asyncio.wait([encoding], timeout=STATUS_SECONDS)
         task = await encoding or self._host.description.task(text)
-        await self._host.run(self._host.policy.set_task, task)
+        await self._host.run(self._slot, self._slot.policy.set_task, task)
         self._task = task if isinstance(task, str) else task.text
 
     async def _answer(self, data: bytes) -> bool:
         """False: the client has ended the session."""
-        received = time.perf_counter()
+        received = time.monotonic()
         observation: Fields = wire.unpack(data)
         if self._id is not None:
             if observation.get("session_id") != self._id:
@@ -91,13 +99,16 @@ class OffboardSession:
             observation = inner
         await self._set_task(text_of("task", observation.get("task") or observation.get("prompt")))
         sample = await asyncio.to_thread(self._schedule.read, observation)
-        decoded = time.perf_counter()
-        rows = await self._host.run(self._schedule.step, sample)
-        decode_ms, infer_ms = 1000 * (decoded - received), 1000 * (time.perf_counter() - decoded)
+        decoded = time.monotonic()
+        self._slot.deadline = received + self._schedule.ticks_left(sample) / RATE_HZ
+        rows = await self._host.run(self._slot, self._schedule.step, sample)
+        started, finished = self._slot.started, time.monotonic()
+        decode_ms, infer_ms = 1000 * (decoded - received), 1000 * (finished - started)
 
         reply: dict[str, Any] = {"result": None}
         reply.update(effective_prompt=self._task, prompt_original=None)
         if rows is not None:
+            self._host.metrics.add_chunk(decoded, started, finished)
             rate = self._host.description.policy.rate_hz
             reply.update(
                 self._arms.reply_fields(rows, rate), result=list(map(self._arms.command, rows))
@@ -108,7 +119,8 @@ class OffboardSession:
             spent = {"deserialize_ms": decode_ms, "policy_ms": infer_ms}
             reply["server_timing"] = {"request_bytes": len(data), **spent}
         if self._id is not None:
-            spent = {"decode_ms": decode_ms, "infer_ms": infer_ms, "queued_ms": 0.0}
-            reply["timing"] = {"served_ms": decode_ms + infer_ms, **spent}
+            queued_ms = 1000 * (started - decoded)
+            spent = {"decode_ms": decode_ms, "infer_ms": infer_ms, "queued_ms": queued_ms}
+            reply["timing"] = {"served_ms": sum(spent.values()), **spent}
         await self._send(reply)
         return True

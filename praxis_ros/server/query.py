@@ -14,7 +14,9 @@ from praxis_ros.errors import PraxisError
 from praxis_ros.rigs.so101 import GRIP_CLOSED, GRIP_OPEN
 
 type Reading = Annotated[float, Meta(ge=-1000, le=1000)]
+type Radius = Annotated[float, Meta(ge=0.2, le=1.0)]  # m
 
+YAM_REACH = 0.595  # m, as Runway's server has it
 TEXTS = ("prompt", "rollout_id")
 SWITCH_WORDS = {"on": True, "yes": True, "off": False, "no": False}
 UNSET_WORDS = (None, "", "none", "auto", "default")
@@ -40,7 +42,9 @@ class Query(msgspec.Struct, kw_only=True):
     schedule: Literal["chunked", "periodic_chunked", "rtc"] = "chunked"
     max_in_flight: Annotated[int, Meta(ge=1, le=16)] = 16
     rtc_stride: Annotated[int, Meta(ge=1, le=20)] = 12
-    rtc_reach_max_m: Annotated[float, Meta(ge=0.2, le=1.0)] | bool = True  # YAM only
+    # YAM only: one radius for both arms, the left and the right one, or none for no limit.
+    rtc_reach_max_m: Annotated[tuple[Radius, ...], Meta(max_length=2)] = (YAM_REACH,)
+    stack_keys: tuple[str, ...] = ()  # if given, they must be those that the server declares
     grip_closed: Reading = GRIP_CLOSED
     grip_open: Reading = GRIP_OPEN
 
@@ -78,7 +82,11 @@ def parse_query(text: str, policy: PolicySettings) -> Query:
     for name, word in parse_qsl(text, keep_blank_values=True):
         value = _value(name, word)
         is_unset = value in UNSET_WORDS and name not in (*TEXTS, "control_mode")
-        if name in Query.__struct_fields__:
+        if name == "rtc_reach_max_m":
+            chosen[name] = _radii(value)
+        elif name == "stack_keys":
+            chosen[name] = _items(value)
+        elif name in Query.__struct_fields__:
             if not is_unset:
                 chosen[name] = value
         elif name in fixed:
@@ -101,6 +109,21 @@ def parse_query(text: str, policy: PolicySettings) -> Query:
     if query.schedule == "rtc" and not policy.max_context_chunks:
         raise PraxisError("schedule=rtc needs history, and this bundle keeps none")
     return query
+
+
+def _items(value: Any) -> list[Any]:
+    """From a JSON list, or from text with commas."""
+    if isinstance(value, list):
+        return value
+    return [item.strip() for item in str(value).split(",") if item.strip()]
+
+
+def _radii(value: Any) -> list[Any]:
+    """As on Runway's server, 1 and `null` are the default, 1.0 is a radius and `none` is off."""
+    word = "auto" if value is None else str(value).strip().lower()
+    if word in ("auto", "default", "true", "1"):
+        return [YAM_REACH]
+    return [] if word in ("none", "false", "0") else _items(value)
 
 
 def _value(name: str, word: str) -> Any:

@@ -5,6 +5,7 @@
 
 import math
 from collections import deque
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +27,7 @@ PLAN_KEY = "action_prefix"
 REPORT_TICKS = 15  # after a chunk's end, stop waiting for the client to report its start
 # YAM's reach, in the rig's world frame (m), as Runway's server has it.
 YAM_BASES = tuple(yam.BASES.values())
-YAM_TOOL_LENGTH, YAM_SHOULDER_OUT, YAM_SHOULDER_UP, YAM_REACH = 0.1347, 0.02, 0.104, 0.595
+YAM_TOOL_LENGTH, YAM_SHOULDER_OUT, YAM_SHOULDER_UP = 0.1347, 0.02, 0.104
 
 
 class DecodedObservation(NamedTuple):
@@ -55,6 +56,10 @@ class OffboardSchedule:
         tiles = (np.array(self._canvas.tile(frame)) for frame in frames)
         ticks = [{view: next(tiles) for view in self._settings.views} for _ in range(count)]
         return DecodedObservation(observation, ticks, state, resets)
+
+    def ticks_left(self, sample: DecodedObservation) -> int:
+        """Before its `step`: the ticks from this sample to the next prediction."""
+        return 0
 
     def _restart(self) -> None:
         self._policy.reset(self._query.sample_seed + self._chunks)
@@ -113,6 +118,12 @@ class PeriodicSchedule(OffboardSchedule):
 
     def read(self, observation: Fields) -> DecodedObservation:
         return self._read(observation, 0)
+
+    def ticks_left(self, sample: DecodedObservation) -> int:
+        index, at_once = sample.fields.get("sample_index"), sample.fields.get("replan_now")
+        if self._due is None or sample.resets or at_once or not isinstance(index, int):
+            return 0
+        return min(max(self._due - index, 0), CHUNK_ROWS)
 
     def step(self, sample: DecodedObservation) -> Values | None:
         index, call = sample.fields.get("sample_index"), sample.fields.get("call_id")
@@ -176,13 +187,13 @@ class PeriodicSchedule(OffboardSchedule):
         commands = plan.get("actions") if isinstance(plan, dict) else plan or []
         if not isinstance(commands, list) or not all(isinstance(row, dict) for row in commands):
             raise PraxisError(f"{PLAN_KEY} must be a map with a list of `actions`")
-        rig, reach = get_rig(self._settings.rig), self._query.rtc_reach_max_m
+        rig, radii = get_rig(self._settings.rig), self._query.rtc_reach_max_m
         prefix = min(max(self._delays), CHUNK_ROWS - self._query.rtc_stride, len(commands))
         if prefix:
             rows = blend(rig, np.array([self._arms.row(row) for row in commands]), rows, prefix)
-        if rig.name == "yam" and reach:
-            for arm, base in zip(rig.arms, YAM_BASES, strict=True):
-                _clamp_reach(rows[prefix:, arm.pose], base, YAM_REACH if reach is True else reach)
+        if rig.name == "yam":
+            for arm, base, reach in zip(rig.arms, YAM_BASES, cycle(radii)):
+                _clamp_reach(rows[prefix:, arm.pose], base, reach)
         return rows
 
 

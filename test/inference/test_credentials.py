@@ -2,13 +2,12 @@
 
 import logging
 import socket
-import subprocess
 from contextlib import ExitStack, closing, suppress
 
 import pytest
 from support.bags import episode_messages, made_up_rows, write_bag
 from support.replay import praxis, small_bundle
-from support.served import PATIENCE, TOKEN, Server, until
+from support.served import PATIENCE, TOKEN, Server, make_certificate, until
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
@@ -17,7 +16,6 @@ from praxis_ros.errors import PraxisError
 from praxis_ros.inference import link
 from praxis_ros.inference.address import ServerAddress
 from praxis_ros.inference.remote import WaitingRemote
-from praxis_ros.server import command
 from praxis_ros.server.client import MAX_CONNECTIONS
 
 
@@ -30,10 +28,8 @@ def bundle(tmp_path_factory):
 def keys(tmp_path_factory):
     """A folder with two certificates for 127.0.0.1, and their keys."""
     folder = tmp_path_factory.mktemp("keys")
-    words = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=gpu -addext subjectAltName"
     for name in ("gpu", "other"):
-        line = f"{words}=IP:127.0.0.1 -out {name}.crt -keyout {name}.key"
-        subprocess.run(line.split(), cwd=folder, check=True, capture_output=True)
+        make_certificate(folder, name)
     return folder
 
 
@@ -83,6 +79,7 @@ def test_off_loopback_a_client_needs_tls_or_the_opt_out(given, monkeypatch):
         ("--host 0.0.0.0", TOKEN, "is not encrypted"),
         ("--host ::", TOKEN, "is not encrypted"),
         ("--port 70000", "", "--port must be"),
+        ("--max-clients 0", "", "--max-clients must be"),
         ("--idle-timeout nan", "", "--idle-timeout must be"),
         ("--tls-key gpu.key", "", "needs --tls-cert"),
         ("--tls-cert lost.crt --tls-key gpu.key", "", "cannot read the certificate lost.crt"),
@@ -94,7 +91,9 @@ def test_off_loopback_a_client_needs_tls_or_the_opt_out(given, monkeypatch):
 )
 def test_invalid_options_are_refused(bundle, keys, monkeypatch, capsys, options, token, message):
     monkeypatch.setenv("PRAXIS_TOKEN", token)
-    monkeypatch.setattr(command, "PolicyHost", None)  # so that it cannot come to listen
+    monkeypatch.setattr(
+        "praxis_ros.server.host.PolicyHost", None
+    )  # so that it cannot come to listen
     monkeypatch.chdir(keys)
     assert praxis("serve", bundle, *options.split()) == 2
     assert message in capsys.readouterr().err

@@ -8,6 +8,7 @@ from collections import deque
 from contextlib import closing, contextmanager
 from types import SimpleNamespace
 from unittest import mock
+from urllib.parse import quote
 
 import msgpack
 import numpy as np
@@ -26,7 +27,7 @@ from praxis_ros.rigs.kinematics import builtin
 from praxis_ros.server import wire
 from praxis_ros.server.embodiments import PoseArms
 from praxis_ros.server.query import parse_query
-from praxis_ros.server.schedules import PeriodicSchedule, _clamp_reach
+from praxis_ros.server.schedules import YAM_BASES, PeriodicSchedule, _clamp_reach
 
 # Positronic imports its storage, datasets and simulator beside the client, which uses none of them.
 UNUSED = ("pos3", "av", "mujoco", "pyarrow", "pyarrow.parquet", "pyarrow.compute")
@@ -79,7 +80,8 @@ def bundle(tmp_path_factory):
 def server(bundle):
     cap, threads = ["prlimit", f"--data={768 << 20}"], {"OPENBLAS_NUM_THREADS": "1"}
     threads["OPENCV_FOR_THREADS_NUM"] = "1"
-    with Server(bundle.path, token=TOKEN, prefix=cap, environment=threads) as server:
+    alone = ("--max-clients", 1)
+    with Server(bundle.path, *alone, token=TOKEN, prefix=cap, environment=threads) as server:
         yield server
 
 
@@ -174,6 +176,7 @@ def test_positronic_builds_the_declared_stack_and_plays_an_episode(positronic, t
         ("remote.robolab.droid", 0.1034, -45, 0),
         ("praxis.sim", 0, -45, 0),
         ("remote.molmo_spaces.droid", 0.155, 0, 0.58),
+        ("mujoco.franka", 0.21065 - 0.107, 0, 0),
         ("flange", 0, 0, 0),
     ],
 )
@@ -219,6 +222,10 @@ def test_so101_in_degrees_as_runway_s_client_reads_it(positronic, tmp_path):
         ("views=1", "views"),
         ("steps=2", "unknown session setting 'steps'"),
         ("sample_seed=[]", "sample_seed"),
+        ("stack_keys=image.wrist,grip", "stack_keys must be image.exterior,image.wrist,"),
+        ("rtc_reach_max_m=0.5,2", "rtc_reach_max_m"),
+        ("rtc_reach_max_m=0.5,0.5,0.5", "rtc_reach_max_m"),
+        ("rtc_reach_max_m=nan", "rtc_reach_max_m"),
         ("prompt=dance", "has no task 'dance'"),
     ],
 )
@@ -235,7 +242,41 @@ def test_other_spellings_of_settings_are_accepted():
     assert query.sample_seed != parse_query("", policy_settings()).sample_seed
 
 
-def test_positronic_finds_the_server_and_a_second_client_gets_503(positronic, server):
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "image.wrist,image.exterior,robot_state.ee_pose,grip",
+        quote('["image.exterior", "image.wrist", "robot_state.ee_pose", "grip"]'),
+    ],
+)
+def test_stack_keys_are_taken_in_either_form_and_any_order(positronic, server, keys):
+    with positronic.session(server, f"stack_keys={keys}") as session:
+        assert len(session.infer(droid())) == 21
+
+
+@pytest.mark.parametrize(
+    ("words", "radii"),
+    [
+        ("auto ON true 1 null", (0.595, 0.595)),
+        ("off False 0 None ", (np.inf, np.inf)),
+        ("0.5 0.5,0.5", (0.5, 0.5)),
+        ("1.0", (1.0, 1.0)),
+        ("0.55,0.6 0.55,+0.6 [0.55,0.6]", (0.55, 0.6)),
+    ],
+)
+def test_each_form_of_the_reach_clamps_each_of_yam_s_arms(words, radii):
+    settings, yam = policy_settings("yam"), get_rig("yam")
+    for word in words.split(" "):
+        query = parse_query(f"schedule=rtc&rtc_reach_max_m={word}", settings)
+        rows = np.zeros((1, len(yam.value_names)))
+        for arm, base in zip(yam.arms, YAM_BASES, strict=True):  # 3 m out from the shoulder
+            rows[0, arm.pose][:3] = np.add(base, (3.02, 0, 0.104 + 0.1347))
+        rows = PeriodicSchedule(None, settings, query, PoseArms(yam, False))._join(rows, None)
+        reached = [rows[0, arm.pose][0] - 0.32 for arm in yam.arms]
+        np.testing.assert_allclose(reached, np.minimum(radii, 3), err_msg=word)
+
+
+def test_positronic_finds_the_server_and_one_client_too_many_gets_503(positronic, server):
     positronic.client(server).wait_for_server()
     assert (
         server.get("/api/v1/models", Authorization=f"Bearer {TOKEN}")[1]

@@ -21,21 +21,30 @@ from support.bags import episode_messages, made_up_rows, write_bag
 from support.cell import Cell, cell_settings
 from support.manifests import TASKS, encoded_task
 from support.replay import ChecksumPolicy, praxis, small_bundle, summary_of
-from support.served import PATIENCE, TOKEN, Relay, ServedPolicy, Server, until
+from support.served import (
+    PATIENCE,
+    TOKEN,
+    Relay,
+    ServedPolicy,
+    Server,
+    chunks,
+    loaded,
+    local_chunks,
+    until,
+)
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 import praxis_ros
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.bundle.writer import add_tasks
-from praxis_ros.control import Cause, LinkError, LocalInference, Phase, Request
+from praxis_ros.control import Cause, LinkError, Phase
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference import link
 from praxis_ros.inference.endpoint import InProcess
 from praxis_ros.inference.messages import Begin, Observe, Ping
 from praxis_ros.inference.remote import Remote, WaitingRemote
 from praxis_ros.rigs import get_rig
-from praxis_ros.server import wire
 from praxis_ros.server.client import MAX_CONNECTIONS
 
 LOOSE = {"guard.max_speed": 100.0, "guard.max_turn_speed": 100.0, "guard.max_joint_speed": 100.0}
@@ -54,34 +63,8 @@ def running(bundle):
 
 @pytest.fixture
 def server(running):
-    until(lambda: running.status == "ready")
+    until(lambda: running.health["clients"] == 0)
     return running
-
-
-def loaded(endpoint):
-    endpoint.load(lambda: False)
-    return closing(endpoint)
-
-
-def chunks(inference, rig, count=2, size=(45, 80), seed=3, task=None):
-    """Sends random ticks, and yields each chunk."""
-    rng = np.random.default_rng(0)
-    inference.begin(task, seed)
-    ticks = 1
-    for chunk in range(count):
-        for left in reversed(range(ticks)):
-            frames = {view: rng.integers(0, 256, (*size, 3), np.uint8) for view in rig.views}
-            state = rig.example_state() + rng.uniform(0, 0.01, len(rig.value_names))
-            inference.observe(frames, state, left or None)
-        inference.request(Request(1, chunk, 0))
-        rows = until(lambda: inference.poll(0)).rows
-        ticks = len(rows)
-        yield rows.tolist()
-
-
-def local_chunks(bundle, **options):
-    rig = get_rig(bundle.manifest.policy.rig)
-    return list(chunks(LocalInference(ChecksumPolicy(bundle)), rig, **options))
 
 
 DROID = get_rig("droid")
@@ -173,13 +156,13 @@ def test_a_server_of_another_protocol_version_is_refused(server, monkeypatch):
 def test_health_and_a_client_that_waits_for_the_load(bundle, tmp_path):
     gate = tmp_path / "gate"
     with Server(bundle.path, environment={"FAKE_LOAD_GATE": str(gate)}) as server:
-        assert server.get("/health") == (503, '{"status":"loading"}\n')
+        assert (server.get("/health")[0], server.status) == (503, "loading")
         with closing(Remote(server.url, PATIENCE)) as remote:
             remote.load(lambda: bool(remote.health().failure and gate.touch()))
-            assert server.get("/health") == (200, '{"status":"busy"}\n')
+            assert (server.get("/health")[0], server.status) == (200, "ready")
             with pytest.raises(PraxisError, match="illegal memory access"):
                 list(chunks(remote, DROID, seed=ServedPolicy.CRASHES))
-        assert server.get("/health") == (503, '{"status":"failed"}\n')
+        assert (server.get("/health")[0], server.status) == (503, "failed")
         with (
             closing(WaitingRemote(server.url)) as late,
             pytest.raises(PraxisError, match="Restart"),
@@ -190,14 +173,14 @@ def test_health_and_a_client_that_waits_for_the_load(bundle, tmp_path):
 def test_a_silent_or_slow_client_is_dropped(bundle):
     with Server(bundle.path, "--idle-timeout", 0.5) as server:
         for trickles in (False, True):
-            until(lambda: server.status == "ready")
+            until(lambda: server.health["clients"] == 0)
             with connect(server.url + link.TICKS_PATH, proxy=None) as client:
                 with suppress(ConnectionClosed):
                     client.send(time.sleep(0.05) or b"x" for _ in range(1200 * trickles))
                 with pytest.raises(ConnectionClosed, match="no message came within"):
                     while True:
                         client.recv(PATIENCE)
-        until(lambda: server.status == "ready")
+        until(lambda: server.health["clients"] == 0)
 
 
 @pytest.mark.slow
@@ -205,7 +188,7 @@ def test_a_client_whose_link_is_cut_is_dropped(bundle):
     with Server(bundle.path, "--idle-timeout", 3600) as server, Relay(server) as relay:
         with loaded(Remote(relay.url, 600)):
             relay.cut()
-            until(lambda: server.status == "ready")
+            until(lambda: server.health["clients"] == 0)
 
 
 # Bad messages
@@ -221,8 +204,7 @@ def bad_messages():
     yield [b"\x80\x04cos\nsystem\n."], "malformed"
     yield [b"\x91" * 100_000], "malformed"
     yield [encode({"type": "Observe", "tiles": [b""] * 100_000})], "malformed"
-    yield [bytes(link.MAX_MESSAGE_BYTES + 1)], "over 8 MiB"
-    yield [bytes(wire.MAX_MESSAGE_BYTES + 1)], "1009|no close frame"
+    yield [bytes(link.MAX_MESSAGE_BYTES + 1)], "1009|no close frame"
     yield [encode(Ping(0))] * 50_000, "messages a second|no close frame"
     yield [[b""] * 50_000], "messages a second|no close frame|1011"  # fragments of one message
     for tiles, why in (
@@ -244,7 +226,7 @@ def test_bad_messages_are_refused_under_a_cap_on_memory_and_an_episode_goes_on(b
     with Server(bundle.path, token=TOKEN, prefix=cap, environment=one_thread) as server:
         url = server.url + link.TICKS_PATH
         for messages, why in bad_messages():
-            until(lambda: server.status == "ready")
+            until(lambda: server.health["clients"] == 0)
             client = connect(url, additional_headers=headers, proxy=None, max_queue=None)
             with client, pytest.raises(ConnectionClosed, match=why):
                 for message in messages:
@@ -252,22 +234,23 @@ def test_bad_messages_are_refused_under_a_cap_on_memory_and_an_episode_goes_on(b
                 while True:
                     client.recv(PATIENCE)
 
-        until(lambda: server.status == "ready")
+        until(lambda: server.health["clients"] == 0)
         with loaded(Remote(server.url, PATIENCE)) as remote, ExitStack() as others:
             episode = chunks(remote, DROID, count=4)
             played = [next(episode)]
-            for given, status in (({}, 401), ({"Authorization": "Bearer é"}, 401), (headers, 503)):
+            for given in ({}, {"Authorization": "Bearer é"}):
                 for path in (link.TICKS_PATH, "/api/v1/session"):
-                    with pytest.raises(InvalidStatus, match=str(status)):
+                    with pytest.raises(InvalidStatus, match="401"):
                         connect(server.url + path, additional_headers=given, proxy=None)
-            assert server.get(link.DESCRIPTION_PATH)[0] == server.get("/api/v1/models")[0] == 401
+            for path in (link.DESCRIPTION_PATH, "/api/v1/models", "/metrics"):
+                assert server.get(path)[0] == 401
             played.append(next(episode))
             address = (server.host, server.port)
             for junk in (os.urandom(1 << 16), b"GET /" + b"a" * (1 << 26)):
                 with socket.create_connection(address) as other, suppress(ConnectionError):
                     other.sendall(junk)
             played.append(next(episode))
-            for _ in range(2 * MAX_CONNECTIONS):
+            for _ in range(MAX_CONNECTIONS + 8):
                 last = others.enter_context(socket.create_connection(address, PATIENCE))
             with suppress(ConnectionError):
                 assert last.recv(1) == b""

@@ -4,6 +4,7 @@ With `python -m`, this is that command around `ChecksumPolicy`.
 """
 
 import argparse
+import copy
 import json
 import os
 import queue
@@ -14,15 +15,19 @@ import sys
 import threading
 import time
 from contextlib import closing, suppress
-from http.client import HTTPConnection
+from http.client import HTTPConnection, HTTPSConnection
 from pathlib import Path
 
+import numpy as np
 from support.replay import ChecksumPolicy
 
+from praxis_ros.control import LocalInference, Request
+from praxis_ros.rigs import get_rig
 from praxis_ros.server import command
 
 PATIENCE = 60.0  # s; only a failing test waits this long
 TOKEN = "0123456789abcdef"
+DEFAULTS = ("--port", 0, "--max-clients", 3)
 
 
 def until(condition):
@@ -33,12 +38,46 @@ def until(condition):
     return result
 
 
+def loaded(endpoint):
+    endpoint.load(lambda: False)
+    return closing(endpoint)
+
+
+def chunks(inference, rig, count=2, size=(45, 80), seed=3, task=None):
+    """Sends random ticks, and yields each chunk."""
+    rng = np.random.default_rng(0)
+    inference.begin(task, seed)
+    ticks = 1
+    for chunk in range(count):
+        for left in reversed(range(ticks)):
+            frames = {view: rng.integers(0, 256, (*size, 3), np.uint8) for view in rig.views}
+            state = rig.example_state() + rng.uniform(0, 0.01, len(rig.value_names))
+            inference.observe(frames, state, left or None)
+        inference.request(Request(1, chunk, 0))
+        rows = until(lambda: inference.poll(0)).rows
+        ticks = len(rows)
+        yield rows.tolist()
+
+
+def local_chunks(bundle, **options):
+    rig = get_rig(bundle.manifest.policy.rig)
+    return list(chunks(LocalInference(ChecksumPolicy(bundle)), rig, **options))
+
+
+def make_certificate(folder, name):
+    """For 127.0.0.1. Returns its file and its key's."""
+    words = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=gpu -addext subjectAltName"
+    line = f"{words}=IP:127.0.0.1 -out {name}.crt -keyout {name}.key"
+    subprocess.run(line.split(), cwd=folder, check=True, capture_output=True)
+    return folder / f"{name}.crt", folder / f"{name}.key"
+
+
 class Server:
     def __init__(self, bundle, *options, real=False, token="", prefix=(), environment=None):
         module = ["praxis_ros", "serve"] if real else ["support.served"]
         paths = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
         self.process = subprocess.Popen(
-            [*prefix, sys.executable, "-m", *module, *map(str, (bundle, "--port", 0, *options))],
+            [*prefix, sys.executable, "-m", *module, *map(str, (bundle, *DEFAULTS, *options))],
             env=os.environ | {"PYTHONPATH": paths, "PRAXIS_TOKEN": token} | (environment or {}),
             stdout=subprocess.PIPE,
             text=True,
@@ -57,15 +96,20 @@ class Server:
         self.process.communicate()
 
     def get(self, path, **headers):
-        with closing(HTTPConnection(self.host, self.port, timeout=PATIENCE)) as connection:
+        kind = HTTPSConnection if self.url.startswith("wss") else HTTPConnection
+        with closing(kind(self.host, self.port, timeout=PATIENCE)) as connection:
             connection.request("GET", path, headers=headers)
             response = connection.getresponse()
             return response.status, response.read().decode()
 
     @property
+    def health(self):
+        time.sleep(0.02)  # polling must stay within the limit on connections
+        return json.loads(self.get("/health")[1])
+
+    @property
     def status(self):
-        time.sleep(0.05)  # polling must stay within the limit on connections
-        return json.loads(self.get("/health")[1])["status"]
+        return self.health["status"]
 
 
 class Relay:
@@ -132,6 +176,12 @@ class ServedPolicy(ChecksumPolicy):
         if gate := os.environ.get("FAKE_LOAD_GATE"):
             until(Path(gate).exists)
         super().__init__(bundle)
+
+    def fork(self):
+        return copy.copy(self)
+
+    def wait(self):
+        pass
 
     def predict(self):
         time.sleep(float(os.environ.get("FAKE_CHUNK_SECONDS", 0)))

@@ -1,0 +1,76 @@
+"""Decides which robots may move, and whose work runs next. It does no I/O and starts no thread."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from praxis_ros.control import RATE_HZ
+from praxis_ros.errors import PraxisError
+from praxis_ros.inference.messages import ServerLoad
+
+# A robot's share of the time is up to twice what its schedule needs, and at least this much.
+MIN_SHARE = 0.05
+SAVED_SECONDS = 3.0  # an unused share is kept for this long
+
+
+@dataclass(eq=False)
+class RobotSlot[Player]:
+    """What one moving robot has of the server. Times are in seconds, on the scheduler's clock."""
+
+    policy: Player
+    stride: int = 0  # ticks from one of its requests to the next
+    deadline: float = 0.0  # when its open request came, or else when its next one is expected
+    started: float = 0.0  # when its latest job began
+    # When its share will have covered its work. A client cannot reset this by reconnecting.
+    paced_until: float = -math.inf
+
+
+class WorkScheduler[Player]:
+    """Earliest deadline first, among the robots that have kept within their shares.
+
+    A request's deadline has passed and that of work ahead has not, so requests come first.
+    """
+
+    def __init__(
+        self, policies: Sequence[Player], chunk_seconds: float, clock: Callable[[], float]
+    ) -> None:
+        self._free = [RobotSlot(policy) for policy in reversed(policies)]
+        self._chunk_seconds, self._clock = chunk_seconds, clock
+        self.moving: list[RobotSlot[Player]] = []
+
+    @property
+    def load(self) -> ServerLoad:
+        strides = [slot.stride for slot in self.moving]
+        return ServerLoad(strides, len(self.moving) + len(self._free), self._chunk_seconds)
+
+    def admit(self, stride: int) -> RobotSlot[Player]:
+        if refusal := self.load.refusal(stride):
+            raise PraxisError(refusal)
+        self.moving.append(slot := self._free.pop())
+        slot.stride, slot.deadline = stride, self._clock()
+        return slot
+
+    def release(self, slot: RobotSlot[Player]) -> None:
+        self.moving.remove(slot)
+        self._free.append(slot)
+
+    def choose(
+        self, ready: Collection[RobotSlot[Player]]
+    ) -> tuple[RobotSlot[Player] | None, float | None]:
+        """Of those that have a job, the next. If none may run yet, the seconds until one may."""
+        now = self._clock()
+        allowed = ready
+        if any(slot.paced_until <= now for slot in self.moving):  # else nobody needs protecting
+            allowed = [slot for slot in ready if slot.paced_until <= now]
+        if not allowed:
+            return None, min((slot.paced_until - now for slot in ready), default=None)
+        chosen = min(allowed, key=lambda slot: slot.deadline)
+        chosen.started = now
+        return chosen, None
+
+    def finish(self, slot: RobotSlot[Player], seconds: float) -> None:
+        """Counts the job's time against the share. No robot is held back for more than a stride."""
+        now, load = self._clock(), self.load
+        share = max(load.needed_by(slot.stride) / max(load.used, 0.5), MIN_SHARE)
+        covered = max(slot.paced_until, now - SAVED_SECONDS) + seconds / share
+        slot.paced_until = min(covered, now + slot.stride / RATE_HZ)
