@@ -23,6 +23,7 @@ from support.served import (
     ServedPolicy,
     Server,
     chunks,
+    free_port,
     loaded,
     local_chunks,
     make_certificate,
@@ -52,11 +53,6 @@ RUNWAY_REQUEST = wire.pack(
 @pytest.fixture(scope="module")
 def bundle(tmp_path_factory):
     return small_bundle(tmp_path_factory.mktemp("served") / "bundle")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def runway_chunks(server, count):

@@ -64,6 +64,11 @@ def local_chunks(bundle, **options):
     return list(chunks(LocalInference(ChecksumPolicy(bundle)), rig, **options))
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 def make_certificate(folder, name):
     """For 127.0.0.1. Returns its file and its key's."""
     words = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=gpu -addext subjectAltName"
