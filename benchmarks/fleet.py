@@ -136,6 +136,7 @@ def main(arguments):
     bundle, count = Bundle.open(arguments.bundle), arguments.clients
     os.environ.pop("PRAXIS_TOKEN", None)
     words = ["-m", "praxis_ros", "serve", bundle.path, "--port", 0, "--max-clients", count]
+    words += ["--max-load", "inf"]  # so that it also measures more robots than it would admit
     context = multiprocessing.get_context("spawn")
     with (
         subprocess.Popen([sys.executable, *map(str, words)], stdout=subprocess.PIPE) as server,

@@ -81,7 +81,7 @@ async def main(arguments):
     data, chunks = arguments.data, arguments.chunks + 1
     with (
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as client,
-        closing(PolicyHost(Bundle.open(arguments.bundle), Policy)) as host,
+        closing(PolicyHost(Bundle.open(arguments.bundle), Policy, 1, 1.0)) as host,
     ):
         client.submit(int)  # starts it meanwhile
         await host.load()

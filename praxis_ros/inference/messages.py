@@ -15,7 +15,6 @@ from praxis_ros.policy.tasks import Encoding, Task
 
 MAX_QUEUED_TICKS = 48  # while the policy computes: twice what overlap can need
 MAX_FAILURE_CHARACTERS = 4000
-MAX_LOAD = 0.8  # of a server's time; beyond that, requests would often queue behind each other
 
 # Both transports
 
@@ -87,6 +86,7 @@ class ServerLoad(Struct):
 
     strides: list[int]  # of the moving robots
     max_moving: int
+    max_load: float
     chunk_seconds: float
 
     def needed_by(self, stride: int) -> float:
@@ -99,10 +99,10 @@ class ServerLoad(Struct):
 
     def refusal(self, stride: int) -> str | None:
         """The first robot is always admitted: its own guard judges whether chunks are too slow."""
-        if self.strides and (total := self.used + self.needed_by(stride)) > MAX_LOAD:
+        if self.strides and (total := self.used + self.needed_by(stride)) > self.max_load:
             why = (
                 f"at {1000 * self.chunk_seconds:.0f} ms a chunk, one more would take its load to "
-                f"{total:.0%}, and the limit is {MAX_LOAD:.0%}"
+                f"{total:.0%}, and the limit is {self.max_load:.0%} (--max-load)"
             )
         elif len(self.strides) >= self.max_moving:
             why = "--max-clients or its memory allows no more"

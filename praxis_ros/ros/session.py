@@ -13,7 +13,8 @@ from rclpy.node import Node
 
 from praxis_ros.control import Controller, Stop
 from praxis_ros.control.environment import Environment, PendingEncoding
-from praxis_ros.control.events import Event
+from praxis_ros.control.events import Event, Phase
+from praxis_ros.control.scheduler import request_stride
 from praxis_ros.control.setup import dead_drivers, is_live, setup_blockers
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference.endpoint import Description, Endpoint
@@ -148,6 +149,8 @@ class Session(Environment):
         self._live_view.update(tick, settings, task)
         if tick.action is not None or tick.begins or tick.stop is not None:
             self._last_action = tick.action.values if tick.action else None
+        if tick.phase is Phase.STOPPED:
+            self.endpoint.end()
         self._last_tick_at = time.monotonic()
 
     def on_event(self, event: Event) -> None:
@@ -184,6 +187,7 @@ class Session(Environment):
 
     def revive_policy(self) -> None:
         self.endpoint.revive(self._controller.settings.guard.inference_timeout)
+        self.endpoint.require_room(request_stride(self._controller.settings))
 
     def encode_task(self, text: str) -> PendingEncoding:
         return self.endpoint.prepare(text)

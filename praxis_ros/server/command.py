@@ -4,12 +4,13 @@ import argparse
 import asyncio
 import logging
 import math
+import os
 import signal
 import socket
 import ssl
 import sys
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -28,6 +29,8 @@ praxis serve bundle --host 0.0.0.0 --tls-cert gpu.crt --tls-key gpu.key"""
 SHORTEST_TOKEN = 16
 MAX_CLIENTS = 64
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+logger = logging.getLogger("praxis_ros.server")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,6 +59,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="Let at most this many robots move at once, and fewer if chunks are too slow for "
         "that (default: %(default)s). Working memory for each is set aside at the start.",
     )
+    add(
+        "--max-load",
+        type=float,
+        default=0.8,
+        metavar="FRACTION",
+        help="Refuse a start if the moving robots' chunks would need more of the time than this "
+        "(default: %(default)g). With more, arms wait for each other. `inf` sets no limit.",
+    )
+    ending = (
+        "Exit with status 1 if the policy fails or hangs, so that a service manager restarts it."
+    )
+    add("--exit-on-failure", action="store_true", help=ending)
 
 
 def run(
@@ -67,20 +82,22 @@ def run(
         raise PraxisError("--idle-timeout must be a number of seconds over 0.")
     if not 1 <= arguments.max_clients <= MAX_CLIENTS:
         raise PraxisError(f"--max-clients must be from 1 to {MAX_CLIENTS}.")
+    if not arguments.max_load > 0:
+        raise PraxisError("--max-load must be a fraction over 0, such as 0.8.")
     address, token = _resolve(arguments.host), link.read_token()
     tls = _tls(arguments.tls_cert, arguments.tls_key)
     if not link.is_loopback(address):
         _require_protection(arguments.host, token, tls)
     bundle = Bundle.open(arguments.bundle)
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("praxis_ros.server").setLevel(logging.INFO)
+    logger.setLevel(logging.INFO)
     logging.getLogger("websockets").setLevel(logging.CRITICAL)  # bad connections must not flood it
     for notice in bundle.notices():
         print(notice, file=sys.stderr)
     with needs_extra("server"):
         from praxis_ros.server.host import PolicyHost
 
-    host = PolicyHost(bundle, load or praxis_ros.Policy, arguments.max_clients)
+    host = PolicyHost(bundle, load or praxis_ros.Policy, arguments.max_clients, arguments.max_load)
     with torch_hidden(), closing(host):
         asyncio.run(_serve(host, arguments, address, token, tls))
     return 0
@@ -114,12 +131,17 @@ async def _serve(
         for number in STOP_SIGNALS:
             loop.add_signal_handler(number, stop.set)
         load = host.scheduler.load
-        logging.getLogger("praxis_ros.server").info(
+        logger.info(
             "a chunk takes %.0f ms; room for moving robots: %d",
             *(1000 * load.chunk_seconds, load.max_moving),
         )
         print("Ready.", flush=True)
-        await stop.wait()
+        while not stop.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stop.wait(), 1.0)
+            if arguments.exit_on_failure and host.failure:
+                logger.error("exiting: %s", host.failure)
+                os._exit(1)  # a normal exit would wait for a hung policy
         for number in STOP_SIGNALS:  # a second signal kills even a hung policy
             loop.remove_signal_handler(number)
             signal.signal(number, signal.SIG_DFL)

@@ -16,7 +16,6 @@ from praxis_ros.bundle.folder import Bundle
 from praxis_ros.control import RATE_HZ
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference.endpoint import LocalBundle
-from praxis_ros.inference.messages import MAX_LOAD
 from praxis_ros.inference.session import ServablePolicy
 from praxis_ros.policy.playback import Observation, iterate_chunks
 from praxis_ros.rigs import get_rig
@@ -41,11 +40,15 @@ class PolicyHost(LocalBundle):
     scheduler: WorkScheduler[SharedPolicy]  # exists once `is_loaded`
 
     def __init__(
-        self, bundle: Bundle, load: Callable[[Bundle], SharedPolicy], max_clients: int = 1
+        self,
+        bundle: Bundle,
+        load: Callable[[Bundle], SharedPolicy],
+        max_clients: int,
+        max_load: float,
     ) -> None:
         super().__init__(bundle)
         self.is_loaded, self.metrics = False, ServerMetrics()
-        self._load, self._max_clients = partial(load, bundle), max_clients
+        self._load, self._max_clients, self._max_load = partial(load, bundle), max_clients, max_load
         self._thread = ThreadPoolExecutor(1, "policy")
         self._jobs: dict[PolicySlot, tuple[Callable[[], Any], asyncio.Future[Any]]] = {}
         self._changed = asyncio.Event()
@@ -63,7 +66,7 @@ class PolicyHost(LocalBundle):
         policies[0].warm_up()
         self.tasks.warm_up()
         expected, seconds = self._play_sample(policies[0])
-        in_time = MAX_LOAD * self.description.policy.played_rows / RATE_HZ / seconds
+        in_time = self._max_load * self.description.policy.played_rows / RATE_HZ / seconds
         try:
             while len(policies) + 1 <= min(self._max_clients, in_time):
                 fork = policies[0].fork()
@@ -76,7 +79,7 @@ class PolicyHost(LocalBundle):
         except MemoryError:
             del policies[max(1, len(policies) - 1) :]  # leaves room for the robots' frames
             logger.warning("there is memory for only %d moving robots", len(policies))
-        return WorkScheduler(policies, seconds, time.monotonic)
+        return WorkScheduler(policies, seconds, self._max_load, time.monotonic)
 
     def _play_sample(self, policy: Any) -> tuple[bytes, float]:
         """The actions of a made-up episode, and the seconds of a chunk with all of its history."""

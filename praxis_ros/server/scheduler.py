@@ -32,16 +32,21 @@ class WorkScheduler[Player]:
     """
 
     def __init__(
-        self, policies: Sequence[Player], chunk_seconds: float, clock: Callable[[], float]
+        self,
+        policies: Sequence[Player],
+        chunk_seconds: float,
+        max_load: float,
+        clock: Callable[[], float],
     ) -> None:
         self._free = [RobotSlot(policy) for policy in reversed(policies)]
-        self._chunk_seconds, self._clock = chunk_seconds, clock
+        self._chunk_seconds, self._max_load, self._clock = chunk_seconds, max_load, clock
         self.moving: list[RobotSlot[Player]] = []
 
     @property
     def load(self) -> ServerLoad:
         strides = [slot.stride for slot in self.moving]
-        return ServerLoad(strides, len(self.moving) + len(self._free), self._chunk_seconds)
+        slots = len(self.moving) + len(self._free)
+        return ServerLoad(strides, slots, self._max_load, self._chunk_seconds)
 
     def admit(self, stride: int) -> RobotSlot[Player]:
         if refusal := self.load.refusal(stride):

@@ -80,6 +80,7 @@ def test_off_loopback_a_client_needs_tls_or_the_opt_out(given, monkeypatch):
         ("--host ::", TOKEN, "is not encrypted"),
         ("--port 70000", "", "--port must be"),
         ("--max-clients 0", "", "--max-clients must be"),
+        ("--max-load nan", "", "--max-load must be"),
         ("--idle-timeout nan", "", "--idle-timeout must be"),
         ("--tls-key gpu.key", "", "needs --tls-cert"),
         ("--tls-cert lost.crt --tls-key gpu.key", "", "cannot read the certificate lost.crt"),

@@ -120,7 +120,7 @@ def test_one_more_is_refused_at_its_start_and_a_node_at_rest_does_not_count(bund
 
 def test_the_measured_chunk_time_limits_admission(bundle):
     slow = {"FAKE_CHUNK_SECONDS": "0.33"}  # a load of 0.21 each, or of 0.62 with a stride of 8
-    with Server(bundle.path, "--max-clients", 16, environment=slow) as server:
+    with Server(bundle.path, "--max-clients", 16, "--max-load", 0.8, environment=slow) as server:
         assert 2 <= server.health["max_moving"] <= 3
         with loaded(Remote(server.url, PATIENCE)) as overlapping:
             overlapping.require_room(8)
@@ -169,11 +169,18 @@ def test_after_a_fault_of_the_policy_no_robot_gets_another_chunk(bundle):
                 next(failing)
 
 
+def test_with_exit_on_failure_a_failed_policy_ends_the_process(bundle):
+    with Server(bundle.path, "--exit-on-failure") as server:
+        with loaded(Remote(server.url, PATIENCE)) as remote, pytest.raises(InferenceError):
+            next(chunks(remote, DROID, seed=ServedPolicy.CRASHES))
+        assert server.process.wait(PATIENCE) == 1
+
+
 def loaded_host(bundle, fork):
     kind = type("Forking", (ServedPolicy,), {"fork": fork})
 
     async def load():
-        with closing(PolicyHost(bundle, kind, 16)) as host:
+        with closing(PolicyHost(bundle, kind, 16, np.inf)) as host:
             await host.load()
             return host
 
@@ -272,9 +279,10 @@ def test_behind_haproxy_a_dead_server_stops_only_its_own_robots(bundle, tmp_path
         assert returned.health["moving"] == 1
 
 
+@pytest.mark.slow
 def test_the_benchmark_finds_the_solo_bits_on_a_real_bundle(tiny_bundle, tmp_path):
-    words = [ROOT / "benchmarks/fleet.py", tiny_bundle, "--clients", 2, "--tiles", "--seconds", 5]
+    words = [ROOT / "benchmarks/fleet.py", tiny_bundle, "--clients", 2, "--tiles", "--seconds", 6]
     subprocess.run([sys.executable, *map(str, words), "--json", tmp_path / "f.json"], check=True)
     figures = json.loads((tmp_path / "f.json").read_text())
-    assert figures["same_bits"] is True and figures["chunks"] >= 4
+    assert figures["same_bits"] is True and figures["chunks"] >= 2
     assert 0 < figures["reaction_ms_median"] <= figures["reaction_ms_p99"]

@@ -59,7 +59,7 @@ class Robot:
 class Simulation:
     def __init__(self, seed=0, slots=16):
         self.now, self.random, self.robots = 1.0, random.Random(seed), []
-        self.scheduler = WorkScheduler(range(slots), CHUNK, lambda: self.now)
+        self.scheduler = WorkScheduler(range(slots), CHUNK, 0.8, lambda: self.now)
         self._events, self._order = [], itertools.count()
 
     def at(self, time, event):

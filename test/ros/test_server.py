@@ -3,17 +3,20 @@
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
 from support import free_text
 from support.manifests import encoded_task, write_bundle
 from support.replay import ChecksumPolicy, praxis, small_bundle, summary_of
-from support.served import Server
+from support.served import PATIENCE, Server, free_port, loaded
 
 import praxis_ros
+from praxis_ros.bundle.folder import Bundle
 from praxis_ros.bundle.manifest import Origin
 from praxis_ros.bundle.writer import add_tasks
+from praxis_ros.inference.remote import Remote
 from praxis_ros.runtime.text_encoder import TextEncoder
 
 PATIENT_LINK = {"guard.link_timeout": 60.0}
@@ -59,6 +62,58 @@ def test_a_served_run_replays_exactly_on_a_bundle_that_has_gained_tasks(
     assert summary["matches_recording"] is True and summary["stop_counts"]["link_lost"] == 1
 
 
+def test_a_node_waits_for_its_server_and_takes_a_place_only_while_it_moves(graph, tmp_path):
+    port, targets = free_port(), graph.listen("target_pose")
+    graph.launch(PATIENT_LINK | {"server": f"localhost:{port}"})
+    graph.drive()
+    graph.until(lambda: "waiting for the server" in graph.log.read_text())
+    with (
+        Server(small_bundle(tmp_path / "b").path, "--port", port, "--max-clients", 1) as server,
+        loaded(Remote(server.url, PATIENCE)) as other,
+    ):
+        other.begin(None, 0)
+        graph.status("inference", level="ok")
+        graph.until(lambda: "the server is full" in graph.call("start").message)
+        assert not targets
+        other.end()
+        graph.until(lambda: server.health["moving"] == 0)
+        move(graph, targets)
+        assert server.health["moving"] == 1
+        graph.call("stop")
+        graph.until(lambda: server.health["moving"] == 0)
+        assert graph.finish()["chunks"] > 0
+
+
+@pytest.mark.slow
+def test_three_nodes_share_a_server_while_one_is_killed(graph, tiny_bundle, tmp_path):
+    with ExitStack() as stack:
+        graphs = [graph]
+        for name in ("second", "third"):
+            (tmp_path / name).mkdir()
+            graphs.append(stack.enter_context(closing(type(graph)(tmp_path / name))))
+        server = stack.enter_context(Server(tiny_bundle, "--max-load", "inf", real=True))
+        tasks = Bundle.open(tiny_bundle).manifest.tasks
+        targets = [each.listen("target_pose") for each in graphs]
+        for number, each in enumerate(graphs):
+            own = {"seed": 10 * number, "task": tasks[number % 2].text}
+            own |= {"record": str(each.folder / "run.mcap"), "server": server.url}
+            each.launch(own | ANYWHERE | PATIENT_LINK)
+            each.drive(hz=15)
+        for each, heard in zip(graphs, targets, strict=True):
+            move(each, heard)
+        assert server.health["moving"] == 3
+        graphs.pop().process.kill()
+        graph.until(lambda: server.health["moving"] == 2)
+        wanted = [len(heard) + 26 for heard in targets[:2]]
+        graph.until(lambda: all(map(int.__ge__, map(len, targets), wanted)))
+        assert [each.finish()["stop_counts"] for each in graphs] == [{"requested": 1}] * 2
+    for each in graphs:
+        run, alone = each.folder / "run.mcap", each.folder / "alone"
+        assert praxis("replay", run, "--bundle", tiny_bundle, "--output", alone) == 0
+        summary = summary_of(alone)
+        assert summary["matches_recording"] is True and summary["largest_difference"] == 0
+
+
 def test_a_server_of_stand_in_weights_gets_no_live_start(graph, tmp_path):
     made = Origin(checkpoint="lab/run", text_encoder="enc", text_padding=32, synthetic=True)
     with Server(write_bundle(tmp_path / "toy", origin=made).path) as server:
@@ -70,7 +125,6 @@ def test_a_server_of_stand_in_weights_gets_no_live_start(graph, tmp_path):
 
 
 def test_added_tasks_need_no_reload(graph, tiny_bundle, tmp_path):
-    from praxis_ros.bundle.folder import Bundle
     from praxis_ros.bundle.weights import read_tensors
     from praxis_ros.bundle.writer import EncodedTask
 
