@@ -22,6 +22,7 @@ setup(
     name="praxis_ros",
     version=ElementTree.parse("package.xml").findtext("version"),
     packages=find_packages(include=["praxis_ros*", "export_tools*"]),
+    include_package_data=False,  # or pip warns at length of folders that hold only data
     package_data={
         "": ["py.typed", "*.css", "*.html", "*.js", "*.cu", "*.cuh"],
         "export_tools.demo": ["checkpoint/*.*", "checkpoint/*/*"],
