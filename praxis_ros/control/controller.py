@@ -100,7 +100,7 @@ class Controller:
         self._contact = ContactGuard(settings.guard.max_force, self.margins)
         self._bundle_seed = bundle_seed
         self._tick_clock, self._sent = TickClock(), SentTargets(settings)
-        self._planner = Planner(settings, RATE_HZ)
+        self._planner = Planner(settings, RATE_HZ, self.margins)
         self._running: Episode | None = None
         self._last_row: Values | None = None  # that was sent
         self._commanded: Values | None = None  # the last target, until it is held
@@ -223,7 +223,8 @@ class Controller:
         self._check_start(receipt, now, alone=True)
         require_home(self.settings)
         self.starts += 1
-        self.apply(Event("home", "0"))
+        row = () if self._last_row is None else tuple(self._last_row.tolist())
+        self.apply(Event("home", "0", last_row=row))
 
     def request_hand_back(self, receipt: Receipt, now: int) -> bool:
         """True if an episode goes on, which is held to the rules of a start."""
@@ -528,7 +529,9 @@ class Controller:
         self.settings = settings = changed(self.settings, values)
         self.input_guard = InputGuard(settings.guard, self.margins)
         self._contact = ContactGuard(settings.guard.max_force, self.margins)
-        self._planner = Planner(settings, RATE_HZ)
+        if any(arm.is_splined for arm in self._planner.arms):
+            self._commanded = None  # a hold needs the old planner's joints; the braking was sent
+        self._planner = Planner(settings, RATE_HZ, self.margins)
         if "seed" in values:
             self.next_seed = self._bundle_seed if settings.seed < 0 else settings.seed
         self._unreported_changes |= values
@@ -665,7 +668,7 @@ class Controller:
 
     def _begin(self, tick: Tick) -> None:
         if self._start.name == "home":
-            self._running = Homing(self.settings, self._planner, self.margins, self._last_row)
+            self._running = Homing(self.settings, self._planner, self.margins, self._start.last_row)
         else:
             self._running, tick.begins = self._new_episode(tick.time), True
         if self.taken_over:

@@ -137,7 +137,7 @@ class Episode:
         asked, settings = np.vstack([previous, rows]), self._settings
         by_row = dataclasses.replace(settings, schedule=ScheduleSettings())  # without slow mode
         for group, _, layout in settings.arm_layouts if self._planner.shapes else ():
-            guard = MotionGuard(by_row, group, layout)
+            guard = MotionGuard(by_row, group, layout, self._margins)
             guard.measure(reading.state)
             found += itertools.islice(guard.check_ahead(asked, forecast.rows, reading), 1)
         if not found:

@@ -122,6 +122,7 @@ class Event(msgspec.Struct, frozen=True, omit_defaults=True):
     time_limit: float | None = None  # of a start, s
     settings: dict[str, Any] = {}  # to set, by dotted name
     episode: int = 0  # to mark
+    last_row: tuple[float, ...] = ()  # that was sent, whose grip is kept on the way home
 
 
 @dataclass(frozen=True, slots=True)

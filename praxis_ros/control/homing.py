@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -34,7 +34,7 @@ def require_home(settings: Settings) -> None:
 class HomePath:
     """Takes the policy's place, and answers the first request with the whole move."""
 
-    def __init__(self, settings: Settings, last_row: Values | None) -> None:
+    def __init__(self, settings: Settings, last_row: Sequence[float]) -> None:
         self._settings, self._last_row = settings, last_row
         self.begin(None, None)
 
@@ -65,7 +65,7 @@ class HomePath:
                 flange = pose.pose_to_transform(arm.base_offset) @ pose.pose_to_transform(arm.home)
                 goal[layout.pose] = pose.transform_to_pose(flange)
             # Fingers that hold something read less closed than they were told to be.
-            grip = (start if self._last_row is None else self._last_row)[layout.gripper]
+            grip = (self._last_row or start)[layout.gripper]
             start[layout.gripper] = goal[layout.gripper] = 0.0 if arm.home_opens_gripper else grip
             opens |= arm.home_opens_gripper
             distance, angle = separation(position_of(layout, start), position_of(layout, goal))
@@ -84,7 +84,11 @@ class Homing(Episode):
     follows_policy = False
 
     def __init__(
-        self, settings: Settings, planner: Planner, margins: MarginTracker, last_row: Values | None
+        self,
+        settings: Settings,
+        planner: Planner,
+        margins: MarginTracker,
+        last_row: Sequence[float],
     ) -> None:
         schedule = dataclasses.replace(settings.schedule, mode="synchronous", slowdown=TICKS_A_ROW)
         guard = dataclasses.replace(settings.guard, slow_speed_limits=False)
