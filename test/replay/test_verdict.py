@@ -162,7 +162,7 @@ def test_a_fallback_from_overlap_is_in_the_headline_and_on_the_console(bag, repl
 def test_every_limit_of_the_guard_is_reported_or_known_not_to_be():
     numbers = {field.name for field in dataclasses.fields(Guard) if field.type is float}
     unmeasured = {"start_timeout", "start_margin", "link_timeout", "hold_distance", "hold_angle"}
-    assert numbers - KINDS.keys() == unmeasured
+    assert numbers - KINDS.keys() == unmeasured | {"urdf_tolerance", "clearance"}
 
 
 @pytest.mark.parametrize("rig", ["droid", "yam", "so101"])
