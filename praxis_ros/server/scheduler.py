@@ -8,8 +8,8 @@ from praxis_ros.control import RATE_HZ
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference.messages import ServerLoad
 
-# A robot's share of the time is up to twice what its schedule needs, and at least this much.
-MIN_SHARE = 0.05
+# A robot's share of the time is so many times what its schedule needs, and has a minimum.
+SHARE_FACTOR, MIN_SHARE = 2.0, 0.05
 SAVED_SECONDS = 3.0  # an unused share is kept for this long
 
 
@@ -75,7 +75,6 @@ class WorkScheduler[Player]:
 
     def finish(self, slot: RobotSlot[Player], seconds: float) -> None:
         """Counts the job's time against the share. No robot is held back for more than a stride."""
-        now, load = self._clock(), self.load
-        share = max(load.needed_by(slot.stride) / max(load.used, 0.5), MIN_SHARE)
+        now, share = self._clock(), max(SHARE_FACTOR * self.load.needed_by(slot.stride), MIN_SHARE)
         covered = max(slot.paced_until, now - SAVED_SECONDS) + seconds / share
         slot.paced_until = min(covered, now + slot.stride / RATE_HZ)

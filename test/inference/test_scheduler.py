@@ -111,7 +111,7 @@ def test_nobody_starves_on_a_full_server_with_flooding_and_frozen_clients(seed):
         assert len(robot.reactions) >= 60 / ((robot.stride + 3) * TICK)
         assert max(robot.reactions) < 9 * TICK  # what a first chunk leaves in overlap
     for robot in simulation.of("flooding"):
-        assert len(robot.reactions) >= 60 / 1.6 - 3 and robot.used < 0.08 * 60
+        assert len(robot.reactions) >= 60 / 1.6 - 3 and robot.used < 0.1 * 60
 
 
 def test_a_flood_takes_at_most_twice_a_robot_s_time_unless_nobody_else_needs_it():
