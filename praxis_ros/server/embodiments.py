@@ -54,7 +54,7 @@ POSE_FRAMES = {
     "remote.robolab.droid": HAND,
     "praxis.sim": PoseFrame(turn=-pi / 4),
     "remote.molmo_spaces.droid": PoseFrame(0.155, base_height=0.58),
-    "mujoco.franka": PoseFrame(0.10365),  # the site `gripper` of Positronic 0.4.1's simulator
+    "mujoco.franka": PoseFrame(0.0584, -pi / 4),  # the site `end_effector` in Positronic's model
     "flange": PoseFrame(),
 }
 

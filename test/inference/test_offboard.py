@@ -6,6 +6,7 @@ import struct
 import sys
 from collections import deque
 from contextlib import closing, contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 from urllib.parse import quote
@@ -176,7 +177,6 @@ def test_positronic_builds_the_declared_stack_and_plays_an_episode(positronic, t
         ("remote.robolab.droid", 0.1034, -45, 0),
         ("praxis.sim", 0, -45, 0),
         ("remote.molmo_spaces.droid", 0.155, 0, 0.58),
-        ("mujoco.franka", 0.21065 - 0.107, 0, 0),
         ("flange", 0, 0, 0),
     ],
 )
@@ -190,6 +190,22 @@ def test_pose_frames(descriptor, reach, degrees, height):
     np.testing.assert_allclose(state, state_of(FLANGE, 0.5), atol=1e-9)
     flat = arms.command(arms.to_client(state[None])[0])["robot_command"]["pose"]
     np.testing.assert_allclose(flat, [*given[:3, 3], *given[:3, :3].ravel()], atol=1e-6)
+
+
+def test_the_frame_of_positronic_s_simulator_is_that_of_its_model():
+    """Its client reports this site to a server that declares no frame."""
+    import mujoco
+
+    package = Path(importlib.util.find_spec("positronic").origin).parent
+    model = mujoco.MjModel.from_xml_path(str(package / "assets/mujoco/panda.xml"))
+    data, given = mujoco.MjData(model), np.eye(4)
+    data.qpos[:7] = JOINTS
+    mujoco.mj_kinematics(model, data)
+    site = data.site("end_effector")
+    given[:3, :3], given[:3, 3] = site.xmat.reshape(3, 3), site.xpos
+    fields = {"robot_state.ee_pose": wire_pose(given).tolist(), "descriptor": "mujoco.franka"}
+    state = PoseArms(DROID, impedance=False).state(fields | {"grip": 0.5})
+    np.testing.assert_allclose(state, state_of(FLANGE, 0.5), atol=1e-6)
 
 
 def test_so101_in_degrees_as_runway_s_client_reads_it(positronic, tmp_path):
