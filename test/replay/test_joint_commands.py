@@ -14,7 +14,7 @@ from praxis_ros.control import Cause, LocalInference, Phase
 from praxis_ros.control.environment import Environment
 from praxis_ros.control.stop_history import Receipt
 from praxis_ros.inference.endpoint import Description
-from praxis_ros.motion import spline
+from praxis_ros.motion import collisions, spline
 from praxis_ros.recording.recorder import Recorder
 from praxis_ros.report import report_recording
 
@@ -22,9 +22,9 @@ from praxis_ros.report import report_recording
 class Live(Environment):
     """A stiff cell that is recorded from its first `record` on."""
 
-    def __init__(self, bundle, values=None, arm=UR5E):
+    def __init__(self, bundle, values=None, arm=UR5E, **options):
         home = StiffCell(arm=arm).policy.home[:6] + np.array([0.03, 0, 0.02, 0, 0, 0])
-        self.cell = cell = StiffCell({"arm.home": home.tolist(), **(values or {})}, arm)
+        self.cell = cell = StiffCell({"arm.home": home.tolist(), **(values or {})}, arm, **options)
         self.controller, self.policy = cell.controller, ChecksumPolicy(bundle)
         self.controller.configure(cell.settings, LocalInference(self.policy, 0.3), self, 0)
         self.ticks, self._bundle, self._recorder = [], bundle, None
@@ -104,6 +104,17 @@ def test_joint_commands_and_homing_replay_to_the_same_bytes(tmp_path, bundle, re
     assert any(tick.hold is not None for tick in live.ticks)
     assert len(commands_in(path)) == sum(tick.setpoint is not None for tick in live.ticks) > 100
     assert commands_in(output / "outputs.mcap") == commands_in(path)
+
+
+def test_a_collision_replays_without_the_geometry(tmp_path, bundle, replay, monkeypatch):
+    values = {"arm.boxes": [0.3, 0.2, 0.0, 0.7, 0.3, 0.45], "arm.home": [0.5, 0.25, 0.4, 3.1, 0, 0]}
+    live = Live(bundle, values, solid=True).record(tmp_path / "run.mcap")
+    live.episode(10)
+    live.begin_homing()
+    path = live.close()
+    monkeypatch.setattr(collisions, "_load", None)
+    summary = summary_of(replay(path))
+    assert summary["matches_recording"] and summary["stops"][-1]["cause"] == Cause.COLLISION
 
 
 def test_a_replay_notices_other_joint_commands_for_the_same_actions(day, replay, monkeypatch):
