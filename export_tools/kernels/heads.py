@@ -9,7 +9,7 @@ from torch import Tensor
 
 from export_tools.kernels.fp8 import Factor, as_factor, like_weight, stored
 from export_tools.kernels.hopper import launches as hopper
-from export_tools.kernels.launch import ceil_div, with_kernel
+from export_tools.kernels.launch import ceil_div, current_target, with_kernel
 from export_tools.kernels.linear import factor_arguments, halves, linear, linear_tile, tile_at
 from export_tools.kernels.rotary import rotate_norm, rotated_and_normed
 from export_tools.kernels.tiles import launch_persistent
@@ -142,6 +142,10 @@ def _project_with_kernel(
     def new(size: int) -> Tensor | None:
         return rows.new_empty(len(rows), size, dtype=dtype) if size else None
 
+    def unused() -> Tensor:
+        """Inductor copies a result that is passed twice, and may then read the wrong copy."""
+        return keys_values if current_target().backend.launch_lists else keys_values.new_empty(1)
+
     keys_values = rows.new_empty(len(rows), 2 * heads.keys * width, dtype=dtype)
     queries, gates = (
         new(heads.queries * width),
@@ -151,9 +155,9 @@ def _project_with_kernel(
         "angles": angles,
         "query_scale": heads.query_scale,
         "key_scale": heads.key_scale,
-        "out": keys_values if queries is None else queries,
+        "out": unused() if queries is None else queries,
         "keys_values": keys_values,
-        "gates": keys_values if gates is None else gates,
+        "gates": unused() if gates is None else gates,
         "ROWS": len(rows),
         "OUTPUTS": outputs,
         "HEADS": heads.queries,

@@ -4,9 +4,20 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
+
+from export_tools.backends.graph.record import tensors_of
+from export_tools.checkpoint import Checkpoint
+from export_tools.kernels.launch import kernels_for
+from export_tools.model.graph import empty
+from export_tools.model.schedules import trace
+from export_tools.targets.backends import EXECUTORCH_CUDA
+from export_tools.targets.target import Target
+from praxis_ros.bundle.chips import TARGETS
 
 TOOLKIT = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
 COMPILE_DECODER = """
@@ -64,3 +75,29 @@ def test_the_decoder_compiles_to_our_kernels_without_copying_weights(tiny_checkp
     # In and out of the tower, the dense block's add, and the router's counters. A kernel that
     # Inductor believed to write to its inputs would add a copy of each.
     assert len(re.findall(r"call_triton_\w+\(", body)) <= 6
+
+
+@pytest.mark.parametrize(
+    ("chip", "quantize"), [("h100", None), ("h100", "mixed"), ("thor", "nvfp4")]
+)
+def test_no_kernel_gets_one_result_under_two_names(tiny_checkpoint, monkeypatch, chip, quantize):
+    """Inductor would give each name a copy, and read the result from only one of them."""
+    target = replace(Target.of(TARGETS[chip], quantize), backend=EXECUTORCH_CUDA)
+    stages = trace(Checkpoint.open(tiny_checkpoint), target, 64).stages
+    unwritten, written, new_empty = set(), [], torch.Tensor.new_empty
+
+    def allocate(*args, **kwargs):
+        unwritten.add((tensor := new_empty(*args, **kwargs)).untyped_storage())
+        return tensor
+
+    def launch(call):
+        results = [s for _, x in tensors_of(call) if (s := x.untyped_storage()) in unwritten]
+        assert len(results) == len(set(results)), call.kernel
+        unwritten.difference_update(results)
+        written.extend(results)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", allocate)
+    with kernels_for(target, launch):
+        for stage in stages.values():
+            stage(*(empty(spec, "meta") for spec in stage.inputs))
+    assert written
