@@ -4,12 +4,14 @@ The rounding is the one that Runway's quantization-trained checkpoints were trai
 multiplication and division below is part of it: an equivalent formula gives other bytes.
 """
 
+import math
 from typing import NamedTuple, Self
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn import functional
 
 from export_tools.kernels.launch import ceil_div, launch
 from export_tools.kernels.quantized import (
@@ -29,6 +31,7 @@ from export_tools.kernels.quantized import (
 
 BLOCK = 16  # values that share one E4M3 scale
 GROUP = 64  # values that `in_register_order` permutes among themselves
+PANEL = 128  # outputs whose block scales are stored together
 LARGEST = 6.0 * 448.0
 
 
@@ -56,21 +59,33 @@ class Nvfp4(NamedTuple):
 
 
 class Nvfp4Weights(NamedTuple):
-    """`Nvfp4` matrices with transposed block scales, so that a tile reads them contiguously."""
+    """`Nvfp4` matrices, with their block scales in the order that Blackwell's tensor cores load.
+
+    A panel is `PANEL` outputs (fewer in a narrow matrix), as many from each half of the matrix.
+    Its scales for one group of inputs are ordered by output % 32, then output // 32, then block.
+    """
 
     codes: Tensor  # (matrices, outputs, inputs / 2); gated: all gate rows, then all value rows
-    block_scales: Tensor  # (matrices, 2, inputs / 16, outputs / 2)
+    block_scales: Tensor  # (matrices, panels, groups, 4 * the outputs of a panel)
     scale: Tensor  # (matrices, 1, 1)
 
     @classmethod
     def of(cls, matrices: Nvfp4) -> Self:
         codes, block_scales, scale = matrices
-        halves = torch.unflatten(block_scales, 1, (2, -1))
-        return cls(codes, halves.transpose(2, 3).contiguous(), scale)
+        count, outputs, blocks = block_scales.shape
+        panel = math.gcd(PANEL, outputs)
+        padded = functional.pad(block_scales, (0, -blocks % 4))
+        parts = padded.reshape(count, 2, outputs // panel, panel // 64, 32, -1, 4)
+        return cls(codes, parts.permute(0, 2, 5, 4, 1, 3, 6).flatten(3).contiguous(), scale)
+
+    @property
+    def panel(self) -> int:
+        return self.block_scales.shape[3] // 4
 
     def values(self) -> Tensor:
-        block_scales = self.block_scales.transpose(2, 3).flatten(1, 2)
-        return Nvfp4(self.codes, block_scales, self.scale).values()
+        parts = torch.unflatten(self.block_scales, 3, (32, 2, -1, 4)).permute(0, 4, 1, 5, 3, 2, 6)
+        padded = parts.reshape(*self.codes.shape[:2], -1)
+        return Nvfp4(self.codes, padded[..., : self.codes.shape[2] // 8], self.scale).values()
 
 
 def _round(x: Tensor, dims: tuple[int, ...], binary: bool = False) -> tuple[Tensor, Tensor, Tensor]:

@@ -40,6 +40,7 @@ def nvfp4_matmul_kernel(
     INPUTS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     HALF: tl.constexpr,
+    PANEL: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
     PROGRAMS: tl.constexpr,
     GATED: tl.constexpr,
@@ -57,8 +58,10 @@ def nvfp4_matmul_kernel(
         total = tl.zeros((2 * HALF, TILE_ROWS), tl.float32)
         for start in range(0, INPUTS, TILE_DEPTH):
             weights = codes.load([2 * expert, column, start // 2]).reshape(2 * HALF, 8 * BLOCKS)
-            weight_scales = block_scales.load([2 * expert, start // 16, column])
-            weight_scales = weight_scales.permute(0, 2, 1).reshape(2 * HALF, BLOCKS)
+            panel = (expert * OUTPUTS + 2 * column) // PANEL
+            stored = block_scales.load([panel, start // 64 * (PANEL // 32), 0])
+            stored = stored.reshape(2 * HALF // PANEL, BLOCKS // 4, 32, 2, PANEL // 64, 4)
+            weight_scales = stored.permute(3, 0, 4, 2, 1, 5).reshape(2 * HALF, BLOCKS)
             block = x.load([row, start])
             weights = in_register_order(decode_block(weights, weight_scales))
             total = tl.dot(weights, block.T, total)
@@ -79,7 +82,9 @@ def matmul(
     """`x` and the result are sorted by expert, as `routes` gives."""
     tile = tile._replace(rows=routes.tile_rows)
     rows, outputs, inputs = len(x.scale), weight.codes.shape[1], 2 * weight.codes.shape[2]
-    half, depth = math.gcd(tile.columns, outputs) // 2, tile.depth
+    panel, depth = weight.panel, tile.depth
+    half = max(panel, math.gcd(tile.columns, outputs)) // 2
+    scale_lines = weight.block_scales.view(len(weight.codes) * outputs // panel, -1, 128)
     out = x.scale.new_empty(rows, outputs // 2 if gated else outputs, dtype=dtype)
     launch_persistent(
         nvfp4_matmul_kernel,
@@ -88,7 +93,7 @@ def matmul(
         x=Blocks(x.values, (tile.rows, depth)),
         x_scales=x.scale,
         codes=Blocks(weight.codes.view(-1, outputs // 2, inputs // 2), (2, half, depth // 2)),
-        block_scales=Blocks(weight.block_scales.flatten(0, 1), (2, depth // BLOCK, half)),
+        block_scales=Blocks(scale_lines, (2 * half // panel, panel * depth // BLOCK // 128, 128)),
         scales=weight.scale,
         tile_experts=routes.tile_experts,
         out=Blocks(out, (tile.rows, half)),
@@ -96,6 +101,7 @@ def matmul(
         OUTPUTS=outputs,
         INPUTS=inputs,
         HALF=half,
+        PANEL=panel,
         TILE_DEPTH=depth,
         GATED=gated,
     )

@@ -12,6 +12,7 @@ class Tile(NamedTuple):
     stages: int  # loads in flight
     persistent: int = 0  # persistent blocks on each SM, which loop over tiles; 0: a block a tile
     handwritten: bool = False  # use Hopper's CUDA C++ kernel, for the shapes that it supports
+    block_scaled: bool = False  # NVFP4 goes to the tensor cores packed, with its block scales
 
 
 HOPPER_TWINS = {  # Triton's kernels
@@ -62,8 +63,9 @@ _THOR = HOPPER_TWINS | {  # 227 KiB, and sums are kept in 512 columns of tensor 
     "experts.down": Tile(128, 256, 64, 8, 3, persistent=1),
     "fp8.up": Tile(128, 256, 128, 8, 3, persistent=1),
     "fp8.down": Tile(128, 256, 128, 8, 3, persistent=1),
-    "nvfp4.up": Tile(128, 256, 256, 8, 3),
-    "nvfp4.down": Tile(128, 256, 256, 8, 3),
+    # Half of the tensor memory, so that one block's epilogue runs beside another's loop.
+    "nvfp4.up": Tile(128, 128, 256, 8, 3, block_scaled=True),
+    "nvfp4.down": Tile(128, 128, 256, 8, 3, block_scaled=True),
     "attention": Tile(128, 64, 0, 8, 3),
 }
 
@@ -76,8 +78,8 @@ _SPARK = {  # 99 KiB, and both operands go through registers
     "experts.down": Tile(128, 128, 64, 8, 3),
     "fp8.up": Tile(128, 128, 128, 8, 3),
     "fp8.down": Tile(128, 128, 128, 8, 3),
-    "nvfp4.up": Tile(128, 128, 128, 8, 4),
-    "nvfp4.down": Tile(128, 128, 128, 8, 4),
+    "nvfp4.up": Tile(128, 128, 128, 8, 4, block_scaled=True),
+    "nvfp4.down": Tile(128, 128, 128, 8, 4, block_scaled=True),
     "attention": Tile(128, 64, 0, 8, 2),
     "attention.few": Tile(16, 128, 0, 4, 3),
     "attention.wide": Tile(64, 32, 128, 4, 2),
@@ -99,14 +101,14 @@ _THOR_VARIANTS = (
     {  # small tiles, so that two blocks share an SM and one's epilogue runs beside the other's loop
         **dict.fromkeys(("linear", "experts.up", "experts.down"), Tile(128, 128, 64, 8, 3)),
         **dict.fromkeys(("fp8.up", "fp8.down"), Tile(128, 128, 128, 8, 3)),
-        **dict.fromkeys(("nvfp4.up", "nvfp4.down"), Tile(128, 128, 256, 8, 3)),
+        **dict.fromkeys(("nvfp4.up", "nvfp4.down"), Tile(128, 128, 128, 8, 5, block_scaled=True)),
         "attention": Tile(128, 64, 0, 8, 2),
         "convolution": Tile(128, 160, 64, 8, 2),
     },
     {  # more loads in flight
         **dict.fromkeys(("linear", "experts.up", "experts.down"), Tile(128, 256, 64, 8, 4)),
         **dict.fromkeys(("fp8.up", "fp8.down"), Tile(128, 256, 128, 8, 4)),
-        **dict.fromkeys(("nvfp4.up", "nvfp4.down"), Tile(128, 256, 256, 8, 4)),
+        **dict.fromkeys(("nvfp4.up", "nvfp4.down"), Tile(128, 256, 256, 8, 4, block_scaled=True)),
         "attention": Tile(128, 128, 0, 8, 2),
         "convolution": Tile(128, 160, 64, 8, 5),
         # All 320 channels of a pixel, so that their norm is fused too. Its epilogue spills.
@@ -123,7 +125,7 @@ _SPARK_VARIANTS = (
     {  # wider tiles, which load less for each product
         **dict.fromkeys(("linear", "experts.up", "experts.down"), Tile(128, 256, 32, 8, 3)),
         **dict.fromkeys(("fp8.up", "fp8.down"), Tile(128, 256, 64, 8, 3)),
-        **dict.fromkeys(("nvfp4.up", "nvfp4.down"), Tile(128, 256, 128, 8, 3)),
+        **dict.fromkeys(("nvfp4.up", "nvfp4.down"), Tile(128, 256, 128, 8, 3, block_scaled=True)),
         "attention": Tile(128, 32, 0, 8, 3),
     },
 )

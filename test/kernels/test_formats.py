@@ -1,5 +1,7 @@
 """FP8 and NVFP4 as number formats: the rounding rule, and the kernels that pack and decode."""
 
+import math
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -73,6 +75,14 @@ def test_nvfp4_ties_go_to_even_codes_and_the_even_value_to_the_low_half():
     assert packed.codes.tolist() == [[0x20, 0x42, 0x64, 0x76, 0xA8, 0xCA, 0xEC, 0xFE]]
 
 
+def scale_places(outputs, blocks):
+    """Where each block's scale is stored: its panel, its group, and its place among their bytes."""
+    (output, block), panel = np.indices((outputs, blocks)), math.gcd(128, outputs)
+    half, inside = divmod(output, outputs // 2)
+    row = half * panel // 2 + inside % (panel // 2)
+    return inside // (panel // 2), block // 4, row % 32 * (panel // 8) + row // 32 * 4 + block % 4
+
+
 def by_runways_rule(matrix):
     """The rule step by step in NumPy's float32, with the roundings of `ml_dtypes`."""
     one = np.float32(1)
@@ -96,7 +106,8 @@ def test_each_expert_is_packed_by_runways_rule(monkeypatch):
         codes, block_scales, scale = by_runways_rule(matrix)
         assert packed.scale[index].item() == scale
         assert np.array_equal(packed.codes[index].cpu(), codes)
-        assert np.array_equal(packed.block_scales[index].mT.flatten(0, 1).cpu(), block_scales)
+        stored = packed.block_scales[index].cpu().numpy()
+        assert np.array_equal(stored[scale_places(*block_scales.shape)], block_scales)
 
 
 def test_nvfp4_packing_is_torchaos():
