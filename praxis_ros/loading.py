@@ -22,7 +22,7 @@ class Policy(BundlePlayer):
     def __init__(self, bundle: Bundle, task: str | None = None) -> None:
         tasks, task = Tasks(bundle), task or bundle.task().text
         tasks.prepare(task)  # refuses a bad task before the weights are read
-        require_right_kernels(bundle)
+        bundle = require_right_kernels(bundle)
         super().__init__(bundle, tasks)
         if bundle.manifest.self_test is not None:
             require_same_actions(bundle, run_self_test(self))
@@ -33,6 +33,6 @@ class Policy(BundlePlayer):
         """Verifies, loads and self-tests a bundle, set to `task` or to its first one."""
         opened = bundle if isinstance(bundle, Bundle) else Bundle.open(bundle)
         policy = cls(opened, task)
-        for notice in opened.notices():
+        for notice in policy.bundle.notices():
             logging.getLogger("praxis_ros").warning(notice)
         return policy

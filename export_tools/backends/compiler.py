@@ -39,12 +39,13 @@ def compile_stages(stages: Mapping[str, Stage], target: Target) -> Iterator[tupl
     yield from ((name, folder) for name, folder in folders.items() if name not in missing)
     if missing:
         missing.sort(key=lambda name: -len(stages[name].inputs))  # the slowest start first
+        environment = open_backend(target).compiler_environment()
         yield from Job(
             "the compiler",
             _compile_all,
             {"target": target, "work": [(name, stages[name], folders[name]) for name in missing]},
             timeout_s=TIMEOUT_S,
-            environment={"OMP_NUM_THREADS": "1", "TRITON_INTERPRET": "0"},
+            environment=environment | {"OMP_NUM_THREADS": "1", "TRITON_INTERPRET": "0"},
             capture_output=True,
         ).run()
 

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import importlib.util
+import os
 import pkgutil
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -10,9 +11,12 @@ from typing import NamedTuple
 
 from export_tools.model.graph import Graph, Stage
 from export_tools.targets.target import Target
+from praxis_ros.bundle.chips import FIRST_BLACKWELL
 from praxis_ros.bundle.manifest import Call, Manifest, Program
 from praxis_ros.bundle.writer import BundleWriter
 from praxis_ros.errors import PraxisError
+
+PTXAS_VARIABLE, PTXAS_FILE = "TRITON_PTXAS_BLACKWELL_PATH", "nvidia/cu13/bin/ptxas"
 
 
 class LoweredGraph(NamedTuple):
@@ -41,6 +45,9 @@ class ExportBackend:
         """Of every tool that affects a compiled stage."""
         return [importlib.metadata.version(package) for package in ("torch", *self.packages)]
 
+    def compiler_environment(self) -> dict[str, str]:
+        return {}
+
     def lower(self, graph: Graph, writer: BundleWriter) -> LoweredGraph:
         """Runs first, while the GPU is idle."""
         return LoweredGraph(graph.stages, graph.schedules, {})
@@ -65,21 +72,29 @@ class GpuBackend(ExportBackend):
             )
         if f"sm_{self.gpu.compute_capability}" not in self._assembler_output("--help"):
             raise PraxisError(
-                f"the installed Triton has no assembler for {self.gpu.name}. Install the pinned "
-                'one with: pip install ".[export]"'
+                f"there is no assembler for {self.gpu.name}. Install the pinned Triton and "
+                'nvidia-cuda-nvcc with: pip install ".[export]"'
             )
 
     def tool_versions(self) -> list[str]:
         return [*super().tool_versions(), self._assembler_output("--version")]
 
+    def compiler_environment(self) -> dict[str, str]:
+        """Triton's own assembler is newer than any JetPack's driver. The pinned one is not."""
+        if self.gpu.compute_capability < FIRST_BLACKWELL or PTXAS_VARIABLE in os.environ:
+            return {}
+        ptxas = importlib.metadata.distribution("nvidia-cuda-nvcc").locate_file(PTXAS_FILE)
+        return {PTXAS_VARIABLE: str(ptxas)}
+
     def _assembler_output(self, option: str) -> str:
-        """Of the ptxas that Triton uses for this GPU, which $TRITON_PTXAS_*PATH can replace."""
+        """Of the ptxas for this GPU, which $TRITON_PTXAS_*PATH can replace."""
         from triton.backends.nvidia.compiler import get_ptxas
 
         try:
-            ptxas = get_ptxas(self.gpu.compute_capability).path
+            pinned = self.compiler_environment().get(PTXAS_VARIABLE)
+            ptxas = pinned or get_ptxas(self.gpu.compute_capability).path
             return subprocess.check_output([ptxas, option], text=True)
-        except (RuntimeError, OSError, subprocess.CalledProcessError):
+        except (ImportError, RuntimeError, OSError, subprocess.CalledProcessError):
             return ""
 
 

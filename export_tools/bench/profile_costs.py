@@ -89,7 +89,8 @@ class Costs:
         return [cost for call in calls for cost in self._programs[call.program]]
 
     def _count(self, call: Call) -> Iterator[Cost]:
-        recording = record(self._stages[call.program], replace(self._graph.target, variants=()))
+        target = replace(self._graph.target, variants=(), portable=False)
+        recording = record(self._stages[call.program], target)
         names = dict(enumerate(call.inputs))
         capacity = filled = 0  # rows of the experts' buffers, which are sized for the worst case
         for launch, addresses in zip(recording.launches, recording.addresses, strict=True):

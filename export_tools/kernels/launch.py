@@ -22,6 +22,7 @@ from praxis_ros.bundle.chips import Chip
 # tensor cores only if its descriptor's type is FP8. So a uint8 `Blocks` argument whose name has
 # this prefix is given that type.
 FACTOR_PREFIX = "factor_"
+FIRST_WITH_TMA = 90
 
 
 class Blocks(NamedTuple):
@@ -40,11 +41,11 @@ class KernelCall(NamedTuple):
     warps: int
     stages: int
     arguments: dict[str, Any]
-    has_tma: bool
+    capability: int  # of the chip whose instructions it may use
 
     def for_target_chip(self) -> "KernelCall":
         blocks = {name: v for name, v in self.arguments.items() if isinstance(v, Blocks)}
-        if self.has_tma or not blocks:
+        if self.capability >= FIRST_WITH_TMA or not blocks:
             return self
         described = tuple(
             (name, tuple(tensor.shape), tensor.stride(), shape)
@@ -157,8 +158,8 @@ def current_chip() -> Chip:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], warps: int, stages: int, **arguments: Any) -> None:
-    has_tma = current_chip().capability >= 90
-    _require_active()[1](KernelCall(kernel, grid, warps, stages, arguments, has_tma))
+    capability = current_chip().capability
+    _require_active()[1](KernelCall(kernel, grid, warps, stages, arguments, capability))
 
 
 type Substitutes = Mapping[Callable[..., Any], Callable[..., Any]]

@@ -8,7 +8,7 @@ import torch
 from export_tools.common.options import Format
 from export_tools.targets.backends import CPU, GRAPH, BackendInfo, choose_backend
 from export_tools.targets.chips import DEFAULT_TILES, VARIANTS, Tile
-from praxis_ros.bundle.chips import TARGETS, Chip
+from praxis_ros.bundle.chips import FIRST_BLACKWELL, PORTABLE_CAPABILITY, TARGETS, Chip
 from praxis_ros.bundle.manifest import Backend, Gpu, Runtime, precision_name
 from praxis_ros.errors import PraxisError
 
@@ -26,6 +26,7 @@ class Target:
     tiles: tuple[tuple[str, Tile], ...]  # for each kind of work
     variants: tuple[tuple[tuple[str, Tile], ...], ...] = ()  # other tiles, for `praxis tune`
     dense: Format | None = field(default=None, kw_only=True)  # of the other large products
+    portable: bool = field(default=False, kw_only=True)  # each operation also has such a variant
     # With `--target`: the export never runs the bundle. No program depends on it.
     cross_compiling: bool = field(default=False, compare=False, repr=False, kw_only=True)
 
@@ -38,7 +39,17 @@ class Target:
         _require_support(chip, experts)
         variants = tuple(tuple(tiles.items()) for tiles in VARIANTS.get(chip.capability, ()))
         tiles = DEFAULT_TILES[chip.capability]
-        return cls(GRAPH, chip, GPU_DTYPE, experts, tiles, variants)
+        portable = chip.capability >= FIRST_BLACKWELL
+        return cls(GRAPH, chip, GPU_DTYPE, experts, tiles, variants, portable=portable)
+
+    def alternatives(self) -> list[Self]:
+        """What each variant is traced for, in order. The portable one is last."""
+        tiled = (tuple((dict(self.tiles) | dict(tiles)).items()) for tiles in self.variants)
+        targets = [replace(self, tiles=tiles) for tiles in tiled]
+        if self.portable and self.chip:
+            chip = replace(self.chip, capability=PORTABLE_CAPABILITY)
+            targets.append(replace(self, chip=chip, tiles=DEFAULT_TILES[PORTABLE_CAPABILITY]))
+        return targets
 
     def with_dense(self, dense: str | None) -> Self:
         if dense is None:

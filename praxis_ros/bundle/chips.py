@@ -4,6 +4,10 @@ import math
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
+FIRST_BLACKWELL = 100
+# Kernels for this capability or a lower one are portable: every later chip has their instructions.
+PORTABLE_CAPABILITY = 89
+
 
 @dataclass(frozen=True)
 class Chip:

@@ -13,7 +13,7 @@ from praxis_ros.bundle.lerobot_bundle import refuse_lerobot_bundle
 from praxis_ros.bundle.lineage import base_digest
 from praxis_ros.bundle.manifest import Manifest, Task
 from praxis_ros.bundle.manifest_file import MANIFEST_NAME, RESTORE, read_manifest, small_files
-from praxis_ros.bundle.tuning import Tuning, read_tuning, tuning_name
+from praxis_ros.bundle.tuning import PORTABLE, Tuning, read_tuning, tuning_name
 from praxis_ros.errors import PraxisError
 
 # Besides programs and tasks, opening hashes this many bytes, smallest files first: about a second.
@@ -26,6 +26,7 @@ class Bundle:
     manifest: Manifest
     digest: str  # SHA-256 of the manifest's content, which holds the digest of every other file
     tuning: Tuning = field(default_factory=dict)  # what `praxis tune` chose on this machine
+    kernel_failures: tuple[str, ...] = ()  # for which the checks put portable kernels in `tuning`
 
     @classmethod
     def open(cls, path: str | Path, *, verify_all: bool = False) -> "Bundle":
@@ -75,6 +76,11 @@ class Bundle:
             notices.append(
                 f"The {self.manifest.backend} backend is {self.manifest.backend_status}. "
                 "Compare this bundle with a cuda one (`praxis compare`) before it moves an arm."
+            )
+        if portable := list(self.tuning.values()).count(PORTABLE):
+            cause = f", because {'; '.join(self.kernel_failures)}" * bool(self.kernel_failures)
+            notices.append(
+                f"The slower, portable kernels run {portable} of this bundle's operations{cause}."
             )
         return notices
 

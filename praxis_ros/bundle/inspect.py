@@ -68,6 +68,8 @@ def describe(bundle: Bundle) -> str:
         backend += f", for {gpu.name} (compute capability {gpu.compute_capability / 10})"
     if manifest.compiler:
         backend += f", by {manifest.compiler}"
+    if manifest.assembler:
+        backend += f", assembled by CUDA {manifest.assembler}"
     programs = f"{len(manifest.programs)}, in {len(manifest.schedules)} schedules"
     if workspace := manifest.workspace:
         programs += f", run as CUDA graphs in a workspace of {workspace.size / 2**20:.0f} MiB"

@@ -68,6 +68,7 @@ class Operation(_Entry, frozen=True):
     # Other launches that leave the same results in the same places. Variant 0 is the program's
     # own, so the first here is variant 1. One that is empty does not exist for this operation.
     variants: tuple[tuple[Launch, ...], ...]
+    portable: tuple[Launch, ...] = ()  # from format 4: the variant `tuning.PORTABLE`
 
 
 class LaunchList(Struct, frozen=True, forbid_unknown_fields=True):

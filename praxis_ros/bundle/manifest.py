@@ -10,8 +10,9 @@ import numpy as np
 from msgspec import UNSET, Struct, UnsetType
 
 # Version 2 adds the `graph` runtime, and version 3 what `praxis verify` and `praxis tune` need.
+# Version 4 adds portable kernels.
 # A field that an older manifest lacks is UNSET, so that it is written back with the same digest.
-FIRST_FORMAT_VERSION, FORMAT_VERSION = 1, 3
+FIRST_FORMAT_VERSION, FORMAT_VERSION = 1, 4
 DENSE_PREFIX = "dense-"  # in a precision
 TENSORRT_STATUS = "built, never run on hardware"
 
@@ -240,6 +241,7 @@ class Manifest(Record, frozen=True, kw_only=True):
     schedules: dict[str, tuple[Call, ...]]
     workspace: Workspace | UnsetType = UNSET  # with `graph` programs, and only then
     kernel_checks_file: str | UnsetType = UNSET  # what the operations of `graph` programs must give
+    assembler: str | UnsetType = UNSET  # the CUDA release of their machine code, such as "13.0"
     weight_files: tuple[str, ...]  # safetensors that the schedules read, by tensor name
     text_projection_file: str  # turns the text encoder's states into a task
     free_text: FreeText | UnsetType = UNSET

@@ -7,6 +7,7 @@ from praxis_ros.bundle.manifest import Manifest
 from praxis_ros.local_state import read_state, short_digest, state_file
 
 type Tuning = Mapping[str, int]  # an operation's key -> its variant, where that is not 0
+PORTABLE = 100  # the variant without the chip's own instructions, after all others
 
 
 def program_digests(manifest: Manifest) -> list[str]:

@@ -5,6 +5,7 @@ end-to-end test, which is why each operation is checked alone.
 """
 
 import math
+import time
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -24,13 +25,15 @@ from praxis_ros.bundle.kernel_checks import (
 )
 from praxis_ros.bundle.launch_list import Address, Launch, Operation, TensorMap, decode_file
 from praxis_ros.bundle.reading import read_file
-from praxis_ros.bundle.tuning import Tuning
+from praxis_ros.bundle.tuning import PORTABLE, Tuning
 from praxis_ros.bundle.weights import ALIGNMENT
 from praxis_ros.errors import PraxisError
+from praxis_ros.runtime.driver import CubinRefused
 from praxis_ros.runtime.gpu import GpuMemory
 from praxis_ros.runtime.programs import Programs
 
 UNWRITTEN = 0xFF  # NaN in every float type
+HANG_S = 10.0  # on the GPU, for one operation; a whole chunk takes about a second on a board
 
 
 class KernelCase(NamedTuple):
@@ -44,13 +47,18 @@ class KernelCase(NamedTuple):
     kernels: tuple[str, ...]  # names, without those of its parts, which have their own cases
 
     def __str__(self) -> str:
-        variant = f", variant {self.variant}" if self.variant else ""
+        variant = {0: "", PORTABLE: ", portable"}.get(self.variant, f", variant {self.variant}")
         return f"{' + '.join(self.kernels)} (`{self.operation.name}` in {self.program}{variant})"
 
 
 class CaseResult(NamedTuple):
     failure: str | None  # the reason, as in "is off by 3%"
     share: float = math.inf  # the largest error, over its tolerance
+    fix: str = ""  # if this failure has one of its own
+    ends_process: bool = False  # which cannot use the GPU again
+
+
+type CaseResults = Sequence[tuple[KernelCase, CaseResult]]
 
 
 def list_cases(programs: Programs, tuning: Tuning | None) -> list[KernelCase]:
@@ -58,7 +66,7 @@ def list_cases(programs: Programs, tuning: Tuning | None) -> list[KernelCase]:
     cases: dict[object, KernelCase] = {}
     for program, listed in programs.lists.items():
         for operation in listed.operations:
-            variants: Sequence[int] = range(1 + len(operation.variants))
+            variants: Sequence[int] = [*range(1 + len(operation.variants)), PORTABLE]
             if tuning is not None:
                 variants = [programs.chosen(program, operation, tuning)]
             for variant in variants:
@@ -93,7 +101,6 @@ class CaseRunner:
         content = read_file(bundle, file)
         self._checks = decode_file(content, dict[str, KernelCheck], bundle.path / file)
         self._errors = self._gpu.cupy.cuda.runtime.CUDARuntimeError
-        self.gpu_faulted = False  # if so, this process cannot use the GPU again
         size = max(self._offsets(case)[-1] for case in cases)
         try:
             self._memory = self._gpu.allocate(size)
@@ -113,18 +120,23 @@ class CaseRunner:
             graph = self._capture(case, [self._memory.ptr + offset for offset in offsets])
         except (PraxisError, self._errors) as error:
             cause = error.message if isinstance(error, PraxisError) else error
-            return CaseResult(f"cannot be launched: {cause}")
+            fix = error.fix if isinstance(error, CubinRefused) else ""
+            return CaseResult(f"cannot be launched: {cause}", fix=fix)
         try:
             self._memory.memset(UNWRITTEN, offsets[-1])
             for address, seed in zip(case.operation.inputs, check.inputs, strict=True):
                 if address is not None:
                     self._fill(pointer(address), seed)
             graph.launch()
+            deadline = time.monotonic() + HANG_S
+            while not self._gpu.cupy.cuda.get_current_stream().done:
+                if time.monotonic() > deadline:
+                    return CaseResult(f"did not finish in {HANG_S:.0f} s", ends_process=True)
+                time.sleep(0.001)
             results = zip(case.operation.results, check.results, strict=True)
             verdicts = [self._compare(pointer(address), result) for address, result in results]
         except self._errors as error:
-            self.gpu_faulted = True
-            return CaseResult(f"made the GPU fault: {error}")
+            return CaseResult(f"made the GPU fault: {error}", ends_process=True)
         return max(verdicts, key=lambda verdict: verdict.share)
 
     def _offsets(self, case: KernelCase) -> list[int]:

@@ -11,12 +11,13 @@ import os
 import platform
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 
 from praxis_ros.bundle.folder import Bundle
-from praxis_ros.bundle.tuning import program_digests
+from praxis_ros.bundle.tuning import Tuning, program_digests
 from praxis_ros.local_state import read_state, state_file, write_state
 from praxis_ros.machine import cpu_info
 from praxis_ros.runtime import driver, gpu
@@ -26,19 +27,30 @@ from praxis_ros.runtime.opening import loader_for
 COMPUTING_PARTS = ("checks", "policy", "rigs", "runtime")
 
 
+class PassedKernels(NamedTuple):
+    tuning: dict[str, int]
+    failures: tuple[str, ...]  # of the kernels that portable ones replace in it
+
+
 class CheckRecord:
     """The `store` methods warn, and return False, if the state folder cannot be written."""
 
     def __init__(self, bundle: Bundle) -> None:
+        self._tuning = bundle.tuning
         setup = (bundle.tuning, _machine(bundle))
         self._kernels = state_file("kernels", program_digests(bundle.manifest), *setup)
         self._actions = state_file("actions", bundle.digest, *setup)
 
-    def kernels_passed(self) -> bool:
-        return bool(read_state(self._kernels, bool))
+    def passed_kernels(self) -> PassedKernels | None:
+        return read_state(self._kernels, PassedKernels)
 
-    def store_kernels(self, *, passed: bool) -> bool:
-        return _store(self._kernels, passed)
+    def store_kernels(self, failures: tuple[str, ...] = (), tuning: Tuning | None = None) -> bool:
+        """They passed, as the bundle selects them or, after `failures`, as `tuning` does."""
+        return _store(self._kernels, PassedKernels(dict(tuning or self._tuning), failures))
+
+    def forget_kernels(self) -> None:
+        with suppress(OSError):  # then nothing could be stored there either
+            self._kernels.unlink()
 
     def actions_digest(self) -> str | None:
         return read_state(self._actions, str)

@@ -11,9 +11,10 @@ from tqdm import tqdm
 
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.bundle.inspect import add_bundle_argument
-from praxis_ros.bundle.tuning import tuning_file, tuning_name
+from praxis_ros.bundle.tuning import Tuning, tuning_file, tuning_name
 from praxis_ros.checks import self_test
-from praxis_ros.checks.kernels import check_kernels, refuse_failures
+from praxis_ros.checks.kernel_cases import list_cases
+from praxis_ros.checks.kernels import check_kernels, refuse_failures, with_portable_kernels
 from praxis_ros.checks.record import CheckRecord
 from praxis_ros.checks.variants import Times, VariantSelector
 from praxis_ros.checks.verify import say
@@ -24,6 +25,7 @@ from praxis_ros.local_state import write_state
 from praxis_ros.policy.bundle_player import BundlePlayer
 from praxis_ros.policy.playback import Observation, time_chunks, time_reactions
 from praxis_ros.runtime.graphs import GraphRuntime
+from praxis_ros.runtime.programs import Programs
 from praxis_ros.runtime.stopwatch import Stopwatch
 
 EXAMPLE = """
@@ -37,9 +39,11 @@ TIMED_CHUNKS, TIMED_REACTIONS = 5, 3
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_bundle_argument(parser)
-    parser.add_argument(
+    add = parser.add_mutually_exclusive_group().add_argument
+    add(
         "--reset", action="store_true", help="forget the tuning, and go back to the default kernels"
     )
+    add("--portable", action="store_true", help="keep the portable kernel of every operation")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -51,6 +55,8 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     if bundle.manifest.self_test is None:
         raise PraxisError(f"{bundle.path} holds no episode to time it on. Export it again.")
+    if arguments.portable:
+        bundle = with_portable_kernels(bundle)
     if not bundle.manifest.kernel_checks_file:
         say("tuning", "this bundle has no variants to choose from")
         _report_speed(_tested(BundlePlayer(bundle)))
@@ -64,9 +70,9 @@ def run(arguments: argparse.Namespace) -> int:
             "folder that can be written, here and where the node runs."
         ) from error
 
-    selector = _check_variants(bundle)
+    selector = _check_variants(bundle, bundle.tuning if arguments.portable else None)
     bundle = replace(bundle, tuning=selector.tuning(selector.at_rank(0)))
-    CheckRecord(bundle).store_kernels(passed=True)
+    CheckRecord(bundle).store_kernels()
     player = _tested(BundlePlayer(bundle))
     if selector.most_variants > 1:
         say("before", f"{chunk_ms(player):.1f} ms a chunk")
@@ -75,7 +81,7 @@ def run(arguments: argparse.Namespace) -> int:
         times = _time_variants(player, runtime, selector)
         player.bundle = replace(bundle, tuning=selector.tuning(selector.fastest(times)))
         runtime.use(player.bundle.tuning)
-        CheckRecord(player.bundle).store_kernels(passed=True)
+        CheckRecord(player.bundle).store_kernels()
         _tested(player)
     tuning = player.bundle.tuning
     write_state(file, tuning)
@@ -97,8 +103,8 @@ def _tested(player: BundlePlayer) -> BundlePlayer:
     return player
 
 
-def _check_variants(bundle: Bundle) -> VariantSelector:
-    results = check_kernels(bundle, None)
+def _check_variants(bundle: Bundle, only: Tuning | None = None) -> VariantSelector:
+    results = check_kernels(bundle, list_cases(Programs(bundle), only))
     selector = VariantSelector(bundle.manifest, results)
     refuse_failures(bundle, selector.unavoidable_failures(), can_tune=False)
     dropped = list(selector.failed.values())

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from praxis_ros.bundle.manifest import Manifest
-from praxis_ros.bundle.tuning import Tuning
-from praxis_ros.checks.kernels import CaseResults
+from praxis_ros.bundle.tuning import PORTABLE, Tuning
+from praxis_ros.checks.kernel_cases import CaseResults
 from praxis_ros.runtime.network import FRAMES
 
 MIN_GAIN = 0.01  # a smaller gain is noise, and the earlier variant stays
@@ -39,7 +39,7 @@ class VariantSelector:
             for case, result in reversed(results)
             if result.failure
         }
-        self.usable = {
+        right = {
             group: [
                 variant
                 for variant in sorted(set().union(*members.values()))
@@ -47,6 +47,13 @@ class VariantSelector:
             ]
             for group, members in self._groups.items()
         }
+        # The portable variant is the last resort.
+        self.usable = {g: [x for x in each if x != PORTABLE] or each for g, each in right.items()}
+
+    def keys_with_failures(self) -> set[str]:
+        """The operations that failed, and the others in their groups."""
+        failed = {key for key, _ in self.failed}
+        return {key for keys in self._groups.values() if failed & keys.keys() for key in keys}
 
     def unavoidable_failures(self) -> CaseResults:
         """The failures in groups that have no right variant."""

@@ -8,7 +8,7 @@ from praxis_ros.bundle.inspect import add_bundle_argument
 from praxis_ros.bundle.tuning import tuning_name
 from praxis_ros.checks import self_test
 from praxis_ros.checks.free_text import check_text_encoder
-from praxis_ros.checks.kernels import verify_kernels
+from praxis_ros.checks.kernels import verify_kernels, with_portable_kernels
 from praxis_ros.checks.record import CheckRecord
 from praxis_ros.errors import PraxisError
 from praxis_ros.policy.bundle_player import BundlePlayer
@@ -19,14 +19,25 @@ EXAMPLE = """
 # Run it as the node's user: the results are kept in $PRAXIS_STATE (~/.local/state/praxis_ros).
 praxis verify bundle
 """
-add_arguments = add_bundle_argument
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_bundle_argument(parser)
+    parser.add_argument(
+        "--portable",
+        action="store_true",
+        help="verify the portable kernel of every operation; `praxis tune --portable` keeps them",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     started, bundle = time.monotonic(), Bundle.open(arguments.bundle)
     if bundle.manifest.self_test is None:
         raise PraxisError(f"{bundle.path} holds no episode to verify it on. Export it again.")
-    say("kernels", _verify_kernels(bundle))
+    bundle, verdict = _verify_kernels(
+        with_portable_kernels(bundle) if arguments.portable else bundle
+    )
+    say("kernels", verdict)
     if bundle.manifest.free_text:
         difference = check_text_encoder(bundle)
         say("free text", f"its relative difference from float32 transformers is {difference:.2g}")
@@ -47,14 +58,14 @@ def say(label: str, text: str) -> None:
     print(f"{label:10}{text}".replace("\n", f"\n{'':10}"), flush=True)
 
 
-def _verify_kernels(bundle: Bundle) -> str:
+def _verify_kernels(bundle: Bundle) -> tuple[Bundle, str]:
     if not bundle.manifest.workspace:
-        return "not checked one by one: only the graph runtime's can be"
+        return bundle, "not checked one by one: only the graph runtime's can be"
     if not bundle.manifest.kernel_checks_file:
-        return "not checked one by one: this bundle is older than that check. Export it again"
-    results = verify_kernels(bundle)
+        return bundle, "not checked one by one: the bundle is older than that. Export it again"
+    bundle, results = verify_kernels(bundle)
     case, worst = max(results, key=lambda pair: pair[1].share)
-    return (
+    return bundle, (
         f"{len(results)} operations agree with their plain definitions "
         f"(tuning: {tuning_name(bundle.tuning)})\n"
         f"nearest to its limit, at {worst.share:.0%}: {case}"

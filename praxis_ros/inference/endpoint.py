@@ -12,6 +12,7 @@ import praxis_ros
 from praxis_ros.bundle.folder import Bundle, find_task, same_task
 from praxis_ros.bundle.lineage import lineage
 from praxis_ros.bundle.manifest import PolicySettings
+from praxis_ros.checks.kernels import require_right_kernels
 from praxis_ros.control import RATE_HZ, Inference, LocalInference
 from praxis_ros.control.inference import ChunkPolicy
 from praxis_ros.errors import PraxisError
@@ -152,6 +153,10 @@ class LocalBundle:
     def end(self) -> None:
         """Nothing to do, likewise."""
 
+    def _describe_kernels(self, tuning: Mapping[str, int], notices: list[str]) -> None:
+        """A load may replace kernels that fail their checks."""
+        self._description = structs.replace(self._description, tuning=dict(tuning), notices=notices)
+
 
 class InProcess(LocalBundle, LocalInference):
     """An `Endpoint` whose `request` computes the chunk before it returns, as replay needs."""
@@ -167,7 +172,9 @@ class InProcess(LocalBundle, LocalInference):
         self._description = Description.of(self._bundle)
 
     def load(self, interrupted: Callable[[], bool]) -> None:
-        self.policy = praxis_ros.Policy(self._bundle)
+        bundle = require_right_kernels(self._bundle)
+        self._describe_kernels(bundle.tuning, bundle.notices())
+        self.policy = praxis_ros.Policy(bundle)
 
     def health(self) -> Health:
         return Health(self.policy is not NOT_LOADED, None, torch_loaded(), {})

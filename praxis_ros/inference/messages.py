@@ -65,6 +65,8 @@ class FrameSlot(Struct):
 
 class Ready(Struct, tag=True):
     torch_loaded: bool
+    tuning: dict[str, int]  # with any portable kernels that the load fell back to
+    notices: list[str]
 
 
 class Freed(Struct, tag=True):

@@ -124,6 +124,7 @@ class InferenceProcess(LocalBundle):
             heapq.heappush(self._free_slots, reply.index)
         elif isinstance(reply, messages.Ready):
             self._ready = True
+            self._describe_kernels(reply.tuning, reply.notices)
             self._tracker.torch_loaded |= reply.torch_loaded
         elif isinstance(reply, messages.Failed) and not self._ready:
             self._exit_reason = reply.message

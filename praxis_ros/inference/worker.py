@@ -14,6 +14,7 @@ import msgspec
 
 import praxis_ros
 from praxis_ros.bundle.folder import Bundle
+from praxis_ros.checks.kernels import require_right_kernels
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference.endpoint import torch_loaded
 from praxis_ros.inference.messages import Begin, Failed, Freed, FromWorker, Observe, Ready, ToWorker
@@ -31,7 +32,6 @@ def serve(channel: socket.socket, shared: SharedFrames, policy: ServablePolicy) 
     """Runs a call whenever no message is waiting. Returns when the node closes the channel."""
     session, decoder = PolicySession(policy), msgspec.msgpack.Decoder(ToWorker)
     slots: deque[int] = deque()  # in use; the session runs or drops ticks oldest first
-    _send(channel, Ready(torch_loaded()))
     while True:
         while len(slots) > sum(isinstance(call, Observe) for call in session.calls):
             _send(channel, Freed(slots.popleft()))
@@ -88,6 +88,7 @@ def main(load: Callable[[Bundle], ServablePolicy] | None = None) -> None:
         try:
             bundle = Bundle.open(path)
             require_same_bundle(path, bundle.identity, identity)
+            bundle = require_right_kernels(bundle)
             policy = (load or praxis_ros.Policy.load)(bundle)
             policy.warm_up()
         except (PraxisError, OSError) as error:
@@ -97,6 +98,7 @@ def main(load: Callable[[Bundle], ServablePolicy] | None = None) -> None:
             with suppress(OSError):
                 niceness = os.getpriority(os.PRIO_PROCESS, int(thread)) + NICENESS
                 os.setpriority(os.PRIO_PROCESS, int(thread), niceness)
+        _send(channel, Ready(torch_loaded(), dict(bundle.tuning), bundle.notices()))
         serve(channel, SharedFrames(views, memory), policy)
 
 

@@ -17,6 +17,11 @@ TENSOR_MAP_ALIGNMENT = 64
 # Drivers up to 13.1 set a bit in the map of a tensor under 128 KiB that can make its reads fault.
 # Triton and CUTLASS clear it too.
 LAST_DRIVER_WITH_MAP_FAULT, SMALL_TENSOR_BYTES, FAULTY_MAP_BIT = 13010, 128 << 10, 64 + 21
+OUT_OF_MEMORY = 2  # of CUresult
+
+
+class CubinRefused(PraxisError):
+    """The driver does not take a kernel's machine code."""
 
 
 def open_library() -> Any:
@@ -35,9 +40,14 @@ def release() -> str:
 class Driver:
     """Works in the calling thread's context, so CuPy must have used the GPU on that thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, assembler: str = "") -> None:
+        """`assembler` is the CUDA release that made the cubins, if that is known."""
         self._library, version = open_library(), c_int()
         self._call("cuDriverGetVersion", byref(version))
+        self._assembler, self._cuda = (
+            assembler,
+            f"{version.value // 1000}.{version.value % 1000 // 10}",
+        )
         self._clears_map_bit = version.value <= LAST_DRIVER_WITH_MAP_FAULT
         self._modules: dict[bytes, c_void_p] = {}  # by cubin: programs have many in common
         self.stack_bytes = 0  # the most that a thread of a loaded kernel needs
@@ -46,9 +56,7 @@ class Driver:
         """The kernel's function. `code` is its program's data file."""
         cubin, function = code[kernel.start : kernel.start + kernel.size], c_void_p()
         if cubin not in self._modules:
-            module = c_void_p()
-            self._call("cuModuleLoadData", byref(module), cubin)
-            self._modules[cubin] = module
+            self._modules[cubin] = self._load_module(cubin)
         self._call(
             "cuModuleGetFunction", byref(function), self._modules[cubin], kernel.name.encode()
         )
@@ -88,6 +96,20 @@ class Driver:
     def destroy_event(self, event: c_void_p) -> None:
         self._library.cuEventDestroy_v2(event)
 
+    def _load_module(self, cubin: bytes) -> c_void_p:
+        module = c_void_p()
+        status = self._library.cuModuleLoadData(byref(module), cubin)
+        if status and status != OUT_OF_MEMORY:
+            source = f" from CUDA {self._assembler}'s assembler" if self._assembler else ""
+            raise CubinRefused(
+                f"NVIDIA's driver, for CUDA {self._cuda}, refused machine code{source}: "
+                + self._error_text(status),
+                "Update the driver (on a Jetson, JetPack), or export the bundle again with "
+                f"TRITON_PTXAS_BLACKWELL_PATH set to the ptxas of CUDA {self._cuda}",
+            )
+        self._require("cuModuleLoadData", status)
+        return module
+
     def _bytes(self, argument: Argument, bases: Sequence[int]) -> bytes:
         match argument:
             case Address(tensor, offset):
@@ -125,10 +147,16 @@ class Driver:
         return encoded
 
     def _call(self, name: str, *arguments: Any) -> None:
-        if status := getattr(self._library, name)(*arguments):
-            text = c_char_p()
-            self._library.cuGetErrorString(status, byref(text))
+        self._require(name, getattr(self._library, name)(*arguments))
+
+    def _require(self, name: str, status: int) -> None:
+        if status:
             raise PraxisError(
-                f"NVIDIA's driver refused {name}: {(text.value or b'').decode() or status}",
+                f"NVIDIA's driver refused {name}: {self._error_text(status)}",
                 "The bundle needs a driver for CUDA 13; check `nvidia-smi`.",
             )
+
+    def _error_text(self, status: int) -> str:
+        text = c_char_p()
+        self._library.cuGetErrorString(status, byref(text))
+        return (text.value or b"").decode() or str(status)

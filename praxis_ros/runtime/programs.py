@@ -9,7 +9,7 @@ from typing import Any
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.bundle.launch_list import Launch, LaunchList, Operation, decode_file
 from praxis_ros.bundle.reading import read_file
-from praxis_ros.bundle.tuning import Tuning
+from praxis_ros.bundle.tuning import PORTABLE, Tuning
 from praxis_ros.runtime.driver import Driver
 
 
@@ -18,6 +18,7 @@ class Programs:
 
     def __init__(self, bundle: Bundle) -> None:
         self.lists: dict[str, LaunchList] = {}
+        self._assembler = bundle.manifest.assembler or ""
         self._code: dict[str, bytes] = {}
         self._functions: dict[tuple[str, int], c_void_p] = {}
         for name, program in bundle.manifest.programs.items():
@@ -28,7 +29,7 @@ class Programs:
 
     @cached_property
     def driver(self) -> Driver:
-        driver = Driver()
+        driver = Driver(self._assembler)
         weakref.finalize(self, driver.unload).atexit = False
         return driver
 
@@ -36,11 +37,17 @@ class Programs:
         """Empty if the operation has no such variant."""
         if variant == 0:
             return self.lists[program].launches[operation.first : operation.stop]
+        if variant == PORTABLE:
+            return operation.portable
         return operation.variants[variant - 1] if 0 < variant <= len(operation.variants) else ()
 
     def chosen(self, program: str, operation: Operation, tuning: Tuning) -> int:
         variant = tuning.get(operation.key, 0)
         return variant if self.launches(program, operation, variant) else 0
+
+    def portable_tuning(self) -> Tuning:
+        operations = (each for listed in self.lists.values() for each in listed.operations)
+        return {each.key: PORTABLE for each in operations if each.portable}
 
     def steps(
         self, program: str, tuning: Tuning

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 
 import praxis_ros
 from praxis_ros.bundle.folder import Bundle
+from praxis_ros.checks.kernels import require_right_kernels
 from praxis_ros.credentials import TOKEN_VARIABLE
 from praxis_ros.errors import PraxisError, needs_extra
 from praxis_ros.inference import link
@@ -88,7 +89,7 @@ def run(
     tls = _tls(arguments.tls_cert, arguments.tls_key)
     if not link.is_loopback(address):
         _require_protection(arguments.host, token, tls)
-    bundle = Bundle.open(arguments.bundle)
+    bundle = require_right_kernels(Bundle.open(arguments.bundle))  # before clients get its tuning
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logger.setLevel(logging.INFO)
     logging.getLogger("websockets").setLevel(logging.CRITICAL)  # bad connections must not flood it

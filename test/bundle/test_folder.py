@@ -101,7 +101,7 @@ def test_a_manifest_that_was_only_saved_again_is_the_same(bundle, encoding):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"format_version": 4, "new": 1}', "newer than this praxis_ros reads (1 to 3). Update"),
+        ('{"format_version": 5, "new": 1}', "newer than this praxis_ros reads (1 to 4). Update"),
         ('{"format_version": 0}', "older"),
         ('{"name": "a web app"}', "not the manifest of a bundle"),
         ("[]", "not the manifest of a bundle"),

@@ -13,12 +13,13 @@ from support.small import TASK, small_checkpoint
 from export_tools import export
 from export_tools.backends.graph.program import compile_stage
 from export_tools.pipeline import network
-from export_tools.targets import chips
+from export_tools.targets import chips, target
 from praxis_ros import Policy, PraxisError, loading
 from praxis_ros.bundle import folder
 from praxis_ros.bundle.files import hash_files
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.bundle.manifest import Reference
+from praxis_ros.bundle.tuning import PORTABLE
 from praxis_ros.checks import self_test, tune
 from praxis_ros.checks.kernel_cases import CaseResult, CaseRunner
 from praxis_ros.checks.self_test import against_lerobot
@@ -120,6 +121,7 @@ def idle_gpu_bundle(tmp_path, monkeypatch):
     tile = chips.Tile(128, 128, 64, 4, 3)
     small, large = tile._replace(rows=16), tile._replace(rows=256)
     monkeypatch.setitem(chips.VARIANTS, 90, ({"linear.short": small}, {"linear.short": large}))
+    monkeypatch.setattr(target, "FIRST_BLACKWELL", 90)
     source, output = small_checkpoint(tmp_path).folder, tmp_path / "bundle"
     return export.export_bundle(source, output, [TASK], target="h100", checked=False).path
 
@@ -151,3 +153,16 @@ def test_a_tuning_is_kept_outside_the_bundle_and_named_in_recordings(idle_gpu_bu
     elsewhere.tune_as_recorded(recorded.tuning)
     elsewhere.load(lambda: False)
     assert elsewhere.policy.bundle.tuning == tuned.tuning
+
+    capsys.readouterr()
+    assert main(["verify", str(idle_gpu_bundle), "--portable"]) == 0
+    assert ", portable)" in capsys.readouterr().out and not Bundle.open(idle_gpu_bundle).tuning
+    assert main(["tune", str(idle_gpu_bundle), "--portable"]) == 0
+    portable = Bundle.open(idle_gpu_bundle)
+    assert set(portable.tuning.values()) == {PORTABLE} and "portable kernels run" in findings()
+
+
+@pytest.mark.parametrize("command", ["verify", "tune"])
+def test_portable_is_refused_for_a_bundle_without_such_kernels(tiny_bundle, command, capsys):
+    assert main([command, str(tiny_bundle), "--portable"]) == 2
+    assert "has no portable kernels" in capsys.readouterr().err

@@ -4,7 +4,10 @@ The network is a stand-in with one small operation of each kind: the interpreter
 """
 
 import os
+import re
+import sys
 import time
+from contextlib import closing
 from dataclasses import replace
 
 import msgspec
@@ -18,6 +21,7 @@ from export_tools.backends.graph import program
 from export_tools.backends.graph.workspace import plan_workspace
 from export_tools.common.arrays import to_numpy
 from export_tools.kernels.attention import Pattern, attention
+from export_tools.kernels.by_pointer import SUFFIX
 from export_tools.kernels.convolution import convolve
 from export_tools.kernels.experts import Experts, mix_experts
 from export_tools.kernels.linear import linear
@@ -30,12 +34,16 @@ from export_tools.targets.target import Target
 from export_tools.verify.kernels import kernel_checks
 from praxis_ros import Policy, PraxisError
 from praxis_ros.bundle import manifest
+from praxis_ros.bundle.folder import Bundle
 from praxis_ros.bundle.launch_list import read_launch_list
+from praxis_ros.bundle.tuning import PORTABLE
 from praxis_ros.bundle.writer import BundleWriter
-from praxis_ros.checks import kernels, tune
+from praxis_ros.checks import kernel_cases, kernels, tune
 from praxis_ros.checks.kernel_cases import list_cases
 from praxis_ros.checks.kernels import require_right_kernels
+from praxis_ros.inference.process import InferenceProcess
 from praxis_ros.jobs import Job
+from praxis_ros.runtime import driver
 from praxis_ros.runtime.opening import loader_for
 from praxis_ros.runtime.programs import Programs
 from praxis_ros.runtime.stopwatch import Stopwatch
@@ -84,7 +92,7 @@ def gpu():
 @pytest.fixture(scope="module")
 def bundle(gpu, tmp_path_factory):
     folder, target = tmp_path_factory.mktemp("checks"), Target.of(pretend_gpu.CHIP)
-    graph = Graph(None, replace(target, variants=VARIANTS))
+    graph = Graph(None, replace(target, variants=VARIANTS, portable=True))
     x = Buffer("x", manifest.TensorSpec(dtype="float32", shape=(TOKENS, WIDTH)))
     graph.call("plan.0", network, graph.weights("all", make_weights), x)
     graph.schedules |= {"group.0": [], "finish.0": []}
@@ -107,6 +115,7 @@ def bundle(gpu, tmp_path_factory):
             workspace=plan_workspace(graph, {name: scratch}),
             weight_files=("all.safetensors",),
             kernel_checks_file="checks.json",
+            assembler="13.4",
         )
         return writer.commit(staged)
 
@@ -120,11 +129,12 @@ def first_load(tmp_path, monkeypatch):
 def plant(gpu, monkeypatch):
     """`fault(grid, arguments)` changes each launch of that kernel, and may return another grid."""
 
-    def planting(name, fault):
+    def planting(name, fault, portable_too=False):
         run = gpu.run
 
         def faulty(variant, grid, arguments):
-            if variant.kernel.fn.__name__ == name:
+            spared = variant.capability != pretend_gpu.CHIP.capability and not portable_too
+            if variant.kernel.fn.__name__.removesuffix(SUFFIX) == name and not spared:
                 grid = fault(grid, arguments := dict(arguments)) or grid
             run(variant, grid, arguments)
 
@@ -164,26 +174,83 @@ def test_right_kernels_pass_and_are_checked_once_for_each_tuning(bundle, monkeyp
         ("elementwise_kernel", changed("NUMBER", lambda number: 0.99 * number), "is off"),
     ],
 )
-def test_a_wrong_kernel_is_refused_and_named(bundle, plant, kernel, fault, words):
-    plant(kernel, fault)
+def test_a_kernel_whose_portable_variant_is_wrong_too_is_refused_and_named(
+    bundle, plant, kernel, fault, words
+):
+    plant(kernel, fault, portable_too=True)
     with pytest.raises(PraxisError, match=rf"on this machine: [^;]*{kernel}[^;]*{words}") as caught:
         require_right_kernels(bundle)
     assert "convolution_kernel" not in str(caught.value)
 
 
-def test_any_choice_of_variants_gives_the_networks_answer_and_is_timed(bundle):
+def network_error(runtime):
     x = torch.randn(TOKENS, WIDTH, generator=torch.Generator().manual_seed(1))
-    expected, runtime = network(make_weights(None), x)["y"].numpy(), loader_for(bundle).open()
+    expected = network(make_weights(None), x)["y"].numpy()
+    runtime.upload("x", x.numpy())
+    runtime.run("plan.0")
+    return np.linalg.norm(runtime.download("y") - expected) / np.linalg.norm(expected)
+
+
+def test_any_choice_of_variants_gives_the_networks_answer_and_is_timed(bundle):
+    runtime = loader_for(bundle).open()
     keys, times = [key_of(bundle, name) for name in ("linear", "mix_experts")], []
     for variants in (0, 0), (1, 2):
         stopwatch = Stopwatch(runtime.programs.driver)
         runtime.use(dict(zip(keys, variants, strict=True)), stopwatch)
-        runtime.upload("x", x.numpy())
-        runtime.run("plan.0")
-        error = np.linalg.norm(runtime.download("y") - expected) / np.linalg.norm(expected)
-        assert error < 2e-3
+        assert network_error(runtime) < 2e-3
         times.append(stopwatch.milliseconds())
     assert set(times[0]) == set(keys) and all(times[0][key] != times[1][key] for key in keys)
+
+
+def test_the_portable_kernels_alone_give_the_networks_answer(bundle, gpu, monkeypatch):
+    run, used = gpu.run, set()
+    monkeypatch.setattr(gpu, "run", lambda x, *rest: used.add(x.capability) or run(x, *rest))
+    assert network_error(loader_for(kernels.with_portable_kernels(bundle)).open()) < 2e-3
+    assert used == {89}
+
+
+WORKER = """
+from support.fake_policy import FakePolicy
+from praxis_ros.inference import worker
+from praxis_ros.rigs import get_rig
+from praxis_ros.runtime import driver, gpu
+
+gpu.find_gpu = lambda: gpu.GpuInfo("H100", 90, 10**9, 10**9, False)
+driver.release = lambda: {release!r}
+worker.main(lambda bundle: FakePolicy(get_rig("droid")))
+"""
+
+
+def test_a_wrong_a_hanging_and_a_crashing_kernel_are_replaced_and_the_node_is_told(
+    bundle, gpu, plant, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(kernel_cases, "HANG_S", 0.1)
+    plant("attention_kernel", changed("SCALE", lambda scale: 2 * scale))
+    plant("convolution_kernel", lambda *_: setattr(gpu, "done", False))  # only in the child
+    plant("route_kernel", lambda *_: os._exit(1))
+    right = require_right_kernels(bundle)
+    replaced = {key_of(bundle, x): PORTABLE for x in ("attention", "convolve", "mix_experts")}
+    assert right.tuning == replaced and network_error(loader_for(right).open()) < 2e-3
+    named = "convolution_kernel.* did not finish.*attention_kernel.* is off.*route_kernel.* ended"
+    assert re.search(f"portable kernels run 3 .*{named}", right.notices()[-1])
+
+    # The node's own process has no GPU to check on, so it can only go by what was remembered.
+    (tmp_path / "gpu_worker.py").write_text(WORKER.format(release=driver.release()))
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
+    with closing(InferenceProcess(bundle, "gpu_worker")) as endpoint:
+        assert endpoint.description.tuning == {}
+        endpoint.load(lambda: False)
+        assert endpoint.description.tuning == replaced
+        assert endpoint.description.notices == right.notices()
+    assert Bundle.open(bundle.path).identity == bundle.identity  # or a restart would be refused
+
+
+def test_refused_machine_code_names_the_driver_and_the_assembler(bundle, gpu, monkeypatch):
+    monkeypatch.setattr(gpu, "cuModuleLoadData", lambda *_: 200)
+    cause = r"for CUDA 13\.0, refused machine code from CUDA 13\.4's assembler: device kernel image"
+    with pytest.raises(PraxisError, match=f"{cause}.*Update the driver") as caught:
+        require_right_kernels(bundle)
+    assert "praxis tune" not in str(caught.value)
 
 
 def hang(*_):
@@ -193,9 +260,9 @@ def hang(*_):
 def test_a_kernel_that_hangs_stops_the_first_load(bundle, gpu, monkeypatch):
     first = list_cases(Programs(bundle), {})[:1]
     monkeypatch.setattr(kernels, "list_cases", lambda *_: first)
-    monkeypatch.setattr(kernels, "TIMEOUT_S", 3)
+    monkeypatch.setattr(kernels, "TIMEOUT_S", 2)
     monkeypatch.setattr(gpu, "run", hang)
-    with pytest.raises(PraxisError, match=f"{first[0].kernels[0]}.* did not finish in 3 s"):
+    with pytest.raises(PraxisError, match=f"{first[0].kernels[0]}.* did not finish in 2 s"):
         Policy(bundle)
 
 
@@ -210,14 +277,17 @@ def test_the_checks_start_a_fresh_interpreter_and_pass_on_its_error(bundle, monk
     [
         (changed("INPUTS", lambda inputs: inputs - 32), "is off by"),
         (lambda *_: os._exit(1), "ended the process"),
-        pytest.param(hang, "did not finish", marks=pytest.mark.slow),
+        (hang, "did not finish"),
     ],
 )
 def test_tuning_drops_a_bad_variant_and_keeps_the_rest(
-    bundle, plant, capsys, monkeypatch, fault, words
+    bundle, gpu, plant, capsys, monkeypatch, fault, words
 ):
     if fault is hang:
-        monkeypatch.setattr(kernels, "TIMEOUT_S", 15)
+        monkeypatch.setattr(kernel_cases, "HANG_S", 0.1)
+
+        def fault(*_):
+            gpu.done = False  # only in the child
 
     def in_narrow_dense_tiles(grid, x):
         return (
@@ -233,17 +303,20 @@ def test_tuning_drops_a_bad_variant_and_keeps_the_rest(
     assert f"matmul_kernel (`linear` in network.0, variant 1) {words}" in capsys.readouterr().out
 
 
-def test_tuning_replaces_a_default_that_cannot_be_launched(bundle, gpu, monkeypatch):
-    def refuse_wide_fp8(function, *_):
+def test_a_default_that_cannot_be_launched_is_replaced(bundle, gpu, monkeypatch):
+    def refuse(function, *_):
         variant = gpu.variants[function.value - 1]
-        is_fp8 = dict(variant.constants).get("GROUPED", False)
-        return int(is_fp8 and dict(variant.constants)["TILE_ROWS"] != NARROW.rows)
+        given, name = dict(variant.constants), variant.kernel.fn.__name__
+        is_wide_fp8 = given.get("GROUPED") and given["TILE_ROWS"] != NARROW.rows
+        return int(variant.capability == 90 and (is_wide_fp8 or name == "norm_kernel"))
 
-    monkeypatch.setattr(gpu, "cuFuncSetAttribute", refuse_wide_fp8)
-    monkeypatch.setattr(gpu, "cuGetErrorString", lambda *_: None, raising=False)
-    with pytest.raises(PraxisError, match=r"matmul_kernel.*cannot be launched.*praxis tune"):
-        require_right_kernels(bundle)
-    assert tune._check_variants(bundle).usable[key_of(bundle, "mix_experts")] == [2]
+    monkeypatch.setattr(gpu, "cuFuncSetAttribute", refuse)
+    mixture, norm = key_of(bundle, "mix_experts"), key_of(bundle, "norm")
+    right = require_right_kernels(bundle)
+    assert right.tuning == {mixture: PORTABLE, norm: PORTABLE}
+    assert re.search("norm_kernel.* cannot be launched: .*invalid argument", right.notices()[-1])
+    usable = tune._check_variants(bundle).usable  # tuning prefers any other that is right
+    assert (usable[mixture], usable[norm]) == ([2], [PORTABLE])
 
 
 def test_overlap_holds_up_to_the_schedulers_limit():

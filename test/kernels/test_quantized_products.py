@@ -35,8 +35,9 @@ from export_tools.targets.target import Target
 from praxis_ros.bundle.chips import Chip
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from unwritten rows of tiles
-# The interpreter can also follow the other chips' tiles, and Ampere's wrappers.
-OTHERS = [] if ON_GPU else [Target.of(Chip(capability, 2)) for capability in (80, 110, 121)]
+# The interpreter can also follow the other chips' tiles, and Ampere's wrappers. A Hopper emulates
+# Spark's block-scaled products.
+OTHERS = [Target.of(Chip(capability, 2)) for capability in ((121,) if ON_GPU else (80, 110, 121))]
 FORMATS_AND_TARGETS = [
     pytest.param(quantize, target, id=f"{quantize}-{target.chip.capability}")
     for quantize in ("fp8", "nvfp4")
@@ -98,6 +99,13 @@ def test_grouped_product(quantize, target, work):
         assert_rounding_apart(fast, plain)
 
 
+@pytest.mark.skipif(ON_GPU, reason="the kernels are not interpreted beside a GPU")
+@pytest.mark.parametrize("variant", [1, 2])
+def test_nvfp4_in_thors_wide_tile_and_in_its_portable_kernel(variant):
+    target = Target.of(Chip(110, 2)).alternatives()[variant]
+    test_grouped_product("nvfp4", target, "up")
+
+
 def mixtures(quantize, routed=8, width=64, hidden=32):
     """The same experts as they are, and quantized."""
     up, down = weights(routed + 1, 2 * hidden, width), weights(routed + 1, width, hidden)
@@ -142,7 +150,7 @@ def test_no_token_depends_on_the_others_in_its_batch(quantize):
     assert together[7].isnan().all()
 
 
-@pytest.mark.parametrize("target", [TARGETS[0], *OTHERS[1:2]], ids=lambda t: t.chip.capability)
+@pytest.mark.parametrize("target", [TARGETS[0], OTHERS[-1]], ids=lambda t: t.chip.capability)
 @pytest.mark.parametrize("quantize", ["fp8", "nvfp4", "mixed"])
 def test_a_mixture_between_norms_with_the_shared_expert_in_fp8(quantize, target):
     sizes = (16, 3072, 1280) if ON_GPU else (3, 128, 64)

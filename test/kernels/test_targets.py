@@ -114,6 +114,30 @@ def test_inductor_describes_blocks_as_triton_reads_them(compiled, capability):
         assert not entry["fp4_padded"]
 
 
+@pytest.mark.slow
+def test_thors_nvfp4_products_are_pipelined_and_leave_room_for_a_second_block(compiled):
+    products = [kernel for kernel in compiled[110] if kernel["kernel"] == "block_scaled_kernel"]
+    assert {kernel["default"] for kernel in products} == {True, False}
+    assert all(kernel["copies_scales"] and not kernel["waits_at_once"] for kernel in products)
+    for kernel in (kernel for kernel in products if kernel["default"]):
+        assert 2 * kernel["tensor_memory"] <= TENSOR_MEMORY_COLUMNS
+        assert 2 * kernel["shared"] + 1024 <= SHARED_MEMORY_BYTES[110]  # each block reserves 1 KiB
+
+
+@pytest.mark.slow
+def test_thors_kernels_are_assembled_by_the_first_jetpacks_cuda(compiled):
+    assert all(kernel["assembled"] == [["13.0", "sm_110a"]] for kernel in compiled[110])
+
+
+@pytest.mark.slow
+def test_thors_portable_products_use_only_adas_instructions(compiled):
+    portable = [kernel for kernel in compiled[110] if kernel["ptx_target"] == "sm_89"]
+    assert {kernel["kernel"] for kernel in portable} == {
+        kernel["kernel"] for kernel in compiled[89] if kernel["products"]
+    }
+    assert all(each.startswith("mma.sync") for kernel in portable for each in kernel["products"])
+
+
 def test_fp8_is_refused_on_ampere_with_the_alternatives():
     with pytest.raises(PraxisError, match=r"has 8\.0.*--quantize nvfp4.*bfloat16"):
         Target.of(Chip(80, 1), "fp8")

@@ -18,6 +18,7 @@ import triton
 
 from export_tools.backends.graph.program import arguments_for, compile_variant, variant_of
 from export_tools.backends.graph.record import record, tensors_of
+from export_tools.backends.protocol import open_backend
 from export_tools.checkpoint import Checkpoint
 from export_tools.kernels.launch import Blocks
 from export_tools.model.schedules import trace
@@ -28,6 +29,8 @@ from praxis_ros.bundle.launch_list import Address
 
 CHIPS = {chip.capability: chip for chip in TARGETS.values()}
 SHAPING = re.compile("TILE_.*|EXTRA_COLUMNS|GATED?|GROUPED|GATHER|ADD|NORM|PACKED|PAST|WIDE")
+# A block-scaled product that signals a barrier, and on the next line a wait for that barrier.
+WAITS_AT_ONCE = re.compile(r"tc_gen5_mma_scaled.*, (%\S+)\[%\w+\].*\n.*wait_barrier \1,")
 
 
 def launches(chip, checkpoint, other_tiles=()):
@@ -39,7 +42,7 @@ def launches(chip, checkpoint, other_tiles=()):
     for quantize, dense in choices:
         target = Target.of(chip, quantize).with_dense(dense)
         tiles = dict(target.tiles) | dict(other_tiles)
-        target = replace(target, tiles=tuple(tiles.items()), variants=())
+        target = replace(target, tiles=tuple(tiles.items()), variants=(), portable=False)
         stages = trace(checkpoint, target, 64).stages
         for name, stage in stages.items():
             if (quantize, dense) in ((None, None), ("nvfp4", "fp8")) or name.startswith(
@@ -75,6 +78,10 @@ def describe(call, capability):
     compiled = compile_variant(variant_of(call), capability)
     arguments_for(call, {name: Address(0, 0) for name, _ in tensors_of(call)}, compiled)
     return {
+        "ptx_target": re.search(r"\.target (\w+)", compiled.asm["ptx"])[1],
+        "copies_scales": "tcgen05.cp" in compiled.asm["ptx"],
+        "waits_at_once": bool(WAITS_AT_ONCE.search(compiled.asm.get("ttgir", ""))),
+        "assembled": re.findall(r"release ([\d.]+).*?-arch (\w+)", str(compiled.asm["cubin"])),
         "kernel": call.kernel.fn.__name__,
         "tiles": {name: v.shape for name, v in call.arguments.items() if isinstance(v, Blocks)},
         "warps": call.warps,
@@ -87,8 +94,12 @@ def describe(call, capability):
 
 
 def compile_for(capability, folder, pattern):
-    """Each distinct kernel once: those of the default tiles, then of tuning and of ExecuTorch."""
+    """Each distinct kernel once: those of the default tiles, then of tuning and of ExecuTorch.
+
+    For Thor, one portable kernel for each tile comes last.
+    """
     chip, checkpoint, described = CHIPS[capability], Checkpoint.open(folder), {}
+    os.environ |= open_backend(Target.of(chip)).compiler_environment()
     twins = [HOPPER_TWINS.items()] if capability == 90 else []
     for other_tiles in ((), *Target.of(chip).variants, *twins):
         calls = {kind_of(call): call for call in launches(chip, checkpoint, other_tiles)}
@@ -97,6 +108,11 @@ def compile_for(capability, folder, pattern):
             new = list({tile_of(call): call for call in new}.values())
         for call in (call for call in new if re.search(pattern, call.kernel.fn.__name__)):
             described[kind_of(call)] = describe(call, capability) | {"default": not other_tiles}
+    if capability == 110:
+        older = Target.of(chip).alternatives()[-1].chip
+        for tile, call in {tile_of(call): call for call in launches(older, checkpoint)}.items():
+            if call.stages > 1 and re.search(pattern, call.kernel.fn.__name__):
+                described[tile, older] = describe(call, capability) | {"default": False}
     return list(described.values())
 
 

@@ -75,6 +75,7 @@ class Gpu:
     """The compiler, the driver's library and the capturing stream in one."""
 
     ptr = 7  # the stream's handle
+    done = True  # the stream's work: here a launch returns only when its kernel has
 
     def __init__(self):
         self.variants, self.maps, self.captured = [], [], None
@@ -95,7 +96,7 @@ class Gpu:
                 PinnedMemory=memory,
                 PinnedMemoryPointer=Pointer,
                 Stream=lambda non_blocking: self,
-                get_current_stream=lambda: SimpleNamespace(synchronize=lambda: None),
+                get_current_stream=lambda: self,
                 runtime=runtime,
             ),
         )
@@ -131,6 +132,9 @@ class Gpu:
             ),
         )
 
+    def synchronize(self):
+        pass
+
     def begin_capture(self):
         self.captured = []
 
@@ -140,6 +144,9 @@ class Gpu:
 
     def cuDriverGetVersion(self, version):
         version._obj.value = 13000
+
+    def cuGetErrorString(self, status, text):
+        text._obj.value = {1: b"invalid argument", 200: b"device kernel image is invalid"}[status]
 
     def cuModuleLoadData(self, module, cubin):
         module._obj.value = int(cubin)

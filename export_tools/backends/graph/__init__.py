@@ -3,6 +3,7 @@
 The robot replays each schedule as one CUDA graph. Compiling needs no GPU and no CUDA toolkit.
 """
 
+import re
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -35,7 +36,8 @@ class GraphBackend(GpuBackend):
     def finish(self, manifest: Manifest, graph: Graph, folder: Path) -> Manifest:
         files = {name: folder / program.file for name, program in manifest.programs.items()}
         scratch = {name: read_launch_list(file).scratch_bytes for name, file in files.items()}
-        return replace(manifest, workspace=plan_workspace(graph, scratch))
+        (release,) = re.findall(r"release ([\d.]+)", self._assembler_output("--version"))
+        return replace(manifest, workspace=plan_workspace(graph, scratch), assembler=release)
 
     def _nvrtc_version(self) -> str:
         """Empty unless the GPU is a Hopper, the only one with kernels in CUDA C++."""

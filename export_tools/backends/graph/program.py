@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice, repeat
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,7 +14,7 @@ import triton
 from msgspec.structs import replace
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import mangle_type
 
 from export_tools.backends.graph.record import record
@@ -34,6 +35,7 @@ from praxis_ros.bundle.launch_list import (
 
 COMPILERS = 4  # threads; Triton releases the GIL in its passes and while ptxas runs
 LIST_FILE, CODE_FILE = "program.json", "program.cubins"
+PORTABLE_OPTIONS = {"ptx_version": 88}  # the same PTX, whichever assemblers are installed
 
 
 class KernelVariant(NamedTuple):
@@ -45,13 +47,14 @@ class KernelVariant(NamedTuple):
     aligned: tuple[int, ...]  # the pointers that start on a vector's boundary
     warps: int
     stages: int
+    capability: int  # of the chip whose instructions it may use
 
 
 def variant_of(call: KernelCall, unaligned: Collection[str] = ()) -> KernelVariant:
-    call = call.for_target_chip()
+    call, launching = call.for_target_chip(), (call.warps, call.stages, call.capability)
     if isinstance(call.kernel, CudaKernel):
         assert not set(unaligned).intersection(call.kernel.parameters)
-        return KernelVariant(call.kernel, (), call.kernel.macros(call.arguments), (), *call[2:4])
+        return KernelVariant(call.kernel, (), call.kernel.macros(call.arguments), (), *launching)
     types, constants, aligned = [], [], []
     for index, name in enumerate(call.kernel.arg_names):
         if name.isupper():
@@ -61,9 +64,7 @@ def variant_of(call: KernelCall, unaligned: Collection[str] = ()) -> KernelVaria
             types.append(mangle_type(triton_argument(name, call.arguments[name])))
             if types[-1].startswith("*") and name not in unaligned:
                 aligned.append(index)
-    return KernelVariant(
-        call.kernel, tuple(types), tuple(constants), tuple(aligned), call.warps, call.stages
-    )
+    return KernelVariant(call.kernel, tuple(types), tuple(constants), tuple(aligned), *launching)
 
 
 def compile_variant(variant: KernelVariant, capability: int) -> Any:
@@ -76,8 +77,20 @@ def compile_variant(variant: KernelVariant, capability: int) -> Any:
         dict(variant.constants),
         {(index,): [["tt.divisibility", VECTOR_BYTES]] for index in variant.aligned},
     )
-    options = {"num_warps": variant.warps, "num_stages": variant.stages}
-    return triton.compile(source, GPUTarget("cuda", capability, THREADS_A_WARP), options)
+    options: dict[str, Any] = {"num_warps": variant.warps, "num_stages": variant.stages}
+    chip = GPUTarget("cuda", capability, THREADS_A_WARP)
+    if variant.capability == capability:
+        return triton.compile(source, chip, options)
+    # A portable kernel is the older chip's PTX, assembled for this one. Triton's `arch` option
+    # would let LLVM choose this chip's instructions.
+    older = GPUTarget("cuda", variant.capability, THREADS_A_WARP)
+    compiled, backend = (
+        triton.compile(source, older, options | PORTABLE_OPTIONS),
+        make_backend(chip),
+    )
+    ptx = compiled.asm["ptx"]
+    cubin = backend.make_cubin(ptx, {}, backend.parse_options(options), capability)
+    return SimpleNamespace(asm={"ptx": ptx, "cubin": cubin}, metadata=compiled.metadata)
 
 
 def arguments_for(call: KernelCall, addresses: dict[str, Address], compiled: Any) -> list[Argument]:
@@ -149,9 +162,10 @@ def compile_stage(stage: Stage, folder: Path, target: Target) -> None:
         launches.append(launch_list.Launch(kernel, (x, y, z), tuple(arguments)))
     remaining = iter(launches)
     own = tuple(islice(remaining, len(trace.launches)))
-    operations = tuple(
-        replace(operation, variants=tuple(tuple(islice(remaining, len(x))) for x in others))
-        for operation, others in trace.operations
-    )
-    program = LaunchList(tuple(kernels), own, trace.scratch_bytes, operations)
+    operations = []
+    for operation, others in trace.operations:
+        lists = [tuple(islice(remaining, len(other))) for other in others]
+        portable = lists.pop() if target.portable else ()
+        operations.append(replace(operation, variants=tuple(lists), portable=portable))
+    program = LaunchList(tuple(kernels), own, trace.scratch_bytes, tuple(operations))
     (folder / LIST_FILE).write_bytes(msgspec.json.encode(program))

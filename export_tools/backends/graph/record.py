@@ -3,8 +3,9 @@
 import inspect
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,6 @@ from export_tools.kernels.launch import Blocks, KernelCall, kernels_for, observe
 from export_tools.kernels.strided import Operand, assign, elementwise_kernel, sum_rows
 from export_tools.kernels.strided import Operation as Arithmetic
 from export_tools.model.graph import Stage, empty
-from export_tools.targets.chips import Tile
 from export_tools.targets.target import Target
 from praxis_ros.bundle.launch_list import Address, Operation
 
@@ -53,7 +53,7 @@ class _OperationCall:
     results: list[Tensor]
     span: range  # the indices of its launches
     parts: "list[_OperationCall]"
-    variants: list[range] = field(default_factory=list)
+    variants: list[range] = field(default_factory=list)  # one for each of `Target.alternatives`
 
 
 type PlacedLaunch = tuple[KernelCall, dict[str, Address]]  # with its tensor arguments' addresses
@@ -94,7 +94,8 @@ def record(stage: Stage, target: Target) -> LaunchTrace:
     own = [index for call in tracer.calls for index in call.span]
 
     def operation(call: _OperationCall) -> Operation:
-        tensors = (t for index in call.span for _, t in tensors_of(tracer.launches[index]))
+        indices = chain(call.span, *call.variants)
+        tensors = (t for index in indices for _, t in tensors_of(tracer.launches[index]))
         read = {tracer.locate(tensor)[0] for tensor in (*tensors, *call.results)}
         first = bisect_left(own, call.span.start)
         return Operation(
@@ -148,7 +149,10 @@ def _code_of(launches: Sequence[KernelCall]) -> list[Any]:
     def shape_of(value: Any) -> Any:
         return value.shape if isinstance(value, Tensor | Blocks) else value
 
-    return [(*call[:4], [*map(shape_of, call.arguments.values())]) for call in launches]
+    return [
+        call._replace(arguments={n: shape_of(x) for n, x in call.arguments.items()})
+        for call in launches
+    ]
 
 
 class _LaunchTracer(TorchDispatchMode):
@@ -161,7 +165,7 @@ class _LaunchTracer(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.launches: list[KernelCall] = []
         self.calls: list[_OperationCall] = []
-        self._target, self._depth = target, 0
+        self._alternatives, self._depth = target.alternatives(), 0
         self._blocks: dict[torch.UntypedStorage, _Block] = {}
 
     def add_launch(self, launch: KernelCall) -> None:
@@ -174,9 +178,7 @@ class _LaunchTracer(TorchDispatchMode):
         run = partial(kernels, *args, **kwargs)
         answer, span, parts = self._run_nested(run)
         call = self._add_call(plain, args, kwargs, results_in(answer, (args, kwargs)), span, parts)
-        if not self._depth:
-            for tiles in self._target.variants:
-                call.variants.append(self._variant(call, run, dict(tiles)))
+        self._add_variants(call, run)
         return answer
 
     def copy_of(self, tensor: Tensor) -> Tensor:
@@ -210,9 +212,12 @@ class _LaunchTracer(TorchDispatchMode):
             self.calls.append(call)
         return call
 
-    def _variant(self, call: _OperationCall, run: partial[Any], tiles: dict[str, Tile]) -> range:
-        """Empty if these tiles change none of its launches."""
-        target = replace(self._target, tiles=tuple((dict(self._target.tiles) | tiles).items()))
+    def _add_variants(self, call: _OperationCall, run: partial[Any]) -> None:
+        if not self._depth:
+            call.variants += (self._variant(call, run, target) for target in self._alternatives)
+
+    def _variant(self, call: _OperationCall, run: partial[Any], target: Target) -> range:
+        """Empty if this target changes none of its launches."""
         with kernels_for(target, self.add_launch):
             answer, span, _ = self._run_nested(run)
         usual = self.launches[call.span.start : call.span.stop]
@@ -233,8 +238,13 @@ class _LaunchTracer(TorchDispatchMode):
         self._write(elementwise, assign, out, operation, *operands)
 
     def _write(self, plain: Any, kernel: Callable[..., None], out: Tensor, *args: Any) -> None:
-        _, span, _ = self._run_nested(partial(kernel, out, *args))
-        self._add_call(plain, (tuple(out.shape), out.dtype, *args), {}, [out], span, [])
+        def run() -> Tensor:
+            kernel(out, *args)
+            return out
+
+        _, span, _ = self._run_nested(run)
+        call = self._add_call(plain, (tuple(out.shape), out.dtype, *args), {}, [out], span, [])
+        self._add_variants(call, partial(run))
 
     def block_of(self, tensor: Tensor) -> _Block:
         storage = tensor.untyped_storage()
