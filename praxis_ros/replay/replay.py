@@ -1,5 +1,6 @@
 """Runs a bundle on a bag or a recording, and writes the results."""
 
+import dataclasses
 import time
 from pathlib import Path
 from typing import Any
@@ -52,8 +53,10 @@ def replay(
                     "Targets were measured against their limits and played regardless "
                     "(--ignore-limits). The node would have stopped at the first that broke one."
                 )
+            # A recorded arm and gripper ignore every target.
+            guard = dataclasses.replace(settings.guard, check_response=False, check_gripper=False)
             controller = Controller(
-                settings,
+                dataclasses.replace(settings, guard=guard),
                 endpoint,
                 enforce_limits=not ignore_limits,
                 bundle_seed=description.policy.seed,

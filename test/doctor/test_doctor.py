@@ -240,7 +240,8 @@ def test_the_picture_is_the_policys_canvas_in_true_colours(tmp_path, doctor):
     rows = ((frames, *row[1:]) for row in made_up_rows(10))
     bag = write_bag(tmp_path / "bag", episode_messages(rows, encoding="bgr8"))
     bundle = write_bundle(tmp_path / "bundle").path
-    assert doctor("--bag", bag, "--bundle", bundle, "--canvas", tmp_path / "canvas.png") == []
+    still = ("--set", "guard.check_frozen=false")
+    assert not doctor("--bag", bag, "--bundle", bundle, "--canvas", tmp_path / "canvas.png", *still)
     picture = cv2.imread(str(tmp_path / "canvas.png"))[..., ::-1]
     assert np.array_equal(picture[:224], Canvas(policy_settings()).compose(list(frames.values())))
     assert picture[224:].min() < 50  # the captions
