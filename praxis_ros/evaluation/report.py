@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from praxis_ros.evaluation.episodes import EpisodeResult, guard_stops, summarize
+from praxis_ros.control import Cause
+from praxis_ros.evaluation.episodes import EpisodeResult, summarize
 from praxis_ros.report.page import Page
 
 MAX_ROWS, MAX_PICTURES = 1000, 200
@@ -27,14 +28,20 @@ def episodes_page(
     summary, page = summarize(episodes), Page(title, subtitle, 0.0, ())
     if banner is not None:
         page.verdict(*banner)
-    stops = guard_stops(summary)
+    faults = {cause: n for cause, n in summary["stop_counts"].items() if Cause(cause).is_fault}
+    count = sum(faults.values())
+    stops = ", ".join(f"{n}\N{NO-BREAK SPACE}{cause}" for cause, n in faults.items())
     successes, interval, median = _cells(summary)
     page.figures(
         [
             (successes, "successes", "good" if summary["success_rate"] == 1 else ""),
             (interval, "success rate, 95% interval", ""),
             (median, "median time to success", ""),
-            (stops or "none", "stops", "bad" if stops else "good"),
+            (
+                str(count),
+                f"stop{'s' * (count != 1)}" + f": {stops}" * bool(count),
+                "bad" if count else "good",
+            ),
         ]
     )
     page.notes(notes)

@@ -13,6 +13,8 @@ import numpy as np
 
 from praxis_ros.report.samples import Envelope
 
+LONG_TEXT = 30  # characters; such a cell wraps anywhere, but keeps a readable width
+
 
 @dataclass(frozen=True)
 class Line:
@@ -219,7 +221,7 @@ class Page:
 
 def _cell(cell: str | TableCell | Bar) -> str:
     if isinstance(cell, str):
-        return f"<td>{escape(cell)}</td>"
+        return f"<td{' class="long"' * (len(cell) > LONG_TEXT)}>{escape(cell)}</td>"
     if isinstance(cell, Bar):
         below = f'<div class="bar"><div style="width:{min(cell.share, 1):.0%}"></div></div>'
     else:

@@ -28,7 +28,7 @@ def limits_section(page: Page, trace: Trace) -> None:
         "Click a row to zoom to its time."
     )
     if trace.guard_stops:
-        lead += " The rows that a stop withheld were not measured."
+        lead += " Rows that a stop withheld were measured only if commands are smoothed."
     if missing := trace.limits.not_checked():
         lead += f" Not checked in this run: {', '.join(missing)}."
     page.section("Limits", lead, body=f'<div class="limits">{"".join(tables)}</div>')

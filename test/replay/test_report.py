@@ -2,6 +2,7 @@ import re
 
 import cv2
 import numpy as np
+import pytest
 from support import bags
 from support.bags import START_NS, episode_messages, made_up_rows, write_bag
 from support.browser import open_page
@@ -10,6 +11,9 @@ from support.manifests import encoded_task, policy_settings
 from support.replay import actions_of, report_data
 
 from praxis_ros.bundle.writer import add_tasks
+from praxis_ros.control import Cause
+from praxis_ros.evaluation.episodes import EpisodeResult
+from praxis_ros.evaluation.report import episodes_page
 from praxis_ros.inference.endpoint import Description
 from praxis_ros.recording.journal import Run
 from praxis_ros.report import Trace, run_page
@@ -49,6 +53,20 @@ def test_a_browser_draws_the_report_and_users_text_is_escaped(tmp_path, bundle, 
     blue, _, red = cv2.imread(str(tmp_path / "page.png"))[1300:].astype(int).transpose(2, 0, 1)
     assert (blue - red > 100).sum() > 3000  # the predicted lines
     assert (red - blue > 60).sum() > 1000  # the stop and the limits
+
+
+@pytest.mark.parametrize("width", [400, 1280])
+def test_nothing_overflows_an_evaluations_page(tmp_path, width):
+    causes = [cause for cause in Cause if cause.is_fault]
+    episodes = [
+        EpisodeResult(number, "Wave " * 30, None, 0.0, 1.0, cause, False, "/topic" * 40)
+        for number, cause in enumerate(causes)
+    ]
+    (tmp_path / "page.html").write_text(episodes_page("Title", "", episodes), "utf-8")
+    page, _ = open_page(tmp_path / "page.html", tmp_path / "page.png", (width, 1200))
+    assert f"<b>{len(causes)}</b>stops: 1&nbsp;" in page
+    margin = cv2.imread(str(tmp_path / "page.png"))[:, -10:]
+    assert (margin == margin[0, 0]).all()
 
 
 def test_the_charts_hold_the_actions_the_seams_and_the_ages(tmp_path, replay):
