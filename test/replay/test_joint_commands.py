@@ -10,7 +10,7 @@ from support.stiff import SEVEN, UR5E, StiffCell
 
 from export_tools.dataset.recordings import scan_recordings
 from praxis_ros.bags import Bag
-from praxis_ros.control import Cause, LocalInference, Phase
+from praxis_ros.control import PERIOD, Cause, LocalInference, Phase
 from praxis_ros.control.environment import Environment
 from praxis_ros.control.stop_history import Receipt
 from praxis_ros.inference.endpoint import Description
@@ -92,6 +92,8 @@ def test_joint_commands_and_homing_replay_to_the_same_bytes(tmp_path, bundle, re
     live = Live(bundle, {"schedule.mode": mode}, arm).record(tmp_path / "run.mcap")
     live.episode()
     live.episode()  # begins while the arm brakes
+    live.cell.now -= PERIOD // 2  # the node ticks at once for a stop
+    live.run(1)
     live.go_home()
     live.controller.start()
     live.run(15)
