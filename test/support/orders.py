@@ -55,7 +55,8 @@ EVENTS = {  # by weight
     "leased_start": 1,
     "release_lease": 1,
 }
-CALM = ("start", "home", "silence", "evaluate", "goal", "take_over", "hand_back")
+# The events that stay common in a run that is calm enough for an episode or a move home to last.
+CALM = ("start", "goal", "take_over", "hand_back"), ("home", "finish", "evaluate", "silence")
 
 
 @functools.cache
@@ -310,9 +311,9 @@ class Orders(Environment):
     def play(self):
         """Returns the first violation, or None."""
         pick, weights = self.random, EVENTS
-        if pick.random() < 0.3:  # calm enough for an episode to outlast a takeover
+        if common := pick.choices((*CALM, ()), (0.3, 0.15, 0.55))[0]:
             weights = {
-                event: weight / (1 if event in CALM else 8) for event, weight in EVENTS.items()
+                event: weight / (1 if event in common else 8) for event, weight in EVENTS.items()
             }
         for _ in range(50):
             count = pick.choice((0, 0, 0, 1, 1, 3))
