@@ -9,6 +9,8 @@ from praxis_ros.inputs.margins import MarginTracker
 from praxis_ros.inputs.reading import SECOND, Damaged, Stream
 from praxis_ros.settings.declaration import Guard
 
+SILENCE = "guard.heartbeat_timeout"
+
 
 class StopMessage(NamedTuple):
     """A `std_msgs/Bool` and its publisher. A bag stores none, so it counts as one publisher."""
@@ -69,7 +71,9 @@ class StopTopics:
             message = StopMessage(None if isinstance(message, Damaged) else bool(message.data))
         data, publisher, has_gone = message
         if topic.is_heartbeat and now > 0:  # simulated time is 0 until the first `/clock`
-            topic.heard, topic.beats[publisher] = now, (now, publisher in topic.beats)
+            held = topic.holders.get(publisher)
+            is_back = held is not None and held.setting == SILENCE  # so this is not its first
+            topic.heard, topic.beats[publisher] = now, (now, is_back or publisher in topic.beats)
         if data is False:
             topic.holders.pop(publisher, None)
             topic.holders = {
@@ -113,7 +117,7 @@ class StopTopics:
         """A publisher that times out latches a stop, so that another's heartbeat cannot hide it."""
         if topic.heard is None:
             return None
-        setting = "guard.heartbeat_timeout"
+        setting = SILENCE
         text = f"a heartbeat on {name} has been silent for over {self._timeout:g} s ({setting})"
         fault = InputFault(InputCheck.STOP_TOPIC, "", text, (name,), setting, "Check that device")
 

@@ -45,3 +45,12 @@ def test_a_heartbeat_is_missing_at_first_and_later_stops_the_arm_on_timeout():
     assert [tick(cell) for _ in range(9)] == [None] * 7 + [Cause.STOP_TOPIC] * 2
     assert "heartbeat_timeout" in cell.controller.input_fault.message
     assert tick(cell, beat) is None
+
+
+def test_a_heartbeat_that_comes_back_for_one_message_is_still_monitored():
+    cell = Cell(cell_settings(values={"guard.heartbeat_topics": ["~/stop_request"]}))
+    steady, faulty = StopMessage(False, "steady"), StopMessage(False, "faulty")
+    tick(cell, steady, faulty)
+    for _ in range(2):
+        assert tick(cell, steady, faulty) is None
+        assert [tick(cell, steady) for _ in range(9)][-1] is Cause.STOP_TOPIC
