@@ -8,7 +8,7 @@ state between two ticks is an `Event`, which a recording keeps and `apply` repea
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from praxis_ros.control.clock import PERIOD, RATE_HZ, TickClock
@@ -34,7 +34,6 @@ from praxis_ros.policy.tasks import Encoding
 from praxis_ros.settings import Settings
 from praxis_ros.settings.changes import changed, changes_in
 from praxis_ros.settings.declaration import MAX_SEED
-from praxis_ros.settings.parameters import flatten
 
 # What a start that may wait waits out: inputs and controllers that are not up yet.
 AWAITED = frozenset(
@@ -71,7 +70,6 @@ class Controller:
         self.stop_topics = StopTopics(settings.guard, resolve_at_root)
         self.taken_over = False
         self.starts = 0  # that were granted
-        self._lease_end = "nobody has taken it"  # why there is no lease
         self.configure(settings, inference, Environment(), bundle_seed)
 
     def configure(
@@ -88,7 +86,7 @@ class Controller:
         self.next_task: str | None = None  # chosen, and not yet in effect
         self._next_encoding: PendingEncoding | None = None
         self._task_failure: str | None = None  # why `next_task` never will be
-        self.lease: Lease | None = None
+        self.lease = Lease(self, self._clock)
         self.episode = 0
         self.progress: Progress | None = None  # of the latest episode
         self.next_seed = bundle_seed if settings.seed < 0 else settings.seed
@@ -132,6 +130,10 @@ class Controller:
         return Phase.HOMING if is_homing else self._running.phase
 
     @property
+    def is_busy(self) -> bool:
+        return self.permit is not Permit.NONE or self._goal is not None
+
+    @property
     def chosen_task(self) -> str:
         return self.task if self.next_task is None else self.next_task
 
@@ -151,7 +153,7 @@ class Controller:
             permit=self.permit,
             starts=self.starts,
             taken_over=self.taken_over,
-            lease_holder=self.lease.holder if self.lease else "",
+            lease_holder=self.lease.holder,
             stop=self.last_stop,
             task="" if self._inference is None else self._environment.task_name(self.task),
             next_task=self.next_task or "",
@@ -199,17 +201,23 @@ class Controller:
 
     def request_start(self, receipt: Receipt, now: int, wait_seconds: float | None = None) -> bool:
         """False if it had been started already. With no time to wait, all must be well now."""
-        self._require_no_lease()
+        self.lease.require_free()
         self._require_task()
         self._check_start(receipt, now, wait_seconds is not None)
         is_new = self.permit is not Permit.GRANTED
         self.start(wait_seconds or 0.0)
         return is_new
 
+    def request_leased_start(self, holder: str, receipt: Receipt, now: int) -> None:
+        self.lease.require_held(holder)
+        self._require_task()
+        self._check_start(receipt, now, alone=True)
+        self.start(time_limit=self.settings.max_episode_time)
+
     def request_goal(self, goal: Goal, receipt: Receipt, now: int) -> None:
         """One episode, which begins once its task is encoded. `goal.stop` tells when it is over."""
         goal.check()
-        self._require_no_lease()
+        self.lease.require_free()
         self._require_no_goal()
         self._check_start(receipt, now, alone=True)  # first, so that a refusal keeps the task
         if goal.task.strip():
@@ -242,7 +250,7 @@ class Controller:
 
     def request_reset(self) -> None:
         self._require_configured()
-        self._require_no_lease()
+        self.lease.require_free()
         self._require_no_goal()
         self.reset()
 
@@ -265,7 +273,7 @@ class Controller:
     def request_change(self, values: Mapping[str, Any], now: int, holder: str = "") -> None:
         """Change the task or settings, by dotted name: all of them, or none."""
         self._require_configured()
-        self._require_no_lease(holder)
+        self.lease.require_free(holder)
         others = {name: value for name, value in values.items() if name != "task"}
         encoding = None
         if "task" in values:
@@ -293,7 +301,7 @@ class Controller:
         try:
             yield
         except PraxisError:
-            if self._goal is None and self.lease is None and self.permit is not Permit.NONE:
+            if self._goal is None and not self.lease.holder and self.permit is not Permit.NONE:
                 self.stop("a new task was refused")
             raise
 
@@ -319,56 +327,6 @@ class Controller:
             else:
                 goal.episode = self.episode + 1
                 self.start(0.0, goal.seed, goal.time_limit)
-
-    # A lease
-
-    def request_lease(
-        self, holder: str, values: Mapping[str, Any], now: int, is_unattended: bool = False
-    ) -> None:
-        """Take or keep the lease, and change the task or settings until it ends."""
-        self._require_no_lease(holder)
-        if self.permit is not Permit.NONE or self._goal is not None:
-            raise PraxisError("an episode is running. Stop it first")
-        own = flatten(self.settings) | {"task": self.chosen_task}
-        self.request_change(values, now, holder)
-        self.lease = lease = self.lease or Lease(holder, is_unattended=is_unattended)
-        lease.replaced = {name: own[name] for name in values} | lease.replaced
-        self.renew_lease(holder)
-
-    def request_leased_start(self, holder: str, receipt: Receipt, now: int) -> None:
-        self.require_lease(holder)
-        self._require_task()
-        self._check_start(receipt, now, alone=True)
-        self.start(time_limit=self.settings.max_episode_time)
-
-    def require_lease(self, holder: str) -> None:
-        """For a request that relies on the holder's settings, which go when the lease ends."""
-        if self.lease is None or self.lease.holder != holder:
-            raise PraxisError(f"the lease has ended: {self._lease_end}")
-        if self.lease.interruption:
-            raise PraxisError(self.lease.interruption)
-
-    def renew_lease(self, holder: str) -> None:
-        if self.lease is not None and self.lease.holder == holder:
-            self.lease.renewed = self._clock().taken
-
-    def watch_lease(self, now: int) -> None:
-        """Call regularly, just after the renewals that have arrived."""
-        if self.lease and (reason := self.lease.expiry(self.settings.guard, self._clock().taken)):
-            self.end_lease(self.lease.holder, reason, now)
-
-    def end_lease(self, holder: str, reason: str, now: int) -> None:
-        """Stop the arm, and put the node's own task and settings back."""
-        if self.lease is None or self.lease.holder != holder:
-            return
-        values, self.lease, self._lease_end = self.lease.replaced, None, reason
-        self.stop(reason, Cause.CANCELLED)
-        # These two need a file or an encoder, and their failure must not keep the rest changed.
-        parts = [{name: values.pop(name)} for name in ("task", "record") if name in values]
-        with ExitStack() as changes:
-            parts.append(values)
-            for part in parts:
-                changes.callback(self.request_change, part, now)
 
     # The rules of a start
 
@@ -444,10 +402,6 @@ class Controller:
         if self._goal is not None:
             raise PraxisError("a goal of run_task is running. Cancel it, or stop the node, first")
 
-    def _require_no_lease(self, holder: str = "") -> None:
-        if self.lease is not None and self.lease.holder != holder:
-            raise PraxisError(f"{self.lease.holder} is using the node. End that command first")
-
     def _require_task(self) -> None:
         """A start must never run the task before the chosen one."""
         if self.next_task is not None:
@@ -457,7 +411,7 @@ class Controller:
 
     def _remember_stop(self, reason: str, receipt: Receipt | None = None) -> None:
         self._stops.add(receipt or Receipt(self._clock().taken), reason or "a stop")
-        if receipt is not None and self.lease is not None:  # it came from outside
+        if receipt is not None:  # it came from outside
             self.lease.note_stop(reason)
         if (goal := self._goal) and goal.episode is None and self.stop_after(goal.receipt):
             self._goal, goal.refusal = None, f"a stop came after this goal ({reason})"
@@ -577,8 +531,7 @@ class Controller:
         self._advance(tick)
         if held := self.input_guard.stop_topic(reading):  # also if the episode has ended already
             self.permit = Permit.NONE
-            if self.lease is not None:
-                self.lease.note_stop(held.message)
+            self.lease.note_stop(held.message)
         if clock.gap < 0 and self.permit is Permit.AFTER_REWIND:
             self._grant(Event("start", str(math.inf)))
         if (sent := tick.sent) is not None and self._running and not self.settings.dry_run:

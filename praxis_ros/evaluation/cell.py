@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import cv2
 import msgspec
 
 from praxis_ros.control import Cause, Phase
@@ -20,6 +21,7 @@ from praxis_ros.evaluation.operator import Operator
 from praxis_ros.evaluation.plan import SavedProgress, begin
 from praxis_ros.evaluation.report import endings, picture_path
 from praxis_ros.evaluation.results import Results
+from praxis_ros.inputs.images import decode_image
 from praxis_ros.replay.sources import resolver
 from praxis_ros.ros.client import NodeClient, NodeLostError, connect
 from praxis_ros.ros.state import State
@@ -28,7 +30,8 @@ from praxis_ros.settings import NODE_NAME
 NODE_LOST, INTERRUPTED = "node_lost", "interrupted"
 DRY_RUN = "The node is in a dry run, so the arm does not move."
 LEASE_WAIT = 3.0  # s, for the lease of a command that has just been killed to expire
-PICTURE_WAIT = 1.0  # s
+PICTURE_WAIT = 1.0  # s, for an episode that was over before its first canvas
+JPEG_OPTIONS = cv2.IMWRITE_JPEG_QUALITY, 85
 
 
 def evaluate(
@@ -63,6 +66,7 @@ class Evaluation:
         self._require_same_bundle(state)
         self._plan.tasks = self._plan.tasks or list(state.tasks)
         self._notices = state.notices
+        client.watch_canvas()
         results.subtitle = f"Played by {client.name}, and judged by {self.judge}."
 
     def run(self) -> None:
@@ -241,13 +245,11 @@ class Evaluation:
         client, deadline = self._client, time.monotonic() + PICTURE_WAIT
         path = picture_path(self._results.folder, row)
         with suppress(NodeLostError, OSError):  # on a full disk, the row's error says so
-            client.wait(
-                lambda _: client.last_pictures[0] == row.start or time.monotonic() > deadline
-            )
-            start, jpeg = client.last_pictures
-            if start == row.start:
+            client.wait(lambda _: client.canvas[0] >= row.start or time.monotonic() > deadline)
+            if client.canvas[0] >= row.start:
+                pixels = cv2.cvtColor(decode_image(client.canvas[1]), cv2.COLOR_RGB2BGR)
                 path.parent.mkdir(exist_ok=True)
-                path.write_bytes(jpeg)
+                path.write_bytes(cv2.imencode(".jpg", pixels, JPEG_OPTIONS)[1].tobytes())
 
     def _nodes_mark(self) -> bool | None:
         """The mark that a detector, or anybody else, has given the last row's episode."""

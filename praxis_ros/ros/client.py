@@ -22,7 +22,6 @@ from praxis_ros.control.lease import RENEWAL_SECONDS
 from praxis_ros.errors import PraxisError
 from praxis_ros.inputs import SECOND
 from praxis_ros.rigs import get_rig
-from praxis_ros.ros import last_pictures
 from praxis_ros.ros.own_node import own_node
 from praxis_ros.ros.parameters import ros_parameter
 from praxis_ros.ros.state import LATCHED, UNCONFIGURED, State
@@ -71,15 +70,13 @@ class NodeClient:
         self.holder = f"praxis eval ({place}, {secrets.token_hex(2)})"  # of a lease
         self.is_unattended = False  # then the lease is taken once, and any stop ends it
         self._wants_lease = False
-        self.last_pictures = -1.0, b""  # an episode's `State.start`, and a JPEG
+        self.canvas: tuple[float, Any] = -1.0, None  # s by the node's clock, and the newest message
         self._renewal: Any = None  # the future of the last request that renewed it
         self._services = {
             service: node.create_client(kind, f"{name}/{service}")
             for service, kind in SERVICES.items()
         }
         node.create_subscription(String, f"{name}/state", self._on_state, LATCHED)
-        pictures = f"{name}/{last_pictures.TOPIC}"
-        node.create_subscription(CompressedImage, pictures, self._on_pictures, 1)
         node.create_timer(RENEWAL_SECONDS, self._renew)
         while self.state.state == UNCONFIGURED and is_loading():
             time.sleep(POLL_SECONDS)
@@ -133,6 +130,12 @@ class NodeClient:
         result = self._result(self._send_lease(action, {})).result
         return result.successful, result.reason
 
+    def watch_canvas(self) -> None:
+        def keep(message: Any) -> None:
+            self.canvas = Time.from_msg(message.header.stamp).nanoseconds / SECOND, message
+
+        self._node.create_subscription(CompressedImage, f"{self.name}/canvas/compressed", keep, 1)
+
     def has_detector(self) -> bool:
         return bool(self._node.count_clients(f"{self.name}/finish"))
 
@@ -177,10 +180,6 @@ class NodeClient:
                 "and ROS_DOMAIN_ID are its own"
             )
         time.sleep(POLL_SECONDS)
-
-    def _on_pictures(self, message: Any) -> None:
-        start = Time.from_msg(message.header.stamp).nanoseconds / SECOND
-        self.last_pictures = start, bytes(message.data)
 
     def _on_state(self, message: Any) -> None:
         with suppress(msgspec.DecodeError):  # another node's topic of that name

@@ -149,8 +149,8 @@ class PolicyNode(LifecycleNode):  # type: ignore[misc]
         self.destroy_timer(self._tick_timer)
         try:
             self._controller.stop(SHUTTING_DOWN)
-            if lease := self._controller.lease:  # the next configure reads the parameters
-                self._attempt(lambda: self._controller.end_lease(lease.holder, "", self._now()))
+            lease = self._controller.lease  # the next configure reads the parameters
+            self._attempt(lambda: lease.end(lease.holder, SHUTTING_DOWN, self._now()))
             self._publish(force=True)
         finally:
             self._session = None
@@ -300,7 +300,7 @@ class PolicyNode(LifecycleNode):  # type: ignore[misc]
 
     def _monitor(self) -> None:
         self._inbox.watch()
-        self._attempt(lambda: self._controller.watch_lease(self._now()))
+        self._attempt(lambda: self._controller.lease.watch(self._now()))
         self._controller.poll(self._now())
         if self._session is not None:
             self._session.watch()
@@ -356,14 +356,14 @@ class PolicyNode(LifecycleNode):  # type: ignore[misc]
         """The first parameter names the action and holds the client's name. The rest are set."""
         first, *changes = request.parameters or [ParameterMessage()]
         controller, action, holder = self._controller, first.name, first.value.string_value
-        controller.renew_lease(holder)
+        controller.lease.renew(holder)
 
         def act() -> str:
             if action in ("keep", "home"):
-                controller.require_lease(holder)
+                controller.lease.require_held(holder)
             if action in ("take", "take_unattended", "keep") and holder:
                 values = self._parse([Parameter.from_parameter_msg(each) for each in changes])
-                controller.request_lease(holder, values, self._now(), action == "take_unattended")
+                controller.lease.take(holder, values, self._now(), action == "take_unattended")
             elif action == "home":
                 controller.request_home(receipt, self._now())
             elif action == "start":
@@ -371,7 +371,7 @@ class PolicyNode(LifecycleNode):  # type: ignore[misc]
                 assert self._session is not None
                 return self._with_start_warnings(self._session, "started")
             elif action == "end":
-                controller.end_lease(holder, f"{holder} ended", self._now())
+                controller.lease.end(holder, f"{holder} ended", self._now())
             elif action != "renew":
                 raise PraxisError("this service is for `praxis eval`")
             return ""

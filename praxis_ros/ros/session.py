@@ -23,7 +23,6 @@ from praxis_ros.outputs.received import ReceivedCommands
 from praxis_ros.recording.files import RunFiles
 from praxis_ros.ros.collision_loader import CollisionLoader
 from praxis_ros.ros.event_log import EventLog
-from praxis_ros.ros.last_pictures import LastPictures
 from praxis_ros.ros.live_view import LiveView
 from praxis_ros.ros.log import Log
 from praxis_ros.ros.process import set_realtime_priority
@@ -74,8 +73,6 @@ class Session(Environment):
                     resources.callback(self.subscriptions[topic].close)
             self.publishers = Publishers(node, settings, self._inputs.topics)
             resources.callback(self.publishers.close)
-            self._last_pictures = LastPictures(node, policy)
-            resources.callback(self._last_pictures.close)
             self._live_view = LiveView(node, policy)
             resources.callback(self._live_view.close)
             endpoint.load(lambda: self._while_loading(interrupted))
@@ -143,7 +140,6 @@ class Session(Environment):
         tick = self._controller.tick(now, self._inputs.read(now))
         self.publishers.publish(tick, [arm.chain for arm in self._inputs.arms])
         self.files.add_tick(tick, self._controller.task)
-        self._last_pictures.update(tick, self._controller.progress)
         settings, task = self._controller.settings, self.task_name(self._controller.task)
         self.event_log.tick(tick, settings, task)
         self._live_view.update(tick, settings, task)

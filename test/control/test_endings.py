@@ -86,9 +86,9 @@ def test_any_stop_between_episodes_ends_an_unattended_lease(is_unattended, stop)
     cell = Cell()
     controller, sent = cell.controller, Receipt(1)
     cell.inputs = Inputs(cell.settings, stops=controller.stop_topics)
-    controller.request_lease("night", {"seed": 5}, cell.now, is_unattended)
-    controller.request_lease("night", {"seed": 6}, cell.now)  # its own change is no such stop
-    controller.require_lease("night")
+    controller.lease.take("night", {"seed": 5}, cell.now, is_unattended)
+    controller.lease.take("night", {"seed": 6}, cell.now)  # its own change is no such stop
+    controller.lease.require_held("night")
     if stop == "service":
         controller.stop(receipt=sent)
     elif stop == "takeover":
@@ -101,7 +101,7 @@ def test_any_stop_between_episodes_ends_an_unattended_lease(is_unattended, stop)
     cell.run(3)
     with pytest.raises(PraxisError, match="a stop ended") if is_unattended else nullcontext():
         controller.request_leased_start("night", Receipt(2), cell.now)
-    controller.watch_lease(cell.now)
+    controller.lease.watch(cell.now)
     assert controller.settings.seed == (-1 if is_unattended else 6)
 
 

@@ -6,6 +6,7 @@ from support.orders import Orders
 from praxis_ros.control import Cause, Controller, Phase, stop_history
 from praxis_ros.control.episode import Episode
 from praxis_ros.control.input_guard import InputGuard
+from praxis_ros.control.lease import Lease
 from praxis_ros.control.requests import RequestQueue
 from praxis_ros.control.stop_history import REORDER_WINDOW, Receipt, StopHistory
 from praxis_ros.inputs.stops import StopTopics
@@ -83,8 +84,8 @@ def configure_forgets(stops, guard, resolve):
         (Controller, "request_home", any_home_counts, "no later start"),
         (Episode, "_time_is_up", lambda *_: None, "a goal's time"),
         (StopTopics, "silence", lambda *_: None, "heartbeat"),
-        (Controller, "watch_lease", lambda *_: None, "a silent client"),
-        (Controller, "_require_no_lease", lambda *_: None, "during a lease"),
+        (Lease, "watch", lambda *_: None, "a silent client"),
+        (Lease, "require_free", lambda *_: None, "during a lease"),
     ],
 )
 def test_the_same_runs_fail_with_any_one_rule_off(monkeypatch, owner, rule, without, violation):

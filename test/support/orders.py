@@ -56,7 +56,7 @@ EVENTS = {  # by weight
     "release_lease": 1,
 }
 # The events that stay common in a run that is calm enough for an episode or a move home to last.
-CALM = ("start", "goal", "take_over", "hand_back"), ("home", "finish", "evaluate", "silence")
+CALM = ("start", "goal", "take_over", "hand_back"), ("home",), ("evaluate", "silence")
 
 
 @functools.cache
@@ -139,7 +139,6 @@ class Orders(Environment):
         elif event == "evaluate":  # its client renews the lease for a while, and is then killed
             self.until[event] = self.step + pick.randrange(2, 10)
             self.send("lease", "take_lease")
-            self.send("lease", "leased_start")
         elif event in LEASING:
             self.send("lease", event)
         elif event in ("take_over", "hand_back"):  # by two people, so they can overtake each other
@@ -212,7 +211,9 @@ class Orders(Environment):
         elif kind in LEASING:
             granted = self.use_lease(kind, receipt)
         elif (
-            granted and kind in ("start", "reset", "goal", "set", "task") and self.controller.lease
+            granted
+            and kind in ("start", "reset", "goal", "set", "task")
+            and self.controller.lease.holder
         ):
             self.violation = f"another client's {kind} during a lease"
         if granted and kind == "finish" and self.home_start == self.controller.starts:
@@ -233,17 +234,18 @@ class Orders(Environment):
         with suppress(PraxisError):
             if kind == "take_lease":
                 self.stop_before_lease = (
-                    self.stop_before_lease if controller.lease else self.last_stop
+                    self.stop_before_lease if controller.lease.holder else self.last_stop
                 )
-                controller.request_lease(HOLDER, LEASED, now, self.is_unattended)
+                controller.lease.take(HOLDER, LEASED, now, self.is_unattended)
                 self.last_renewal = self.step
+                self.send("lease", "leased_start")  # as the client does, after the answer
             elif kind == "leased_start":
                 controller.request_leased_start(HOLDER, receipt, now)
                 self.leased_start = controller.starts
                 if self.is_unattended and self.last_stop != self.stop_before_lease:
                     self.violation = "an unattended start after a stop"
             else:
-                controller.end_lease(HOLDER, kind, now)
+                controller.lease.end(HOLDER, kind, now)
             return True
         return False
 
@@ -299,9 +301,9 @@ class Orders(Environment):
         for _ in range(min(len(self.requests), self.random.choice((1, 9)))):
             self.requests.serve(self.cell.now)
         if self.lasts("evaluate"):
-            self.controller.renew_lease(HOLDER)
+            self.controller.lease.renew(HOLDER)
             self.last_renewal = self.step
-        self.controller.watch_lease(self.cell.now)
+        self.controller.lease.watch(self.cell.now)
         self.controller.poll(self.cell.now)
         self.note_start()
         if self.lifecycle != "unconfigured":
@@ -311,7 +313,7 @@ class Orders(Environment):
     def play(self):
         """Returns the first violation, or None."""
         pick, weights = self.random, EVENTS
-        if common := pick.choices((*CALM, ()), (0.3, 0.15, 0.55))[0]:
+        if common := pick.choices((*CALM, ()), (0.3, 0.1, 0.1, 0.5))[0]:
             weights = {
                 event: weight / (1 if event in common else 8) for event, weight in EVENTS.items()
             }
