@@ -56,12 +56,14 @@ fi
 
 # The system's packages hold colcon and what rclpy imports.
 "$venv/bin/python" -m pip --version &>/dev/null || python3 -m venv --system-site-packages "$venv"
+rm -rf "$clone/build/lib" # setuptools would install the modules of an earlier version again
 "$venv/bin/python" -m pip install "$clone${extras:+[$extras]}"
 # ExecuTorch declares PyTorch, several GB that it does not need here.
 "$venv/bin/python" -m pip install --no-deps "$(grep -om1 'executorch==[0-9.]*' "$clone/pyproject.toml")"
 
 next="source $venv/bin/activate"
 if $with_ros; then
+    rm -rf build/praxis_ros install/praxis_ros/lib # likewise
     # Plain `colcon` would tie the node to the system's Python, which lacks these packages.
     "$venv/bin/python" -m colcon build --paths "${packages[@]}"
     next+=" && source $PWD/install/setup.bash"

@@ -1,5 +1,6 @@
 """What `deploy/` refuses and declares. `.ci/run` lints it, and makes an install with its script."""
 
+import argparse
 import re
 import subprocess
 import tomllib
@@ -7,6 +8,8 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+
+from praxis_ros.server.command import add_arguments
 
 ROOT = Path(__file__).parents[2]
 SCRIPT = ROOT / "deploy/install.sh"
@@ -33,6 +36,13 @@ def test_the_script_and_the_image_name_extras_that_exist():
     offered = re.search(r"EXTRAS=\((.+)\)", SCRIPT.read_text())[1].split()
     default = re.search(r"ARG EXTRAS=(.+)", (ROOT / "deploy/Dockerfile").read_text())[1].split(",")
     assert set(default) <= set(offered) <= project["optional-dependencies"].keys()
+
+
+def test_the_servers_unit_makes_a_failed_policy_end_the_process():
+    unit = (ROOT / "deploy/praxis-server@.service").read_text()
+    words = re.search(r"^ExecStart=.+/praxis serve (.+)", unit, re.MULTILINE)[1].split()
+    add_arguments(parser := argparse.ArgumentParser())
+    assert parser.parse_args(words).exit_on_failure and "Restart=on-failure" in unit
 
 
 def test_package_xml_declares_every_ros_package_that_the_code_names():
