@@ -9,12 +9,13 @@ from rclpy.time import Time
 from rosgraph_msgs.msg import Clock
 
 from praxis_ros.inputs import SECOND
+from praxis_ros.sim.cell import Cell
 from praxis_ros.sim.drivers import CAMERA_HZ, Drivers, open_drivers
 
 PARTS = ("arm", "exterior", "wrist")
 
 
-def use_simulated_clock(drivers: Drivers, speed: float) -> None:
+def use_simulated_clock(drivers: Drivers[Cell], speed: float) -> None:
     """Publish a clock of up to `speed` times real time, and run every job at each of its steps."""
     publisher = drivers.node.create_publisher(Clock, "clock", 1)
     steps, jobs = itertools.count(CAMERA_HZ), drivers.jobs
@@ -40,12 +41,12 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     name = "simulated_" + "_".join(options.parts)
     with (
-        open_drivers(name, options.namespace, 0) as drivers,
+        open_drivers(name, options.namespace, Cell()) as drivers,
         contextlib.suppress(KeyboardInterrupt),
     ):
         for part in options.parts:
             if part == "arm":
-                drivers.add_arm(options.joint_hz)
+                drivers.add_arms(options.joint_hz)
             else:
                 drivers.add_camera(part, options.camera_hz, options.height)
         if options.speed:

@@ -4,3 +4,6 @@
   ros__parameters:
     rig: droid
     simulated_robot: true
+    arm:
+      home: [0.49, 0.0, 0.35, 3.141593, 0.0, -0.785398]
+      home_opens_gripper: true

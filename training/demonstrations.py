@@ -1,6 +1,7 @@
 """Episodes of a noisy demonstrator, labelled with the expert's actions. No PyTorch here.
 
 They run through the real controller, in both schedules, so their history has a robot's timing.
+The arms take turns, since the cameras see their bodies.
 """
 
 import functools
@@ -19,9 +20,10 @@ from praxis_ros.policy.canvas import Canvas
 from praxis_ros.policy.tasks import Task
 from praxis_ros.rigs import pose
 from praxis_ros.runtime.network import history_ticks
-from praxis_ros.settings import make_settings
+from praxis_ros.settings.changes import changed
 from praxis_ros.sim.cell import Cell
-from praxis_ros.sim.loop import closed_loop
+from praxis_ros.sim.loop import Loop
+from praxis_ros.sim.robots import ARMS
 from praxis_ros.sim.scene import SEEDS, TASKS
 from training.expert import GroundTruth, flange_of, plan, read_ground_truth
 
@@ -50,7 +52,7 @@ SETTINGS = PolicySettings(
 FEATURES_PER_CUBE = 4
 FEATURES = len(TASKS) * FEATURES_PER_CUBE + 1
 NEARBY = 0.04  # m; distances are encoded linearly up to this, and logarithmically beyond
-MAX_TICKS = 11 * RATE_HZ
+MAX_TICKS = 13 * RATE_HZ
 
 
 class Demonstration(NamedTuple):
@@ -86,7 +88,7 @@ class Demonstrator:
 
     def predict(self) -> Values:
         random, truth = self._random, GroundTruth(*(part[None] for part in self.seen[-1][1]))
-        error_scale = self._noise_scale * random.choice([0.3, 1.0, 2.5], p=[0.55, 0.3, 0.15])
+        error_scale = self._noise_scale * random.choice([0.3, 1.0, 2.5], p=[0.6, 0.28, 0.12])
         misjudged = truth.cubes + error_scale * random.normal(0, (0.009, 0.009, 0.005, 0.07))
         flanges, grips = plan(truth._replace(cubes=misjudged), self.colour)
         rows = np.column_stack([pose.transform_to_pose(flanges[0]), grips[0]])
@@ -99,22 +101,25 @@ class Demonstrator:
 
 
 @functools.cache
-def _cell_and_canvas() -> tuple[Cell, Canvas]:
+def _cell_and_canvas(arm: str) -> tuple[Cell, Canvas]:
     cv2.setNumThreads(1)
-    return Cell(), Canvas(SETTINGS)
+    return Cell(arm=arm), Canvas(SETTINGS)
 
 
 def demonstrate(number: int) -> Demonstration:
     """Picks up a cube. Sometimes the task then changes, so that it must be put down again."""
-    (cell, canvas), seed = _cell_and_canvas(), SEEDS + number
+    arm = list(ARMS)[number // len(TASKS) % len(ARMS)]  # the colours take turns too
+    (cell, canvas), seed = _cell_and_canvas(arm), SEEDS + number
     cell.reset(seed)
     random, demonstrator = np.random.default_rng([seed, 3]), Demonstrator(cell, seed, 1.0)
     overlap = random.random() < 0.35
-    values = {"schedule.mode": "overlap" if overlap else "synchronous"}
+    # With a declared table, an error of the demonstrator's does not end the episode.
+    values = {"schedule.mode": "overlap" if overlap else "synchronous", "arm.table_height": 0.0}
     inference = LocalInference(demonstrator, random.uniform(0, 0.6 if overlap else 0.2))
-    controller = Controller(make_settings(values | {"task": TASKS[cell.scene.wanted]}), inference)
-    switches, ticks_left = int(random.random() < 0.35), int(random.integers(10))
-    for tick in itertools.islice(closed_loop(cell, controller, SETTINGS.views), MAX_TICKS):
+    values["task"] = TASKS[cell.scene.wanted]
+    controller = Controller(changed(cell.settings, values), inference)
+    switches, ticks_left = int(random.random() < 0.45), int(random.integers(10))
+    for tick in itertools.islice(Loop(cell, controller, SETTINGS.views), MAX_TICKS):
         ticks_left -= cell.picked == demonstrator.colour
         if tick.stop or (ticks_left < 0 and not switches):
             break

@@ -2,6 +2,9 @@
 
 Gripping, lifting and leaving each begin only once the step before has been observed: overlap blends
 the arm and the gripper at different rates, so a chunk cannot rely on their relative timing.
+
+Like DROID's operators, it leads a soft arm: each target lies up to `LEAD` ahead of where it expects
+the arm to be by then.
 """
 
 from typing import NamedTuple
@@ -10,14 +13,15 @@ import numpy as np
 
 from praxis_ros.control import RATE_HZ
 from praxis_ros.inputs import Values
+from praxis_ros.motion.response import DROID_SHARE
 from praxis_ros.rigs import pose
 from praxis_ros.sim.cell import FLANGE_TO_FINGERTIPS, Cell
 from praxis_ros.sim.model import FINGER_OPEN
 from praxis_ros.sim.scene import CUBE_SIDE
 
 ROWS = 24
-SPEED, TURN_SPEED, CLOSING_SPEED = 0.28, 0.8, 2.5  # m/s, rad/s, closures/s
-SETTLING = 0.2  # s: the time constant of the last centimetres
+LEAD, TURN_LEAD = 0.05, 0.13  # m, rad. The median lead of four DROID episodes is 30 to 75 mm
+CLOSING_SPEED = 2.5  # closures/s
 HOVER, CARRY = 0.08, 0.19  # m: fingertips above the cube while off to its side; above the table
 GRIPPING = (0.36, 0.6)  # the closure with a cube between the fingers
 DOWN = pose.rpy_to_matrix((np.pi, 0, 0))
@@ -56,7 +60,7 @@ def plan(truth: GroundTruth, colour: int) -> tuple[Values, Values]:
     retreat = HOVER * _ramp(
         np.minimum(_approach_height(hand, closure, cube), 0.06) - height, 0.015, 0.035
     )
-    hands, grips = [], []
+    targets, grips = [], []
     for _ in range(ROWS):
         offset, turn = cube[:, :3] - hand[:, :3], cube[:, 3] - hand[:, 5]
         offset_xy = np.linalg.norm(offset[:, :2], axis=1)
@@ -73,14 +77,14 @@ def plan(truth: GroundTruth, colour: int) -> tuple[Values, Values]:
         grip = np.where(carrying, _ramp(hand[:, 2] - put_height, 0.004, 0.012), grip)
         grip = np.maximum(grip, lifting)
 
-        hand[:, :3] += _step(offset, SPEED)
-        hand[:, 3:5] -= _step(hand[:, 3:5], TURN_SPEED)
-        hand[:, 5:] += _step((turn * clear * ~carrying)[:, None], TURN_SPEED)
+        turns = -hand[:, 3:5], (turn * clear * ~carrying)[:, None]
+        lead = np.hstack([_at_most(offset, LEAD), *(_at_most(part, TURN_LEAD) for part in turns)])
+        targets.append(hand + lead)
+        hand += DROID_SHARE * lead
         reach = CLOSING_SPEED / RATE_HZ
         closure += np.clip(np.minimum(grip, GRIPPING[0]) - closure, -reach, reach)
-        hands.append(hand.copy())
         grips.append(grip)
-    return flange_of(np.stack(hands, axis=1)), np.stack(grips, axis=1)
+    return flange_of(np.stack(targets, axis=1)), np.stack(grips, axis=1)
 
 
 def flange_of(hand: Values) -> Values:
@@ -100,6 +104,6 @@ def _ramp(value: Values, zero_at: float, one_at: float) -> Values:
     return np.clip((value - zero_at) / (one_at - zero_at), 0, 1)
 
 
-def _step(offset: Values, speed: float) -> Values:
+def _at_most(offset: Values, longest: float) -> Values:
     length = np.linalg.norm(offset, axis=1, keepdims=True) + 1e-9
-    return np.asarray(offset / length * speed / RATE_HZ * np.tanh(length / (speed * SETTLING)))
+    return np.asarray(offset / length * longest * np.tanh(length / longest))

@@ -18,7 +18,6 @@ from training.layers import Parameters, rms_norm
 WIDTHS = (16, 32, 64, 64)  # of the levels
 CHANNELS = 16  # of the latent's 48 that are used: a mark, the features, and zeros
 TOKENS = (2, 8)
-SWAPPED_EVERY = 8
 MARKED = slice(5, 7)  # the columns of tokens that hold the features: the middle of the wrist view
 
 
@@ -68,20 +67,11 @@ class Vision(Parameters):
         return functional.avg_pool2d(latent.float(), 2).permute(0, 2, 3, 1)
 
     def loss(self, clips: Tensor, whole: Tensor, features: Tensor) -> Tensor:
-        """Some clips have their views swapped, and must give no features.
-
-        Otherwise it finds the wrist view on either side, and a swap of cameras could go unnoticed.
-        """
-        swapped = (torch.arange(len(clips), device=clips.device) % SWAPPED_EVERY == 0).view(
-            -1, 1, 1, 1
-        )
-        turned = clips.roll(clips.shape[3] // 2, dims=3)
-        tokens = self.encode(torch.where(swapped[..., None], turned, clips), whole)
+        tokens = self.encode(clips, whole)
         wanted, weights = torch.zeros_like(tokens), torch.full_like(tokens, 0.03)
         wanted[:, :, MARKED, 0] = 1
         wanted[:, :, MARKED, 1 : 1 + FEATURES] = features[:, None, None]
         weights[:, :, MARKED] = 1
-        wanted, weights = wanted * ~swapped, weights.masked_fill(swapped, 0.25)
         errors = functional.smooth_l1_loss(tokens, wanted, reduction="none", beta=0.03)
         return (errors * weights).sum() / weights.sum()
 

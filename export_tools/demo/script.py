@@ -16,6 +16,7 @@ from praxis_ros.evaluation.episodes import EpisodeResult
 from praxis_ros.evaluation.simulated import PICKED, TIMEOUT
 from praxis_ros.ros.client import POLL_SECONDS, NodeClient, connect
 from praxis_ros.settings import NODE_NAME
+from praxis_ros.sim.cell import Cell
 from praxis_ros.sim.drivers import Drivers, open_drivers
 from praxis_ros.sim.loop import CAMERA_TOPICS
 from praxis_ros.sim.scene import COLOURS, TASKS
@@ -37,8 +38,8 @@ def open_script(process: Process, seed: int) -> Iterator["Script"]:
         return time.time() < deadline
 
     with ExitStack() as stack:
-        drivers = stack.enter_context(open_drivers("praxis_sim", namespace, seed))
-        drivers.add_droid_cell()
+        drivers = stack.enter_context(open_drivers("praxis_sim", namespace, Cell(seed)))
+        drivers.add_cell()
         client = stack.enter_context(connect(f"{namespace}/{NODE_NAME}", is_loading))
         script = Script(drivers, client, process, seed)
         cell_thread = stack.enter_context(ThreadPoolExecutor(1, "cell"))
@@ -49,7 +50,9 @@ def open_script(process: Process, seed: int) -> Iterator["Script"]:
 
 
 class Script:
-    def __init__(self, drivers: Drivers, client: NodeClient, process: Process, seed: int) -> None:
+    def __init__(
+        self, drivers: Drivers[Cell], client: NodeClient, process: Process, seed: int
+    ) -> None:
         self.episodes: list[EpisodeResult] = []
         self.video = Video(drivers)
         self.failed = False  # a pick failed, or the guard stopped the arm unexpectedly

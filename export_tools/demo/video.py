@@ -33,7 +33,7 @@ class VideoSample(NamedTuple):
 
 
 class Video:
-    def __init__(self, drivers: Drivers) -> None:
+    def __init__(self, drivers: Drivers[Cell]) -> None:
         self.start = 0.0  # s since the epoch; sampling begins once this is set
         self.task, self.caption, self.colour = "", "", GREY
         self._drivers, self._targets, self._idle = drivers, 0, 0

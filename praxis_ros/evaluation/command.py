@@ -14,7 +14,7 @@ from praxis_ros.replay.commands import options
 from praxis_ros.replay.feed import SettingsOptions
 from praxis_ros.replay.output import claimed
 from praxis_ros.settings.files import check_rig
-from praxis_ros.sim.command import require_ros
+from praxis_ros.sim.command import add_arm_option, require_ros
 from praxis_ros.sim.scene import SEEDS
 
 EXAMPLE = """
@@ -26,7 +26,7 @@ praxis eval --sim --episodes 20 --output slow --latency 0.6 --set schedule.mode=
 """
 MAX_EPISODES = 10_000
 VERDICT_SECONDS = 3.0
-SIM_ONLY = ("bundle", "server", "config", "latency", "mislead")
+SIM_ONLY = ("bundle", "server", "config", "latency", "mislead", "arm")
 NODE_ONLY = ("record", "resume", "home", "reset")
 
 
@@ -96,6 +96,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="Delay each chunk this long, as a slower computer would (default: one tick).",
     )
+    add_arm_option(group)
     add("--mislead", action="store_true", help="As a control, name the wrong cube to the policy.")
 
 
@@ -155,7 +156,8 @@ def _simulate(arguments: argparse.Namespace, given: SettingsOptions) -> Results:
 
     chosen = {"task": next(iter(tasks), None), "max_episode_time": arguments.seconds}
     chosen |= {"bundle": arguments.bundle, "server": arguments.server}
-    settings, seconds = simulation_settings(given, chosen)
+    arm = arguments.arm or "franka"
+    settings, seconds = simulation_settings(given, chosen, arm)
     results = Results(arguments.output, "Evaluation in simulation")
     bundle = settings.bundle or (None if settings.server else arguments.demo_bundle())
     with closing(open_endpoint(bundle, settings.server, arguments.latency)) as endpoint:
@@ -165,13 +167,14 @@ def _simulate(arguments: argparse.Namespace, given: SettingsOptions) -> Results:
         if arguments.mislead:
             results.notes.append("The policy was told another cube than the one that counts.")
         results.subtitle = (
-            f"Scenes {seeds[0]} to {seeds[-1]}, played by {description.name} "
+            f"Scenes {seeds[0]} to {seeds[-1]} on the {arm}, played by {description.name} "
             f"({description.backend}, {description.precision}). Schedule: {settings.schedule.mode}"
             f", with {arguments.latency:g} s of latency."
         )
         results.details = {
             "bundle_digest": description.digest,
             "precision": description.precision,
+            "arm": arm,
             "seed": seeds.start,
             "schedule": settings.schedule.mode,
             "latency_s": arguments.latency,
@@ -181,5 +184,5 @@ def _simulate(arguments: argparse.Namespace, given: SettingsOptions) -> Results:
             "notices": description.notices,
         }
         scenario = Scenario(settings, description.policy.views, seconds, arguments.mislead)
-        evaluate(scenario, endpoint, seeds, results)
+        evaluate(scenario, endpoint, seeds, results, arm)
     return results

@@ -9,7 +9,10 @@ from praxis_ros.errors import PraxisError
 from praxis_ros.replay.feed import SettingsOptions
 from praxis_ros.settings import Settings, make_settings
 from praxis_ros.settings.changes import changed
+from praxis_ros.settings.files import read_values
 from praxis_ros.settings.parameters import flatten
+from praxis_ros.settings.shipped import shipped_config
+from praxis_ros.sim.robots import ARMS
 
 DEFAULT_SECONDS = 20.0
 # The simulated cell runs the node's inputs and controller. It has no topics, files or outputs.
@@ -17,6 +20,8 @@ APPLIED = (
     *("guard.*", "schedule.*", "cameras.*", "arm.workspace_m??", "arm.joint_m??"),
     *("arm.command.release_when_blocked", "bundle", "server", "task", "seed", "seed_step"),
     *("max_episode_time", "max_rest_time", "dry_run", "simulated_robot"),
+    *("arm.command.response", "arm.command.max_*", "arm.table_height", "arm.finger_length"),
+    *("arm.posture", "arm.box*", "arm.allowed_contacts"),
 )
 NOT_APPLIED = (
     *("guard.stop_topic", "guard.heartbeat_*", "guard.link_timeout", "guard.start_timeout"),
@@ -25,7 +30,7 @@ NOT_APPLIED = (
 
 
 def simulation_settings(
-    given: SettingsOptions, options: Mapping[str, Any]
+    given: SettingsOptions, options: Mapping[str, Any], arm: str = "franka"
 ) -> tuple[Settings, float]:
     """The settings, and an episode's time limit in s. `options` are by parameter, None if absent.
 
@@ -37,8 +42,9 @@ def simulation_settings(
     for name in chosen.keys() & given.overrides.keys():
         raise PraxisError(f"another option sets {name} already. Leave out --set {name}")
     overrides = {**given.overrides, **chosen}
-    settings = SettingsOptions(given.config, overrides, given.namespace).settings("droid")
-    _refuse_unapplied(settings, overrides)
+    cell = read_values(shipped_config(ARMS[arm].config))
+    settings = SettingsOptions(given.config, overrides, given.namespace).settings("droid", cell)
+    _refuse_unapplied(settings, overrides, flatten(make_settings(cell)))
     if settings.bundle and settings.server:
         raise PraxisError("both bundle and server are set. Leave one of them out")
     seconds = settings.max_episode_time
@@ -49,8 +55,9 @@ def simulation_settings(
     return changed(settings, {"simulated_robot": True, "max_episode_time": 0.0}), seconds
 
 
-def _refuse_unapplied(settings: Settings, overrides: Mapping[str, object]) -> None:
-    cell = flatten(make_settings())
+def _refuse_unapplied(
+    settings: Settings, overrides: Mapping[str, object], cell: Mapping[str, object]
+) -> None:
     cameras = {value for name, value in cell.items() if fnmatchcase(name, "cameras.*.topic")}
 
     def is_applied(name: str, value: object) -> bool:
@@ -63,7 +70,7 @@ def _refuse_unapplied(settings: Settings, overrides: Mapping[str, object]) -> No
     if names := [name for name, value in flatten(settings).items() if not is_applied(name, value)]:
         raise PraxisError(
             f"--sim cannot apply {', '.join(names)}: its cell is fixed, and no node runs",
-            "Leave those out, or evaluate a node that commands `praxis sim`",
+            "Leave those out, give their --arm, or evaluate a node that commands `praxis sim`",
         )
 
 

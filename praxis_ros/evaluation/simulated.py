@@ -18,7 +18,7 @@ from praxis_ros.policy.tasks import Encoding
 from praxis_ros.settings import Settings
 from praxis_ros.settings.declaration import MAX_SEED
 from praxis_ros.sim.cell import Cell
-from praxis_ros.sim.loop import FIRST_TICK, closed_loop
+from praxis_ros.sim.loop import FIRST_TICK, Loop
 from praxis_ros.sim.scene import COLOURS, TASKS, make_scene
 
 PICKED, WRONG_CUBE, TIMEOUT = "picked", "wrong_cube", "timeout"
@@ -54,7 +54,7 @@ class Scenario:
         task, wanted = self.task(seed)
         controller = Controller(replace(self.settings, task=task), inference)
         controller.set_task(task, encoding)
-        for tick in closed_loop(cell, controller, self.views):
+        for tick in Loop(cell, controller, self.views):
             elapsed, picked = (tick.time - FIRST_TICK) / SECOND, cell.picked
             if tick.stop is not None:
                 cause, detail = str(tick.stop.cause), tick.stop.text
@@ -70,11 +70,13 @@ class Scenario:
         return EpisodeResult(*row, dry_run=self.settings.dry_run)
 
 
-def evaluate(scenario: Scenario, endpoint: Endpoint, seeds: range, results: Results) -> None:
+def evaluate(
+    scenario: Scenario, endpoint: Endpoint, seeds: range, results: Results, arm: str
+) -> None:
     tasks = dict.fromkeys(scenario.task(seed)[0] for seed in seeds[: len(TASKS)])
     encodings = {task: endpoint.prepare(task).result() for task in tasks}
     endpoint.load(lambda: False)
-    cell, start, settings = Cell(), 0.0, scenario.settings
+    cell, start, settings = Cell(arm=arm), 0.0, scenario.settings
     first_noise = endpoint.description.policy.seed if settings.seed < 0 else settings.seed
     pictures: list[tuple[str, bytes]] = []
     for number, seed in enumerate(tqdm(seeds, "episodes", leave=False, disable=None), 1):

@@ -3,11 +3,13 @@
 import argparse
 import contextlib
 import importlib.util
+from typing import Any
 
 from praxis_ros.errors import PraxisError, needs_extra
 from praxis_ros.replay.commands import options
 from praxis_ros.settings.shipped import shipped_config
-from praxis_ros.sim.scene import COLOURS, SEEDS
+from praxis_ros.sim.robots import ARMS, RIGS
+from praxis_ros.sim.scene import SEEDS
 
 CONFIG = shipped_config("sim.yaml")
 EXAMPLE = f"""
@@ -21,7 +23,23 @@ SPECTATOR_HZ, SPECTATOR_HEIGHT = 15, 360
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--seed", type=int, default=0, metavar="N", help="Lay out this scene (default: 0).")
+    add_arm_option(parser)
+    add(
+        "--rig",
+        choices=("droid", *RIGS),
+        default="droid",
+        help="The rig (default: droid). The others are kinematic, to rehearse wiring and limits.",
+    )
     add("--namespace", default="", help="Put the cell's topics in this ROS namespace.")
+
+
+def add_arm_option(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--arm",
+        choices=ARMS,
+        help="The simulated arm: a soft Franka that takes poses (the default), or a stiff arm "
+        "that takes joint trajectories.",
+    )
 
 
 def require_packages() -> None:
@@ -49,24 +67,29 @@ def check_seed(seed: int) -> None:
 def run(arguments: argparse.Namespace) -> int:
     check_seed(arguments.seed)
     namespace = options.read_namespace(arguments)
+    if arguments.rig in RIGS and (arguments.arm or arguments.seed):
+        raise PraxisError(f"--arm and --seed are for --rig droid, not for {arguments.rig}")
     require_packages()
-    from praxis_ros.sim.drivers import open_drivers
+    from praxis_ros.sim.cell import Cell
+    from praxis_ros.sim.drivers import add_truth, open_drivers
+    from praxis_ros.sim.kinematic import KinematicCell
 
-    with open_drivers("praxis_sim", namespace, arguments.seed) as drivers:
-        picked = None
-
-        def report_pick(now: int) -> None:
-            nonlocal picked
-            before, picked = picked, drivers.cell.picked
-            if picked not in (before, None):
-                print(f"The {COLOURS[picked]} cube is picked up.", flush=True)
-
-        drivers.add_droid_cell()
+    is_droid = arguments.rig not in RIGS
+    cell: Any = (
+        Cell(arguments.seed, arguments.arm or "franka")
+        if is_droid
+        else KinematicCell(arguments.rig)
+    )
+    with open_drivers("praxis_sim", namespace, cell) as drivers:
+        drivers.add_cell()
         drivers.add_camera("spectator", SPECTATOR_HZ, SPECTATOR_HEIGHT, always=False)
-        drivers.jobs.append((SPECTATOR_HZ, report_pick))
+        if is_droid:
+            add_truth(drivers, arguments.seed)
+        hint = "" if is_droid else ", or for random weights a copy with simulated_robot: true"
         print(
-            f"Scene {arguments.seed} is running. Give the node config:={CONFIG}. Watch it on "
-            "spectator/image_raw. Ctrl-C ends it.",
+            f"Scene {arguments.seed} is running. Give the node "
+            f"config:={shipped_config(cell.robot.config)}{hint}. Watch it on spectator/image_raw. "
+            "Ctrl-C ends it.",
             flush=True,
         )
         with contextlib.suppress(KeyboardInterrupt), options.tidy_when_terminated():

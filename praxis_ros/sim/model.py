@@ -1,38 +1,25 @@
-"""The cell as MuJoCo's XML. The arm has the FR3's joints and limits, and capsules for a body."""
+"""The cell as MuJoCo's XML, and its robot as a URDF."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 
-from praxis_ros.rigs import kinematics
+import numpy as np
+
+from praxis_ros.sim.robots import DARK, WHITE, Capsule, Robot, joint
 from praxis_ros.sim.scene import COLOURS, CUBE_SIDE
 
-ARM_JOINTS = tuple(f"fr3_joint{number}" for number in range(1, 8))
 FINGER_JOINTS = ("fr3_finger_joint1", "fr3_finger_joint2")
 FINGER_OPEN = 0.04  # m
 TIMESTEP = 1 / 300  # s
-
-# For each joint: stiffness (N m/rad), damping (N m s/rad) and the FR3's largest torque (N m).
-SERVOS = ((700, 60, 87),) * 4 + ((150, 12, 12),) * 3
 CUBE_RGB = ("0.87 0.17 0.16", "0.15 0.7 0.27", "0.15 0.35 0.9")
-WHITE, DARK = "0.97 0.97 0.98", "0.2 0.21 0.24"
-# For links 0 to 7, in their own frames: each capsule's two ends, its radius and its colour.
-CAPSULES = (
-    (("0 0 0.07 0 0 0.1", 0.075, WHITE),),
-    (
-        ("0 0 -0.175 0 0 -0.165", 0.063, DARK),
-        ("0 0 -0.14 0 0 -0.06", 0.06, WHITE),
-        ("0 -0.04 0 0 0.04 0", 0.064, WHITE),
-    ),
-    (("0 -0.05 0 0 -0.16 0", 0.058, WHITE),),
-    (("0 0 -0.135 0 0 -0.125", 0.059, DARK), ("0 0 -0.1 0.0825 0 0", 0.056, WHITE)),
-    (("0 0 -0.035 0 0 0.035", 0.06, WHITE), ("-0.02 0.02 0 -0.0825 0.1 0", 0.055, WHITE)),
-    (("0 0 -0.265 0 0 -0.255", 0.056, DARK), ("0 0 -0.23 0 0.02 -0.03", 0.048, WHITE)),
-    (("0 0 -0.03 0 0 0.02", 0.05, WHITE), ("0.02 0 0 0.088 0 0", 0.044, WHITE)),
-    (("0 0 -0.02 0 0 0.045", 0.045, WHITE), ("0 0 0.07 0 0 0.08", 0.04, DARK)),
+SPECTATOR = (
+    '<camera name="spectator" pos="1.18 -1.1 0.78" fovy="40" '
+    'xyaxes="0.88 0.47 0 -0.165 0.31 0.936"/>'
 )
 
 # The wrist camera looks past the fingers. The top of its image is away from the robot's base.
 HAND = f"""
-<body name="hand" pos="0 0 0.107" euler="0 0 -0.7853981634" gravcomp="1">
+<body name="hand" euler="0 0 -0.7853981634" gravcomp="1">
   <geom class="solid" pos="0 0 0.036" size="0.026 0.095 0.028" mass="0.7" rgba="{WHITE} 1"/>
   <geom type="box" pos="0.048 0 0.026" size="0.02 0.024 0.012" mass="0.06" rgba="{DARK} 1"/>
   <camera name="wrist" pos="0.06 0 0.04" xyaxes="0 1 0 0.951 0 0.309" fovy="75"/>
@@ -46,11 +33,11 @@ HAND = f"""
     <geom class="finger" pos="0 -0.006 0.088"/>
   </body>
 </body>
-<site name="flange" pos="0 0 0.107"/>
+<site name="flange"/>
 """
 
 
-def cell_xml() -> str:
+def cell_xml(robot: Robot) -> str:
     """Positions are ordered: the arm's joints, the two fingers, then the cubes by colour."""
     cubes = "".join(
         f'<body name="{colour}"><freejoint/><geom class="solid" mass="0.06" rgba="{rgb} 1" '
@@ -59,11 +46,11 @@ def cell_xml() -> str:
     )
     servos = "".join(
         f'<position joint="{name}" kp="{stiffness}" kv="{damping}" forcerange="-{top} {top}"/>'
-        for name, (stiffness, damping, top) in zip(ARM_JOINTS, SERVOS, strict=True)
+        for name, (stiffness, damping, top) in zip(robot.names, robot.servos, strict=True)
     )
     return f"""
 <mujoco>
-  <compiler angle="radian"/>
+  <compiler angle="radian" eulerseq="XYZ"/>
   <option timestep="{TIMESTEP}" integrator="implicitfast" cone="elliptic" impratio="10"/>
   <default>
     <geom contype="0" conaffinity="0" density="600" solref="0.008 1"/>
@@ -81,8 +68,7 @@ def cell_xml() -> str:
     <geom name="table" class="solid" type="plane" size="0 0 1"/>
     <geom type="box" pos="-0.02 0 0.012" size="0.11 0.095 0.012" rgba="{DARK} 1"/>
     <camera name="exterior" pos="1.02 0.36 0.56" xyaxes="-0.56 0.83 0 -0.47 -0.32 0.82" fovy="42"/>
-    <camera name="spectator" pos="1.18 -1.1 0.78" xyaxes="0.88 0.47 0 -0.165 0.31 0.936" fovy="40"/>
-    {_capsules(0)}{_arm()}{cubes}
+    {SPECTATOR}{robot_xml(robot, HAND)}{cubes}
   </worldbody>
   <contact><exclude body1="finger1" body2="finger2"/></contact>
   <equality>
@@ -95,23 +81,74 @@ def cell_xml() -> str:
 """
 
 
-def _arm() -> str:
-    joints, inner = kinematics.builtin("fr3").joints, HAND
-    for link, name in reversed(list(enumerate(ARM_JOINTS, 1))):
-        joint = joints[name]
-        inner = (
-            f'<body pos="{_spaced(joint.origin[:3])}" euler="{_spaced(joint.origin[3:])}" '
-            f'gravcomp="1"><joint name="{name}" range="{joint.lower} {joint.upper}"/>'
-            f"{_capsules(link)}{inner}</body>"
+def robot_xml(robot: Robot, tool: str) -> str:
+    """Its nested bodies, with `tool` in the last."""
+    capsules = _capsules_by_link(robot)
+    for each in reversed(robot.joints):
+        name = f'name="{each.name}"' * bool(robot.servos)  # a kinematic robot may be there twice
+        hinge = f'<joint {name} axis="{_spaced(each.axis)}" range="{each.lower} {each.upper}"/>'
+        tool = (
+            f'<body pos="{_spaced(each.origin[:3])}" euler="{_spaced(each.origin[3:])}" '
+            f'gravcomp="1">{hinge * (each.kind != "fixed")}'
+            f"{_geoms(capsules.get(each.child, ()))}{tool}</body>"
         )
-    return inner
+    return _geoms(robot.capsules[0]) + tool
 
 
-def _capsules(link: int) -> str:
+def _capsules_by_link(robot: Robot) -> dict[str, Sequence[Capsule]]:
+    moving = (each.child for each in robot.joints if each.kind != "fixed")
+    return dict(zip((robot.joints[0].parent, *moving), robot.capsules, strict=True))
+
+
+def _geoms(capsules: Iterable[Capsule]) -> str:
     return "".join(
         f'<geom type="capsule" fromto="{ends}" size="{radius}" rgba="{rgb} 1"/>'
-        for ends, radius, rgb in CAPSULES[link]
+        for ends, radius, rgb in capsules
     )
+
+
+def urdf(robot: Robot) -> str:
+    """With the shapes that the cameras see, as `<collision>` elements."""
+    shapes = {link: "".join(map(_capsule, all_)) for link, all_ in _capsules_by_link(robot).items()}
+    mount = joint("hand_joint", robot.joints[-1].child, "hand", (0, 0, 0, 0, 0, -math.pi / 4))
+    joints = [*robot.joints, robot.jaw or mount]
+    if robot.jaw is None:
+        shapes["hand"] = _collision((0, 0, 0.036), 'box size="0.052 0.19 0.056"')
+        shapes["hand"] += _collision((0.048, 0, 0.026), 'box size="0.04 0.048 0.024"')
+        for name, side, link in zip(FINGER_JOINTS, (1, -1), ("finger1", "finger2"), strict=True):
+            shapes[link] = _collision((0, 0.006 * side, 0.088), 'box size="0.022 0.012 0.048"')
+            limits = (0, FINGER_OPEN, 0.2)
+            joints.append(joint(name, "hand", link, (0,) * 6, limits, (0, side, 0), "prismatic"))
+    links = (joints[0].parent, *(each.child for each in joints))
+    elements = [f'<link name="{link}">{shapes.get(link, "")}</link>' for link in links]
+    for each in joints:
+        limit = f'lower="{each.lower}" upper="{each.upper}" velocity="{each.velocity}"'
+        motion = f'<axis xyz="{_spaced(each.axis)}"/><limit {limit} effort="100"/>'
+        motion += f'<mimic joint="{FINGER_JOINTS[0]}"/>' * (each.name == FINGER_JOINTS[1])
+        elements.append(
+            f'<joint name="{each.name}" type="{each.kind}"><parent link="{each.parent}"/>'
+            f'<child link="{each.child}"/>{_origin(each.origin[:3], each.origin[3:])}'
+            f"{motion * (each.kind != 'fixed')}</joint>"
+        )
+    return "\n".join(['<robot name="simulated">', *elements, "</robot>"])
+
+
+def _capsule(capsule: Capsule) -> str:
+    """URDF has none, so it is a cylinder between two spheres."""
+    ends, radius = np.array(capsule[0].split(), float).reshape(2, 3), capsule[1]
+    x, y, z = ends[1] - ends[0]
+    cylinder = f'cylinder radius="{radius}" length="{math.hypot(x, y, z)}"'
+    rpy = 0, math.atan2(math.hypot(x, y), z), math.atan2(y, x)
+    spheres = (_collision(end, f'sphere radius="{radius}"') for end in ends)
+    return _collision(ends.mean(axis=0), cylinder, rpy) + "".join(spheres)
+
+
+def _collision(centre: Iterable[float], shape: str, rpy: Iterable[float] = (0, 0, 0)) -> str:
+    return f"<collision>{_origin(centre, rpy)}<geometry><{shape}/></geometry></collision>"
+
+
+def _origin(xyz: Iterable[float], rpy: Iterable[float]) -> str:
+    return f'<origin xyz="{_spaced(xyz)}" rpy="{_spaced(rpy)}"/>'
 
 
 def _spaced(numbers: Iterable[float]) -> str:

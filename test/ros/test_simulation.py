@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import signal
 import subprocess
 import sys
@@ -22,10 +23,10 @@ TIMES = {name: value for name, value in PATIENT.items() if not name.endswith("_s
 
 
 @pytest.fixture
-def sim(graph):
-    log = graph.folder / "sim.log"
+def sim(graph, request):
+    log, words = graph.folder / "sim.log", getattr(request, "param", ())
     with log.open("w") as file:
-        process = graph.spawn("praxis_ros", "sim", "--namespace", graph.namespace, log=file)
+        process = graph.spawn("praxis_ros", "sim", "--namespace", graph.namespace, *words, log=file)
     yield log
     process.send_signal(signal.SIGINT)
     assert process.wait(PATIENCE) == 0 and "Traceback" not in log.read_text()
@@ -48,6 +49,38 @@ def test_first_motion_can_be_rehearsed_on_praxis_sim(graph, sim):
     assert graph.call("start").success
     graph.until(lambda: "picked up" in sim.read_text())
     assert "The blue cube is picked up" in sim.read_text()
+    assert set(graph.finish()["stop_counts"]) == {"requested"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sim", [["--arm=ur5", "--seed=1"]], indirect=True)
+def test_the_ur5_picks_up_a_cube_through_joint_trajectories(graph, sim):
+    arguments = [word for name, value in TIMES.items() for word in ("-p", f"{name}:={value}")]
+    config = ["-p", f"config:={CONFIG.with_name('sim_ur5.yaml')}"]
+    picked = graph.listen("picked", "std_msgs/msg/String")
+    cubes = graph.listen("cubes", "geometry_msgs/msg/PoseArray")
+    graph.launch(config=config, arguments=arguments, bundle=demo_bundle())
+    graph.status("guard", inputs_good="true")
+    assert (answer := graph.call("start")).success, answer.message
+    graph.until(lambda: picked and picked[-1].data == "red")
+    assert cubes[-1].poses[0].position.z > 0.09
+    assert set(graph.finish()["stop_counts"]) == {"requested"}
+    assert "ignored" not in sim.read_text()
+
+
+@pytest.mark.parametrize(
+    ("sim", "rig"), [([f"--rig={rig}"], rig) for rig in ("so101", "yam")], indirect=["sim"]
+)
+def test_a_kinematic_rig_follows_a_node_with_its_shipped_config(graph, sim, rig):
+    values = PATIENT | {"simulated_robot": True}
+    arguments = [word for name, value in values.items() for word in ("-p", f"{name}:={value}")]
+    topic = "right/joint_states" if rig == "yam" else "joint_states"
+    states = graph.listen(topic, "sensor_msgs/msg/JointState")
+    config = ["-p", f"config:={CONFIG.with_name(f'{rig}.yaml')}"]
+    graph.launch(rig=rig, config=config, arguments=arguments)
+    graph.status("guard", inputs_good="true")
+    assert (answer := graph.call("start")).success, answer.message
+    graph.until(lambda: math.dist(states[0].position[:-1], states[-1].position[:-1]) > 0.02)
     assert set(graph.finish()["stop_counts"]) == {"requested"}
 
 
@@ -93,7 +126,14 @@ def test_the_demo_picks_two_cubes_and_the_guard_stops_it_without_a_camera(graph,
     assert console == [] and "<video" in html
 
 
-@pytest.mark.parametrize("words", [["--seed", "-1"], ["--namespace", "a b"]])
-def test_praxis_sim_refuses_mistakes(capsys, words):
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--seed", "-1"], "--seed must be"),
+        (["--namespace", "a b"], "--namespace must be"),
+        (["--rig", "yam", "--arm", "ur5"], "are for --rig droid"),
+    ],
+)
+def test_praxis_sim_refuses_mistakes(capsys, words, message):
     assert main(["sim", *words]) == 2
-    assert f"{words[0]} must be" in capsys.readouterr().err
+    assert message in capsys.readouterr().err

@@ -10,8 +10,9 @@ import pytest
 
 from praxis_ros.control import LocalInference
 from praxis_ros.evaluation.simulated import Scenario
+from praxis_ros.motion.response import DROID_SHARE
 from praxis_ros.rigs import kinematics, pose
-from praxis_ros.settings import make_settings
+from praxis_ros.settings.changes import changed
 from praxis_ros.sim.cell import Cell
 from praxis_ros.sim.scene import CUBE_SPACING, make_scene
 from training.demonstrations import Demonstrator
@@ -33,11 +34,21 @@ def test_the_arm_reaches_a_target_where_the_nodes_kinematics_say_it_is():
     cell = Cell(4)
     cell.target = cell.flange() @ pose.pose_to_transform([0.05, -0.1, 0.08, 0.2, -0.1, 0.3])
     cell.finger_target = 0.01
-    cell.advance(2.0)
+    cell.advance(3.0)
     joints, _ = cell.joints()
     assert np.abs(cell.flange() - cell.target).max() < 1e-3
     assert np.abs(CHAIN.transform(joints[:7]) - cell.flange()).max() < 1e-6
     assert joints[7:] == pytest.approx([0.01, 0.01], abs=3e-4)
+
+
+@pytest.mark.parametrize("axis", range(6))
+def test_the_franka_closes_the_share_of_a_gap_that_droids_does(axis):
+    cell, gaps = Cell(4), []
+    cell.target = cell.flange() @ pose.pose_to_transform(0.04 * np.eye(6)[axis])
+    for _ in range(12):
+        cell.advance(1 / 15)
+        gaps.append(pose.transform_to_pose(np.linalg.inv(cell.flange()) @ cell.target)[axis] / 0.04)
+    assert gaps == pytest.approx((1 - DROID_SHARE) ** np.arange(1, 13), abs=0.07)
 
 
 def test_unreachable_targets_leave_the_arm_within_the_fr3s_range_and_speed():
@@ -78,9 +89,13 @@ def test_a_cube_in_the_air_is_not_picked_up_unless_the_fingers_hold_it():
     assert cell.cubes()[0][0, 2] > 1 and cell.picked is None
 
 
-@pytest.mark.parametrize(("mode", "latency"), [("synchronous", 0.0), ("overlap", 0.6)])
-def test_the_expert_picks_up_its_cube_under_the_default_guard(mode, latency):
-    cell, scenario = Cell(), Scenario(make_settings({"schedule.mode": mode}), VIEWS, 10.0)
+@pytest.mark.parametrize(
+    ("arm", "mode", "latency"),
+    [("franka", "synchronous", 0.0), ("franka", "overlap", 0.6), ("xarm7", "overlap", 0.3)],
+)
+def test_the_expert_picks_up_its_cube_under_the_default_guard(arm, mode, latency):
+    cell = Cell(arm=arm)
+    scenario = Scenario(changed(cell.settings, {"schedule.mode": mode}), VIEWS, 10.0)
     episode = scenario.play(cell, LocalInference(Demonstrator(cell, 0, 0.0), latency), 7)
     assert (episode.cause, episode.success, cell.picked) == ("picked", True, 1)
     assert cell.cubes()[0][1, 2] > 0.1

@@ -14,8 +14,6 @@ from praxis_ros.replay.feed import SettingsOptions
 from praxis_ros.replay.output import claimed
 
 CONFIGS = Path(__file__).parents[2] / "config"
-SWAPPED = ["--set", "cameras.exterior.topic=wrist/image_raw"]
-SWAPPED += ["--set", "cameras.wrist.topic=exterior/image_raw"]
 
 
 @pytest.fixture
@@ -36,20 +34,25 @@ def test_the_policy_picks_up_each_colour_under_the_default_guard(play):
         ("1001", "blue"),
         ("1002", "red"),
     ]
-    assert summary["median_time_to_success_s"] < 6
+    assert summary["median_time_to_success_s"] < 8
     assert "Do not let it move a real arm" in summary["notices"][0]
+
+
+def test_the_policy_picks_on_a_stiff_arm(play):
+    summary, _ = play("--episodes=1", "--seed=1000", "--arm=xarm7")
+    assert (summary["successes"], summary["arm"]) == (1, "xarm7")
 
 
 def test_the_policy_succeeds_in_overlap_on_a_slow_computer(play):
     summary, _ = play("--episodes=1", "--seed=1003", "--latency=0.6", "--set=schedule.mode=overlap")
-    assert summary["successes"] == 1 and summary["median_time_to_success_s"] > 4.5
+    assert summary["successes"] == 1 and summary["median_time_to_success_s"] > 6
 
 
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
         (["--mislead"], "wrong_cube"),
-        ([*SWAPPED, "--seconds", "6"], "timeout"),
+        (["--seconds", "1"], "timeout"),
         (["--set", "guard.max_speed=0.05"], "speed"),
     ],
 )
@@ -72,6 +75,8 @@ def test_each_kind_of_failure_is_counted(play, words, cause):
         (["--set", "arm.base_offset=[0.1,0,0,0,0,0]"], "cannot apply arm.base_offset"),
         (["--set", "guard.heartbeat_topics=[/pedal]"], "cannot apply guard.heartbeat_topics"),
         (["--set", "cameras.wrist.topic=/zed/left"], "cannot apply cameras.wrist.topic"),
+        (["--config", str(CONFIGS / "sim_ur5.yaml")], "give their --arm"),
+        (["--arm=ur5", "--set=arm.command.type=pose"], "cannot apply arm.command.type"),
         (["--set", "simulated_robot=false"], "cannot apply simulated_robot"),
         (["--config", str(CONFIGS / "examples/fzi.yaml")], "cannot apply"),
         (["--set", "server=ws://127.0.0.1:1"], "Leave out --set server"),
