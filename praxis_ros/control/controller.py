@@ -228,7 +228,7 @@ class Controller:
     def request_home(self, receipt: Receipt, now: int) -> None:
         """A slow move to `arm.home`, under the rules of a start. It ends with the cause `homed`."""
         self._require_no_goal()
-        self._check_start(receipt, now, alone=True)
+        self._check_start(receipt, now, alone=True, needs_policy=False)
         require_home(self.settings)
         self.starts += 1
         row = () if self._last_row is None else tuple(self._last_row.tolist())
@@ -359,13 +359,19 @@ class Controller:
         )
 
     def _check_start(
-        self, receipt: Receipt, now: int, waits: bool = False, *, alone: bool = False
+        self,
+        receipt: Receipt,
+        now: int,
+        waits: bool = False,
+        *,
+        alone: bool = False,
+        needs_policy: bool = True,
     ) -> None:
         """`waits`: for good inputs. `alone`: it cannot join an episode that is running."""
         self._require_configured()
         reasons = self._ordering_problems(receipt, "this start")
         if self.permit is not Permit.GRANTED:
-            reasons += self._policy_problems()
+            reasons += self._policy_problems() if needs_policy else []
         elif self._start.name == "home":
             reasons.append("the arm is going home. Wait for that, or stop it")
         elif alone:

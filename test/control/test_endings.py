@@ -8,11 +8,13 @@ import pytest
 from support.cell import Cell, cell_settings
 
 from praxis_ros.control import Cause, Phase
+from praxis_ros.control.environment import Environment
 from praxis_ros.control.rest import RestTimer
 from praxis_ros.control.stop_history import Receipt
 from praxis_ros.errors import PraxisError
 from praxis_ros.inputs import Inputs
 from praxis_ros.inputs.stops import StopMessage
+from praxis_ros.rigs import get_rig
 
 
 def started(values=None, rig="droid", latency=0.1, step=0.004):
@@ -34,6 +36,20 @@ def test_the_first_verdict_ends_and_marks_the_episode(success):
     with pytest.raises(PraxisError, match="has its mark"):
         cell.controller.request_finish(not success)
     assert cell.controller.progress.success is success
+
+
+def test_an_arm_can_go_home_while_its_server_is_full(monkeypatch):
+    def full(_):
+        raise PraxisError("the server is full")
+
+    monkeypatch.setattr(Environment, "revive_policy", full)
+    cell = Cell(cell_settings("droid", {"arm.home": get_rig("droid").example_state()[:6].tolist()}))
+    cell.run(3)
+    with pytest.raises(PraxisError, match="is full"):
+        cell.controller.request_start(Receipt(1), cell.now)
+    cell.controller.request_home(Receipt(2), cell.now)
+    cell.run(60)
+    assert cell.controller.last_stop.cause is Cause.HOMED
 
 
 def test_a_late_verdict_marks_an_ended_episode_but_never_stops_the_move_home():
