@@ -134,15 +134,31 @@ class ArmMotion:
             return []
         if self._posture is None:
             self._posture = np.array(self.settings.posture) if self.settings.posture else start
-        low = np.maximum(model.lower + LIMIT_MARGIN, self.settings.joint_min or -np.inf)
-        high = np.minimum(model.upper - LIMIT_MARGIN, self.settings.joint_max or np.inf)
-        bounds = np.array([np.minimum(low, start), np.maximum(high, start)])
+        bounds = self._bounds(start, LIMIT_MARGIN)
         path = model.solve(flanges[1:], start, self._posture, bounds)
         joints = np.concatenate([start[None], path.joints])
         jacobians = np.concatenate([path.jacobians[:1], path.jacobians])[:, :3]
         self._set_path(flanges, joints, jacobians)
         # A Cartesian controller solves these in its own way. Its joints serve only for collisions.
         return list(self._kinematic_faults(path, bounds)) if self._solves else []
+
+    def _bounds(self, start: Floats, margin: float) -> Floats:
+        """(2, joints). A joint that begins beyond its limit may not move further out."""
+        assert self._model is not None
+        low = np.maximum(self._model.lower, self.settings.joint_min or -np.inf) + margin
+        high = np.minimum(self._model.upper, self.settings.joint_max or np.inf) - margin
+        return np.array([np.minimum(low, start), np.maximum(high, start)])
+
+    def overshoots(self, joints: Floats | None) -> Iterator[PathFault]:
+        """A spline whose acceleration is limited can pass a limit at which its path halts."""
+        if self._solves and joints is not None:
+            low, high = self._bounds(joints[0], 0.0)
+            for entry, joint in np.argwhere((joints < low) | (joints > high))[:1]:
+                yield self._limit_fault(int(entry) - 1, joint)
+
+    def _limit_fault(self, row: int, joint: int) -> PathFault:
+        text = f"{self.settings.joints[joint]} would reach its limit"
+        return PathFault("joint_limit", row, text, fix="Start further from that limit")
 
     def _set_path(
         self, flanges: Floats | None, joints: Floats | None, jacobians: Floats | None
@@ -176,8 +192,7 @@ class ArmMotion:
         for row in np.flatnonzero((path.misses > MISSED) | (values < limit))[:1].tolist():
             limited = np.flatnonzero((np.abs(path.joints[row] - bounds) < 1e-9).any(axis=0))
             if path.misses[row] > MISSED and len(limited):
-                text = f"{self.settings.joints[limited[0]]} would reach its limit"
-                yield PathFault("joint_limit", row, text, fix="Start further from that limit")
+                yield self._limit_fault(row, limited[0])
             elif path.misses.max() > MISSED:
                 text = f"the {group}'s target would be out of reach"
                 yield PathFault("unreachable", row, text, fix="Move the task nearer to the arm")

@@ -80,7 +80,8 @@ class Planner:
         foreseen = [arm.foresee(self._slowdown) for arm in self.arms]
         count = max(len(part) for parts in foreseen for part in (*parts, rows) if part is not None)
         sent = _extended(np.concatenate([reading.state[None], rows]), count)
-        for arm, (values, _) in zip(self.arms, foreseen, strict=True):
+        for arm, (values, joints) in zip(self.arms, foreseen, strict=True):
+            faults += arm.overshoots(joints)
             if values is not None:
                 sent[:, arm.columns] = _extended(values, len(sent))
         if isinstance(model, CollisionModel):

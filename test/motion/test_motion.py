@@ -201,6 +201,17 @@ def test_a_bad_chunk_is_refused_before_it_moves_the_arm(offsets, values, cause, 
     assert stop.cause is cause and words in stop.message and stop.message.startswith("in ")
 
 
+@pytest.mark.parametrize("acceleration", [0.5, 1.0, 2.0, 10.0])
+def test_no_spline_passes_a_limit_at_which_a_seventh_joint_takes_over(acceleration):
+    high = SEVEN[2] + [0.1, 3, 3, 3, 3, 3, 3]
+    values = {"arm.joint_min": [-6.0] * 7, "arm.joint_max": high.tolist()}
+    values |= {"arm.command.max_joint_acceleration": acceleration, "arm.command.response": "none"}
+    cell = started(np.minimum(RAMP, 10) * step(y=0.025), values, arm=SEVEN)
+    cell.run(24)
+    assert (np.array(cell.path) <= high).all()
+    assert cell.controller.last_stop is None or acceleration < 10
+
+
 def test_a_path_through_a_wrist_singularity_is_refused():
     joints = UR5E[2] + [0, 0, 0, 0, 1.2, 0]
     cell = started(arm=(*UR5E[:2], joints))
