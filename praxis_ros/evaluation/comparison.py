@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -90,16 +91,16 @@ def _read_table(path: Path) -> list[Outcome | None]:
             file.seek(0)
             reader = csv.DictReader(file, delimiter=delimiter)
             for row in reader:
-                cells = {name.strip().lower(): text for name, text in row.items() if name}
+                cells = {"_".join(name.lower().split()): row[name] for name in row if name}
                 if not any(text and text.strip() for text in cells.values()):
                     continue
                 if None in row or None in row.values():
                     raise ValueError(f"line {reader.line_num} has not one cell for each column")
                 task, seed, mark = (cells[name].strip() for name in ("task", "seed", "success"))
-                if mark.lower() not in MARKS:
+                seed = re.sub(r"[.,]0$|\D", "", seed)  # 1000.0 and 1,000 are 1000
+                if (success := MARKS.get(re.sub(r"[.,]0$", "", mark.lower()))) is None:
                     raise ValueError(f"line {reader.line_num} has {mark!r} for 1, 0 or nothing")
-                helped = float(cells.get("person_s", "").replace(",", ".").strip() or 0) > 0
-                success = MARKS[mark.lower()]
+                helped = float(cells["person_s"].replace(",", ".").strip() or 0) > 0
                 outcome = Outcome(task, seed, success and not helped, success and helped)
                 rows.append(outcome if mark else None)
     except KeyError as error:

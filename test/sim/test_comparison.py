@@ -85,9 +85,11 @@ def test_help_is_no_success_and_an_unjudged_episode_no_failure(evaluation):
 def test_a_mark_that_was_corrected_in_a_spreadsheet_counts(evaluation):
     first, second = evaluation("a", marks(3, 4)), evaluation("b", marks(3, 4))
     text = (second / "episodes.csv").read_text().replace("judged,0", "judged,TRUE")
+    text = text.replace("judged,1", "judged,1.0").replace("Wave,2", "Wave,2.0")
     saved = text.replace(",", ";").replace(".", ",") + ";;;;;;;;;;\n"
     (second / "episodes.csv").write_text(saved, encoding="utf-8-sig")
-    assert compared(first, second)[1]["successes"] == [3, 4]
+    summary = compared(first, second)[1]
+    assert (summary["successes"], summary["pairs"]) == ([3, 4], 4)
 
 
 @pytest.mark.parametrize(
@@ -116,3 +118,14 @@ def test_mistakes_are_refused(evaluation, tmp_path, capsys):
     ):
         assert praxis("compare", *words, "--against", first) == 2
         assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_policy_that_was_made_worse_is_found_in_simulation(tmp_path):
+    runs = {"first": [], "again": ["--set", "seed=77"], "worse": ["--mislead"]}
+    for name, words in runs.items():
+        played = ("--sim", "--episodes", 3, "--seed", 1000, *words)
+        assert praxis("eval", *played, "--output", tmp_path / name) == 0
+    for name, expected in (("again", (0, "alike")), ("worse", (1, "worse"))):
+        status, summary = compared(tmp_path / "first", tmp_path / name)
+        assert (status, summary["verdict"]) == expected and summary["pairs"] == 3
