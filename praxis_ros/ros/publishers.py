@@ -33,7 +33,9 @@ class Publishers:
     publishers, and a takeover none for poses.
     """
 
-    def __init__(self, node: Node, settings: Settings, inputs: Collection[str]) -> None:
+    def __init__(
+        self, node: Node, settings: Settings, inputs: Collection[str], priority: int
+    ) -> None:
         self._node = node
         self._builder = builder = MessageBuilder(dataclasses.replace(settings, dry_run=False), make)
         self._commands = builder.command_topics()  # type names by configured topic
@@ -53,10 +55,14 @@ class Publishers:
             for topic, name in builder.plan_topics().items():
                 self._advertise(topic, name)
             for topic, name in self._commands.items():
+                # Fails now, and not when it is advertised, if we use the name with another type.
+                node.destroy_subscription(
+                    node.create_subscription(interface(name), topic, print, 1)
+                )
                 self._others[topic] = OtherCommanders(node, topic, name)
             for arm in builder.arms:
                 if (command := arm.settings.command).rate > RATE_HZ:
-                    self._streamers[command.topic] = Streamer(command.rate, self._now)
+                    self._streamers[command.topic] = Streamer(command.rate, self._now, priority)
                 if arm.settings.command.servo_service:
                     self._clients.append(ServoMode(node, arm.settings.command))
                 if arm.settings.gripper.type in GRIPPER_ACTIONS:

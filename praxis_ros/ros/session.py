@@ -52,6 +52,8 @@ class Session(Environment):
         self._used_paths, self._has_config = used_paths, has_config
         self._last_action: Values | None = None  # of this episode
         self._names: dict[str, str] = {}  # as configured, by resolved topic
+        # A fast simulated clock could keep a real-time thread busy without a pause.
+        priority = 0 if settings.use_sim_time else settings.realtime_priority
         with ExitStack() as resources:
             resources.callback(endpoint.close)
             self._collisions = CollisionLoader(log)
@@ -71,7 +73,7 @@ class Session(Environment):
                 if kind is not Kind.STOP:  # the inbox listens to those at all times
                     self.subscriptions[topic] = Subscription(node, self._names[topic], kind)
                     resources.callback(self.subscriptions[topic].close)
-            self.publishers = Publishers(node, settings, self._inputs.topics)
+            self.publishers = Publishers(node, settings, self._inputs.topics, priority)
             resources.callback(self.publishers.close)
             self._live_view = LiveView(node, policy)
             resources.callback(self._live_view.close)
@@ -90,8 +92,6 @@ class Session(Environment):
         self._setup: tuple[object, list[Stop]] = None, []
         self._begin_recording()
         self.event_log = EventLog(log, self.description, settings)
-        # A fast simulated clock could keep a real-time thread busy without a pause.
-        priority = 0 if settings.use_sim_time else settings.realtime_priority
         self.is_realtime = set_realtime_priority(priority)
         self._last_tick_at = time.monotonic()
         self.watch()

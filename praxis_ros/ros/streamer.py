@@ -8,17 +8,20 @@ from collections.abc import Callable
 from praxis_ros.control import PERIOD
 from praxis_ros.inputs import SECOND, Values
 from praxis_ros.motion import spline
+from praxis_ros.ros.process import set_realtime_priority
 
 
 class Streamer:
     """A thread, so that a tick delays no point. It ends each spline at rest, and then is silent."""
 
-    def __init__(self, rate_hz: float, now: Callable[[], int]) -> None:
+    def __init__(self, rate_hz: float, now: Callable[[], int], priority: int) -> None:
         self._period, self._now = round(SECOND / rate_hz), now
         self._spline: tuple[Values, int, Callable[[int, Values], None]] | None = None
         self._changed, self._is_closed = threading.Condition(), False
         sys.setswitchinterval(0.001)  # s; by default another thread may keep Python's lock for 5 ms
-        self._thread = threading.Thread(target=self._run, name="streamer", daemon=True)
+        self._thread = threading.Thread(
+            target=self._run, args=[priority], name="streamer", daemon=True
+        )
         self._thread.start()
 
     def play(self, points: Values, start: int, send: Callable[[int, Values], None]) -> None:
@@ -39,7 +42,8 @@ class Streamer:
             self._changed.notify_all()
         self._thread.join()
 
-    def _run(self) -> None:
+    def _run(self, priority: int) -> None:
+        set_realtime_priority(priority)  # as the ticks, or a busy machine makes the points late
         due = 0.0
         while True:
             with self._changed:

@@ -76,6 +76,7 @@ def test_inference_that_hangs_times_out_and_is_replaced(graph):
 def test_an_interrupted_node_sends_one_zero_and_leaves_no_child(graph, number):
     graph.launch({"arm.command.type": "twist", "schedule.mode": "overlap"})
     twists = graph.listen("target_pose", TWIST)
+    graph.listen("target_gripper", "std_msgs/msg/Float64")
     graph.drive()
     worker = int(graph.status("inference", message="ready")["pid"])
     graph.status("guard", inputs_good="true")

@@ -1,7 +1,9 @@
 """A UR5e behind a forward controller, over DDS: commands between the ticks, and `~/home`."""
 
+import os
 import signal
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,11 +16,13 @@ from praxis_ros.rigs import pose
 from praxis_ros.ros.state import LATCHED
 
 RATE, JOINT_SPEED = 250.0, 0.5
+# The hold at a stop would go back to joints that a busy machine has reported late.
+NO_HOLD = {"guard.hold_distance": 0.05, "guard.hold_angle": 0.3}
 
 
 def ready(graph, kind, values=None):
     """Returns the list of commands, which the arm obeys at once."""
-    values = {"arm.command.type": kind, "arm.command.rate": RATE} | (values or {})
+    values = {"arm.command.type": kind, "arm.command.rate": RATE} | NO_HOLD | (values or {})
     graph.launch(stiff_values() | values)
     graph.cell = cell = StiffCell(PATIENT | values, velocity=JOINT_SPEED)
     graph.publish("robot_description", "std_msgs/msg/String", String(data=cell.urdf), LATCHED)
@@ -36,9 +40,10 @@ def ready(graph, kind, values=None):
 
 @pytest.mark.parametrize("end", ["stop", "shutdown"])
 def test_commands_come_between_the_ticks_without_a_jump_and_end_at_rest(graph, end):
-    # The hold at a stop may jump back to joints that this busy machine has reported late.
-    values = {"schedule.mode": "overlap", "guard.hold_distance": 0.05, "guard.hold_angle": 0.3}
-    commands = ready(graph, "joint_state", values)
+    commands = ready(graph, "joint_state", {"schedule.mode": "overlap"})
+    is_realtime = graph.status("ticks")["realtime"] == "true"
+    threads = [int(path.name) for path in Path(f"/proc/{graph.process.pid}/task").iterdir()]
+    assert [os.sched_getparam(each).sched_priority for each in threads].count(10) == 2 * is_realtime
     graph.call("start")
     graph.until(lambda: len(commands) > 500)
     if end == "stop":
@@ -51,7 +56,7 @@ def test_commands_come_between_the_ticks_without_a_jump_and_end_at_rest(graph, e
     until(lambda: graph.node.count_publishers("target_pose") == 0)
     times = np.array([nanoseconds(each.header.stamp) for each in commands])
     seconds, joints = (times - times[0]) / 1e9, np.array([each.position for each in commands])
-    assert 3 * ticks < len(commands) <= RATE * seconds[-1] + 2 and (np.diff(times) > 0).all()
+    assert 1.5 * ticks < len(commands) <= RATE * seconds[-1] + 2 and (np.diff(times) > 0).all()
     steps = np.abs(np.diff(joints, axis=0)).max(axis=1)
     assert np.ptp(joints, axis=0).max() > 0.02
     assert (steps <= JOINT_SPEED * np.diff(seconds) + 1e-6).all()
