@@ -74,8 +74,7 @@ class Lease:
         values, self._replaced, self.holder, self._end = self._replaced, {}, "", reason
         self._controller.stop(reason, Cause.CANCELLED)
         # These two need a file or an encoder, and their failure must not keep the rest changed.
-        apart = [{name: values.pop(name)} for name in ("task", "record") if name in values]
         with ExitStack() as changes:
-            for part in apart:
-                changes.callback(self._controller.request_change, part, now)
+            for name in sorted(values.keys() & {"task", "record"}, reverse=True):  # run last first
+                changes.callback(self._controller.request_change, {name: values.pop(name)}, now)
             self._controller.request_change(values, now)
