@@ -2,25 +2,36 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from praxis_ros.control.events import Cause
 from praxis_ros.control.stop_history import Receipt
 from praxis_ros.errors import PraxisError
 from praxis_ros.inputs import SECOND
+from praxis_ros.settings import Settings
 from praxis_ros.settings.parameters import flatten
-
-if TYPE_CHECKING:
-    from praxis_ros.control.controller import Controller
 
 RENEWAL_SECONDS = 0.1
 MIN_TIMEOUT = 0.5  # s; a pedal's heartbeat may be faster than a client's renewals
 
 
+class Leased(Protocol):
+    """What a lease needs of the controller."""
+
+    settings: Settings
+
+    @property
+    def is_busy(self) -> bool: ...
+    @property
+    def chosen_task(self) -> str: ...
+    def request_change(self, values: Mapping[str, Any], now: int, holder: str = "") -> None: ...
+    def stop(self, message: str, cause: Cause) -> None: ...
+
+
 class Lease:
     """Others may stop, take over, judge and home. They cannot start, reset or change anything."""
 
-    def __init__(self, controller: "Controller", clock: Callable[[], Receipt]) -> None:
+    def __init__(self, controller: Leased, clock: Callable[[], Receipt]) -> None:
         self._controller, self._clock = controller, clock
         self.holder = ""  # empty while nobody has it
         self._renewed = 0  # ns by the steady clock
