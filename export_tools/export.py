@@ -24,8 +24,9 @@ from export_tools.pipeline.network import build_network
 from export_tools.pipeline.resume import ResumeFolder
 from export_tools.targets.target import Target, choose_target, local_chip
 from export_tools.verify import check
-from export_tools.verify.expectation import LeRobot, choose_device, expectation
-from export_tools.verify.self_test import write_self_test
+from export_tools.verify.expectation import LeRobot, choose_device, chunk_count, expectation
+from export_tools.verify.self_test import tolerance_for, write_self_test
+from export_tools.verify.stages import stage_checks
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.bundle.manifest import Backend, Manifest, Runtime
 from praxis_ros.bundle.writer import BundleWriter
@@ -115,7 +116,7 @@ def export_bundle(
                 checkpoint.release_text_encoder()
 
         manifest = replace(work.manifest, origin=replace(work.manifest.origin, options=flags))
-        lerobot = LeRobot(tasks[0], device, work.runs) if device else None
+        lerobot = LeRobot(tasks[0], device, work.runs, chunk_count(manifest)) if device else None
         with resume.saving_on_failure(work):
             manifest = _tested(writer, manifest, checkpoint, chosen, lerobot, tolerance, published)
         gpu = chosen.chip
@@ -141,13 +142,29 @@ def _tested(
         log("Running the bundle.")
         with writer.preview(manifest) as folder:
             own_actions = check.play(folder, manifest)
+    tensors, is_exact = {}, target.precision == "float32"
     if lerobot:
         log("Running LeRobot for the check.")
+        exact = lerobot.stages(checkpoint, manifest)  # in this order, weights are rounded once
         expected = expectation(lerobot, checkpoint, target, tolerance, published)
-    if expected and own_actions:
-        manifest = replace(manifest, check=check.check_bundle(own_actions, manifest, expected))
+        rounded = exact if is_exact else lerobot.stages(checkpoint, manifest, target, exact)
+        stages = stage_checks(manifest, exact, rounded, accept_losses=tolerance is not None)
+        manifest, tensors = replace(manifest, stage_checks=stages), exact.tensors
+        lerobot.release()  # the bundle needs the GPU's memory
     log("Writing the self-test.")
-    return write_self_test(writer, manifest, checkpoint, target, own_actions, expected)
+    manifest = write_self_test(writer, manifest, checkpoint, target, own_actions, expected, tensors)
+    if not (expected and own_actions and manifest.self_test):
+        return manifest
+    record, test = None, manifest.self_test
+    try:
+        record = check.check_bundle(own_actions, manifest, expected)
+    finally:  # a failed stage says more than the actions do; float32 actions that pass suffice
+        if record is None or not is_exact:
+            log("Checking the bundle's stages.")
+            with writer.preview(manifest) as folder:
+                check.check_stages(folder)
+    manifest = replace(manifest, check=record)
+    return replace(manifest, self_test=replace(test, tolerance=tolerance_for(manifest)))
 
 
 def _flags(**options: object) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ from typing import Self
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.checks.kernels import require_right_kernels
 from praxis_ros.checks.self_test import require_same_actions, run_self_test
+from praxis_ros.checks.stages import require_right_stages
 from praxis_ros.policy.bundle_player import BundlePlayer
 from praxis_ros.policy.tasks import Tasks
 
@@ -25,6 +26,7 @@ class Policy(BundlePlayer):
         bundle = require_right_kernels(bundle)
         super().__init__(bundle, tasks)
         if bundle.manifest.self_test is not None:
+            require_right_stages(self)
             require_same_actions(bundle, run_self_test(self))
         self.set_task(task)
 

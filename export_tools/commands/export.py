@@ -104,9 +104,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     check = parser.add_mutually_exclusive_group()
     tolerance = (
         "The error allowed against float32 LeRobot, as a fraction of the action range. It limits "
-        "the largest error on cpu (default: 0.001) and the mean error on a GPU (default: twice "
-        "bfloat16 LeRobot's). With --quantize or --dense it always limits the mean, and the "
-        "default adds up to three times the measured error of quantizing the weights alone."
+        "the largest error on cpu (default: 0.001) and the mean error on a GPU or with "
+        "--quantize or --dense (default: twice LeRobot's when it rounds as the bundle does). It "
+        "does not change the limits of the stages."
     )
     check.add_argument("--tolerance", type=options.tolerance, metavar="T", help=tolerance)
     unchecked = "Skip the comparison with LeRobot. Each load then warns that it is unchecked."
@@ -191,13 +191,19 @@ def run(arguments: argparse.Namespace) -> int:
     if reference := bundle.manifest.reference:
         if reference.quantization_error is not None:
             print(
-                f"Quantizing the weights alone costs {reference.quantization_error:.2g} of the "
-                "action range in the mean; the bundle also rounds activations."
+                f"Rounding the weights and the activations to {bundle.manifest.precision} costs "
+                f"{reference.quantization_error:.2g} of the action range in the mean."
             )
         if reference.sampler_error is not None:
             print(
                 f"This sampler's actions differ from those of the checkpoint's own by "
                 f"{reference.sampler_error:.2g} of the action range in the mean."
+            )
+    if stages := bundle.manifest.stage_checks:
+        worst = max(stages.stages, key=lambda stage: stage.rounding_error)
+        if worst.rounding_error:
+            print(
+                f"Of all stages, {worst.name} loses most to rounding: {worst.rounding_error:.1%}."
             )
     if arguments.target:
         against = ", against LeRobot's actions that it holds" if reference else ""

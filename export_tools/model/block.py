@@ -160,9 +160,17 @@ def _with_bounded_values(
 ) -> tuple[Tensor, Tensor]:
     """The value and output projections, rescaled so that attention's result never exceeds one.
 
-    The result can then be written in FP8 with a fixed scale. A normed token's length is at most
-    sqrt(width), which bounds each value projection, and attention only averages the values.
+    The result can then be written in FP8 with a fixed scale.
     """
-    bounds = ((values.float() * norm_scale).norm(dim=1) * math.sqrt(sizes.width)).clamp(min=1e-12)
-    by_head = bounds.view(sizes.key_heads, -1).repeat_interleave(sizes.heads // sizes.key_heads, 0)
-    return values.float() / bounds[:, None], out.float() * by_head.flatten()
+    of_values, of_result = result_bounds(values, norm_scale, sizes.head_width)
+    return values.float() / of_values[:, None], out.float() * of_result
+
+
+def result_bounds(values: Tensor, norm_scale: Tensor, head_width: int) -> tuple[Tensor, Tensor]:
+    """The largest magnitude of each value, and of each channel of attention's result.
+
+    A normed token's length is at most sqrt(width), and attention only averages the values.
+    """
+    count, width = values.shape
+    bounds = ((values.float() * norm_scale).norm(dim=1) * math.sqrt(width)).clamp(min=1e-12)
+    return bounds, bounds.view(-1, head_width).repeat_interleave(width // count, 0).flatten()

@@ -167,9 +167,7 @@ def vae_weights(read: Read, dtype: torch.dtype, dense: Format | None = None) -> 
 
     weights = {name: read(f"vae.encoder.{name}.gamma").float().flatten() for name in norms}
     for name in (name for name in norms if dense and ".residual." in name):
-        # A normed value's magnitude is at most sqrt(width), and SiLU does not increase it.
-        peak = weights[name].abs().amax(0, keepdim=True) * math.sqrt(len(weights[name]))
-        weights[f"{name}.code_scale"] = peak.clamp(min=1e-12) / LARGEST
+        weights[f"{name}.code_scale"] = code_scale(weights[name])
     for name in convolutions:
         kernel = read(f"vae.encoder.{name}.weight").float()
         bias = read(f"vae.encoder.{name}.bias").float()
@@ -182,6 +180,12 @@ def vae_weights(read: Read, dtype: torch.dtype, dense: Format | None = None) -> 
         weights |= dense_weights(name, kernel, dtype, dense if ".residual." in name else None)
         weights[f"{name}.bias"] = bias
     return weights
+
+
+def code_scale(norm_scale: Tensor) -> Tensor:
+    """A normed value's magnitude is at most sqrt(width), and SiLU does not increase it."""
+    peak = norm_scale.abs().amax(0, keepdim=True) * math.sqrt(len(norm_scale))
+    return peak.clamp(min=1e-12) / LARGEST
 
 
 def _fold_latent_head(read: Read, kernel: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,6 @@
 """Stores the episode that a bundle replays each time it is loaded."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -14,7 +14,7 @@ from export_tools.verify.episodes import open_episode
 from export_tools.verify.expectation import Expectation
 from praxis_ros.bundle.manifest import Manifest, SelfTest
 from praxis_ros.bundle.writer import BundleWriter
-from praxis_ros.checks.self_test import ACTIONS, LEROBOT_ACTIONS, STATES, TILES
+from praxis_ros.checks.self_test import ACTIONS, LEROBOT_ACTIONS, STATES, STILL_ACTIONS, TILES
 from praxis_ros.errors import PraxisError
 from praxis_ros.policy.canvas import Canvas
 from praxis_ros.policy.playback import Rows, play
@@ -43,6 +43,7 @@ def write_self_test(
     target: Target,
     own_actions: Sequence[Rows] | None,
     expectation: Expectation | None,
+    stage_tensors: Mapping[str, NDArray[Any]],
 ) -> Manifest:
     """The manifest with the episode, and with all the actions on it that are known.
 
@@ -54,9 +55,9 @@ def write_self_test(
     episode, canvas = open_episode(settings), Canvas(settings)
     # Just enough to call every program: each depth, then the other way of encoding, if any.
     count = settings.max_context_chunks + 1 + (clip_schedule(1) in manifest.schedules)
-    tensors: dict[str, NDArray[Any]] = {}
+    tensors = dict(stage_tensors)
     source: Literal["export", "pytorch"] | None = None
-    if target.backend.third_party_kernels and manifest.check is None:
+    if target.backend.third_party_kernels and expectation is None:
         player = eager_player(
             checkpoint,
             manifest.tasks[0].text,
@@ -78,6 +79,8 @@ def write_self_test(
         if manifest.precision != "float32":  # a limit on a mean holds only for all of its chunks
             played = len(expectation.chunks)
         tensors[LEROBOT_ACTIONS] = np.concatenate(expectation.chunks[:played])
+        if expectation.still is not None:
+            tensors[STILL_ACTIONS] = expectation.still[: len(tensors[LEROBOT_ACTIONS])]
         manifest = replace(manifest, reference=replace(expectation.reference, chunks=played))
     ticks = (episode[index] for index in range(1 + history_ticks(played - 1)))
     tiles, states = zip(

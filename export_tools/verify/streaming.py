@@ -6,6 +6,7 @@ block multiplies by it.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import batched, pairwise
 from threading import Lock
 from typing import Any
@@ -19,6 +20,7 @@ from export_tools.quantization.quantize import is_routed
 from export_tools.verify.cpu_products import expert_product
 
 type Rounding = Callable[[str, Tensor], Tensor]  # of a checkpoint's tensor, given its name
+type RowRounding = Callable[[str, Tensor, Callable[[Tensor], Tensor]], Tensor]  # around a product
 
 EXPERTS_AT_ONCE = 32  # at most; at full size each takes 16 MB, and 31 more in float32
 
@@ -31,6 +33,7 @@ class StreamedWeights:
     device: str
     spare_bytes: int
     rounding: Rounding = lambda _, tensor: tensor
+    row_rounding: RowRounding = lambda _, rows, product: product(rows)
     _cached: dict[tuple[str, int], Tensor] = field(default_factory=dict, init=False)
     _lock: Lock = field(default_factory=Lock, init=False)  # every core calls `experts`
 
@@ -71,9 +74,9 @@ class ExpertBank:
         if func is not torch._grouped_mm:
             return NotImplemented
         rows, bank, ends = args
-        return bank._multiply(rows, ends.tolist())
+        return bank.weights.row_rounding(bank.name, rows, partial(bank._multiply, ends.tolist()))
 
-    def _multiply(self, rows: Tensor, ends: list[int]) -> Tensor:
+    def _multiply(self, ends: list[int], rows: Tensor) -> Tensor:
         """`rows` are sorted by expert, and `ends` gives the end of each expert's rows."""
         spans = {i: slice(*span) for i, span in enumerate(pairwise([0, *ends])) if len({*span}) > 1}
         out = rows.new_empty(len(rows), self.shape[2])

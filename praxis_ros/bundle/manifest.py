@@ -107,7 +107,9 @@ class Check(Record, frozen=True, kw_only=True):
     max_error: float  # absolute difference over the action range
     mean_error: float
     tolerance: float
-    quantization_error: float | None = None  # LeRobot's mean error on the rounded routed weights
+    quantization_error: float | None = (
+        None  # LeRobot's mean error when it rounds as the bundle does
+    )
 
 
 class Reference(Record, frozen=True, kw_only=True):
@@ -130,6 +132,37 @@ class SelfTest(Record, frozen=True, kw_only=True):
     # The source of the file's actions: the bundle at export, or PyTorch. None: it holds none.
     reference: Literal["export", "pytorch"] | None
     tolerance: float  # of the mean difference over the action range
+
+
+class Stage(Record, frozen=True, kw_only=True):
+    """A part of the network that is compared with LeRobot's. Errors are relative to its effect."""
+
+    name: str
+    weights: tuple[str, ...] = ()  # with zeros in these it adds nothing
+    rounding_error: float = 0.0  # of LeRobot, when it rounds as the bundle does
+    limit: float
+
+
+class StageGroup(Record, frozen=True, kw_only=True):
+    """The stages of one call in a schedule. The first is what remains without the others."""
+
+    schedule: str
+    call: int
+    output: str
+    stages: tuple[Stage, ...]
+
+
+class StageChecks(Record, frozen=True, kw_only=True):
+    """See `praxis_ros.checks.stages`. Their tensors lie in the self-test's file."""
+
+    views: tuple[str, ...]  # of the self-test's tiles
+    vae: Stage
+    groups: tuple[StageGroup, ...]
+    decoding: Stage
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [self.vae, *(x for group in self.groups for x in group.stages), self.decoding]
 
 
 class File(Record, frozen=True, kw_only=True):
@@ -235,6 +268,7 @@ class Manifest(Record, frozen=True, kw_only=True):
     check: Check | None  # None: the export did not compare it with LeRobot
     reference: Reference | UnsetType = UNSET
     self_test: SelfTest | None = None  # None only while the export records it
+    stage_checks: StageChecks | UnsetType = UNSET  # since format 4
     max_task_tokens: int
     tasks: tuple[Task, ...]
     programs: dict[str, Program]

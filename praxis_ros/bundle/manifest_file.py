@@ -115,6 +115,10 @@ def _check_consistency(manifest: Manifest) -> None:
             f"task {task.text!r} has {task.tokens} tokens, not 1 to {manifest.max_task_tokens}",
         )
     _require(not manifest.reference or bool(manifest.self_test), "its reference has no episode")
+    _require(not manifest.stage_checks or bool(manifest.self_test), "its stages have no episode")
+    for group in manifest.stage_checks.groups if manifest.stage_checks else ():
+        calls = manifest.schedules.get(group.schedule, ())[group.call :]
+        _require(bool(calls) and group.output in calls[0].outputs, f"no call gives {group.output}")
     _require(manifest.backend == "cpu" or manifest.gpu is not None, "it names no GPU")
     has_engines = any(program.runtime == "tensorrt" for program in manifest.programs.values())
     _require(

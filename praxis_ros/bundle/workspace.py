@@ -1,9 +1,9 @@
 """Tracks which buffers of a workspace are valid. They share memory and overwrite each other."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from praxis_ros.bundle.manifest import Manifest, Span, TensorSpec, Workspace
+from praxis_ros.bundle.manifest import Call, Manifest, Span, TensorSpec, Workspace
 
 
 class _Effect(NamedTuple):
@@ -14,11 +14,11 @@ class _Effect(NamedTuple):
 
 class WorkspaceTracker:
     def __init__(self, manifest: Manifest, workspace: Workspace) -> None:
-        self._workspace = workspace
+        self._manifest, self._workspace = manifest, workspace
         self._overlapping = {
             name: self._buffers_in(span) for name, span in workspace.buffers.items()
         }
-        self._effects = {name: self._effect(manifest, name) for name in manifest.schedules}
+        self._effects = {name: self._effect(name, x) for name, x in manifest.schedules.items()}
         self._computed = {name for effect in self._effects.values() for name in effect.results}
         self.valid: Mapping[str, TensorSpec] = {}
 
@@ -27,6 +27,10 @@ class WorkspaceTracker:
 
     def record_run(self, schedule: str) -> None:
         self._replace(self._effects[schedule].overwrites, self._effects[schedule].results)
+
+    def record_call(self, call: Call) -> None:
+        effect = self._effect(call.program, [call])
+        self._replace(effect.overwrites, effect.results)
 
     def missing(self, schedule: str) -> list[str]:
         """What the schedule reads, and the workspace does not hold in that type and shape."""
@@ -44,12 +48,12 @@ class WorkspaceTracker:
     def _buffers_in(self, span: Span) -> set[str]:
         return {name for name, other in self._workspace.buffers.items() if other.overlaps(span)}
 
-    def _effect(self, manifest: Manifest, schedule: str) -> _Effect:
+    def _effect(self, schedule: str, calls: Sequence[Call]) -> _Effect:
         """Raises a `ValueError` if the schedule would overwrite what it has yet to read."""
         reads, overwrites, results = effect = _Effect({}, set(), {})
         buffers = self._workspace.buffers
-        for call in manifest.schedules[schedule]:
-            program = manifest.programs[call.program]
+        for call in calls:
+            program = self._manifest.programs[call.program]
             lost = self._buffers_in(self._workspace.scratch[call.program])
             for name in call.outputs:
                 lost |= self._overlapping[name] - {name}

@@ -22,6 +22,7 @@ TILES = "tiles"  # uint8 (ticks, views, tile height, tile width, 3)
 STATES = "states"  # float32 (ticks, values)
 ACTIONS = "actions"  # float32 (rows, values): the first chunks, one after the other
 LEROBOT_ACTIONS = "lerobot_actions"  # likewise
+STILL_ACTIONS = "still_actions"  # likewise: each chunk repeats the state that it starts from
 CHECK_HARDWARE = "Check the machine's power, cooling and memory"
 
 type Stored = Mapping[str, NDArray[Any]]
@@ -38,14 +39,18 @@ def run_self_test(player: BundlePlayer) -> Rows:
     bundle, reference = player.bundle, player.bundle.manifest.reference
     test, stored = stored_episode(bundle)
     player.set_task(test.task)
-    actions = play_stored(player, stored, max(test.chunks, reference.chunks if reference else 0))
+    count = max(test.chunks, reference.chunks if reference else 0)
+    stages = bundle.manifest.stage_checks
+    actions = play_stored(player, stored, count, stages.views if stages else ())
     problem = None if np.isfinite(actions).all() else "are not finite"
     if test.reference and not problem:
         problem = _against_export(player.rig, actions, stored[ACTIONS], test)
     if reference and not problem:
-        problem = against_lerobot(player.rig, actions, stored[LEROBOT_ACTIONS], reference)
+        expected, still = stored[LEROBOT_ACTIONS], stored.get(STILL_ACTIONS)
+        problem = against_lerobot(player.rig, actions, expected, reference, still)
     if problem:
         fix = "Check the driver and the installed runtime, or export it again"
+        fix += ". `praxis verify` checks it stage by stage" if stages else ""
         raise self_test_failure(bundle, problem, fix)
     return actions
 
@@ -73,10 +78,11 @@ def self_test_failure(bundle: Bundle, problem: str, fix: str) -> PraxisError:
     return PraxisError(f"{subject}: its actions {problem}. {fix}.")
 
 
-def play_stored(player: Player, stored: Stored, count: int) -> Rows:
+def play_stored(player: Player, stored: Stored, count: int, views: Sequence[str] = ()) -> Rows:
     """The first chunks encode their history as a clip, and the later ones tick by tick.
 
-    The two ways call different programs, and the test must call them all.
+    The two ways call different programs, and the test must call them all. `views` names the
+    stored tiles; by default they are in the player's order.
     """
 
     def feed(chunk: int, observations: Sequence[Observation]) -> None:
@@ -87,7 +93,7 @@ def play_stored(player: Player, stored: Stored, count: int) -> Rows:
             if chunk > player.settings.max_context_chunks:
                 player.work_ahead(len(observations) - done)
 
-    frames = (dict(zip(player.settings.views, tiles, strict=True)) for tiles in stored[TILES])
+    frames = (dict(zip(views or player.settings.views, x, strict=True)) for x in stored[TILES])
     ticks = list(map(Observation, frames, stored[STATES]))
     actions = np.concatenate(list(iterate_chunks(player, ticks, count, feed=feed)))
     player.reset()
@@ -99,7 +105,9 @@ def errors_by_value(rig: Rig, actions: Rows, expected: Rows) -> NDArray[np.float
     return np.asarray(rig.errors(actions[: len(expected)], expected).mean(axis=0), np.float64)
 
 
-def against_lerobot(rig: Rig, actions: Rows, expected: Rows, reference: Reference) -> str | None:
+def against_lerobot(
+    rig: Rig, actions: Rows, expected: Rows, reference: Reference, still: Rows | None = None
+) -> str | None:
     """The failure reason, worded to follow "its actions". None if they are within the limits."""
     errors = errors_by_value(rig, actions, expected)
     limited = [
@@ -111,9 +119,11 @@ def against_lerobot(rig: Rig, actions: Rows, expected: Rows, reference: Referenc
         for where, error, limit in limited
         if not error <= limit
     ]
-    if not beyond:
-        return None
-    return f"differ from float32 LeRobot's, as a mean share of the range, {', '.join(beyond)}"
+    if beyond:
+        return f"differ from float32 LeRobot's, as a mean share of the range, {', '.join(beyond)}"
+    if still is not None and errors.mean() >= errors_by_value(rig, actions, still).mean():
+        return "are nearer to holding still than to float32 LeRobot's"
+    return None
 
 
 def _against_export(rig: Rig, actions: Rows, expected: Rows, test: SelfTest) -> str | None:

@@ -16,6 +16,7 @@ from praxis_ros.checks import self_test
 from praxis_ros.checks.kernel_cases import list_cases
 from praxis_ros.checks.kernels import check_kernels, refuse_failures, with_portable_kernels
 from praxis_ros.checks.record import CheckRecord
+from praxis_ros.checks.stages import require_right_stages
 from praxis_ros.checks.variants import Times, VariantSelector
 from praxis_ros.checks.verify import say
 from praxis_ros.control import RATE_HZ
@@ -99,6 +100,7 @@ def overlap_verdict(whole_ms: float) -> str:
 
 
 def _tested(player: BundlePlayer) -> BundlePlayer:
+    require_right_stages(player)
     self_test.require_same_actions(player.bundle, self_test.run_self_test(player))
     return player
 

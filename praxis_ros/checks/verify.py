@@ -10,6 +10,7 @@ from praxis_ros.checks import self_test
 from praxis_ros.checks.free_text import check_text_encoder
 from praxis_ros.checks.kernels import verify_kernels, with_portable_kernels
 from praxis_ros.checks.record import CheckRecord
+from praxis_ros.checks.stages import verify_stages
 from praxis_ros.errors import PraxisError
 from praxis_ros.policy.bundle_player import BundlePlayer
 from praxis_ros.policy.playback import Rows
@@ -43,6 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
         say("free text", f"its relative difference from float32 transformers is {difference:.2g}")
     player = BundlePlayer(bundle)
     say("weights", f"all {bundle.manifest.weight_bytes:,} bytes match their digests")
+    say("stages", _verify_stages(player))
     actions = self_test.run_self_test(player)
     say("policy", _against_stored(player, actions))
     second_actions = self_test.run_self_test(player)
@@ -69,6 +71,17 @@ def _verify_kernels(bundle: Bundle) -> tuple[Bundle, str]:
         f"{len(results)} operations agree with their plain definitions "
         f"(tuning: {tuning_name(bundle.tuning)})\n"
         f"nearest to its limit, at {worst.share:.0%}: {case}"
+    )
+
+
+def _verify_stages(player: BundlePlayer) -> str:
+    if not player.bundle.manifest.stage_checks:
+        return "not checked one by one: the bundle holds none of LeRobot's results for them"
+    results = verify_stages(player)
+    stage, error = max(results, key=lambda pair: pair[1] / pair[0].limit)
+    return (
+        f"{len(results)} stages agree with LeRobot's modules, on the bundle's weights\n"
+        f"nearest to its limit, at {error / stage.limit:.0%}: {stage.name}"
     )
 
 

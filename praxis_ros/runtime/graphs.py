@@ -4,7 +4,7 @@ The host only queues work: nothing waits for the GPU until a buffer is downloade
 """
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -51,7 +51,10 @@ class GraphRuntime:
         # H100. It grows the stack again for another kernel that declares a larger one.
         runtime = self._gpu.cupy.cuda.runtime
         runtime.deviceSetLimit(runtime.cudaLimitStackSize, self.programs.driver.stack_bytes)
-        self._graphs = {name: self._capture(name, stopwatch) for name in self.schedules}
+        self._graphs = {
+            name: self._capture(name, calls, stopwatch, {})
+            for name, calls in self.schedules.items()
+        }
         self._stopwatch = stopwatch
 
     def fork(self) -> "GraphRuntime":
@@ -60,7 +63,9 @@ class GraphRuntime:
         twin._tracker, twin._stopwatch = WorkspaceTracker(self._manifest, self._workspace), None
         try:
             twin._memory = self._gpu.allocate(self._workspace.size)
-            twin._graphs = {name: twin._capture(name, None) for name in self.schedules}
+            twin._graphs = {
+                name: twin._capture(name, calls, None, {}) for name, calls in self.schedules.items()
+            }
         except self._gpu.cupy.cuda.runtime.CUDARuntimeError as error:
             raise MemoryError(str(error)) from error
         return twin
@@ -93,6 +98,16 @@ class GraphRuntime:
         if self._stopwatch:
             self._stopwatch.ran.add(schedule)
 
+    def run_call(
+        self, call: Call, zeroed: Collection[str], replaced: Mapping[str, NDArray[Any]]
+    ) -> None:
+        size = max((self._weights[name].nbytes for name in zeroed), default=1)
+        others = dict.fromkeys(zeroed, self._gpu.cupy.zeros(size, "uint8"))
+        others |= {name: self._gpu.upload(array) for name, array in replaced.items()}
+        # CuPy reuses the memory of `others` only for later work on the same stream.
+        self._capture("", [call], None, others).launch()
+        self._tracker.record_call(call)
+
     def _set(self, name: str, value: Array) -> None:
         """Copies a contiguous array into the buffer."""
         span = self._workspace.buffers[name]
@@ -101,13 +116,24 @@ class GraphRuntime:
         self._tracker.record_upload(name, _spec_of(value))
         (self._memory + span.offset).copy_from_device_async(value.data, value.nbytes)
 
-    def _capture(self, schedule: str, stopwatch: Stopwatch | None) -> Any:
+    def _capture(
+        self,
+        schedule: str,
+        calls: Sequence[Call],
+        stopwatch: Stopwatch | None,
+        others: Mapping[str, Array],
+    ) -> Any:
+        """`others` take the place of the weights of their names."""
+
+        def address(name: str, spec: TensorSpec) -> int:
+            return int(others[name].data.ptr) if name in others else self._address(name, spec)
+
         stream = self._gpu.cupy.cuda.Stream(non_blocking=True)
         stream.begin_capture()
         try:
-            for call in self.schedules[schedule]:
+            for call in calls:
                 program = self._manifest.programs[call.program]
-                bases = [*map(self._address, call.inputs + call.outputs, program.tensors)]
+                bases = [*map(address, call.inputs + call.outputs, program.tensors)]
                 scratch = self._memory.ptr + self._workspace.scratch[call.program].offset
                 for operation, launches in self._steps[call.program]:
                     lap: AbstractContextManager[None] = nullcontext()

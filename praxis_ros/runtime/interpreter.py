@@ -1,8 +1,9 @@
 """The `Runtime` that calls a schedule's programs one by one, in ExecuTorch or TensorRT."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
 from praxis_ros.bundle.manifest import Call
@@ -50,19 +51,27 @@ class Interpreter:
         self._set(buffer, self._runner.stack(arrays))
 
     def run(self, schedule: str) -> None:
+        for call in self.schedules[schedule]:
+            self.run_call(call, (), {})
+
+    def run_call(
+        self, call: Call, zeroed: Collection[str], replaced: Mapping[str, NDArray[Any]]
+    ) -> None:
         buffers, producers = self._last_run[0]
         if buffers is not self._buffers:
             buffers.update({name: self._runner.keep(buffers[name]) for name in producers})
             producers.clear()
             self._last_run[0] = (self._buffers, self._producers)
-        for call in self.schedules[schedule]:
-            # This call overwrites the program's last results, so copy those still needed.
-            for name, producer in list(self._producers.items()):
-                if producer == call.program and name not in call.outputs:
-                    self._set(name, self._runner.keep(self._buffers[name]))
-            results = self._runner.call(call.program, [self._buffers[name] for name in call.inputs])
-            self._buffers.update(zip(call.outputs, results, strict=True))
-            self._producers.update(dict.fromkeys(call.outputs, call.program))
+        # This call overwrites the program's last results, so copy those still needed.
+        for name, producer in list(self._producers.items()):
+            if producer == call.program and name not in call.outputs:
+                self._set(name, self._runner.keep(self._buffers[name]))
+        zeros = {name: np.zeros_like(self.download(name)) for name in zeroed}
+        others = {name: self._runner.upload(x) for name, x in {**zeros, **replaced}.items()}
+        inputs = [others.get(name, self._buffers[name]) for name in call.inputs]
+        results = self._runner.call(call.program, inputs)
+        self._buffers.update(zip(call.outputs, results, strict=True))
+        self._producers.update(dict.fromkeys(call.outputs, call.program))
 
     def download(self, buffer: str) -> NDArray[Any]:
         return self._runner.download(self._buffers[buffer])

@@ -1,7 +1,7 @@
 """The interfaces of a runtime: `Loader` before a bundle is loaded, and `Runtime` afterwards."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
@@ -24,6 +24,11 @@ class Runtime(Protocol):
 
     def run(self, schedule: str) -> None:
         """On a GPU this may only queue the work, which `download` then waits for."""
+
+    def run_call(
+        self, call: Call, zeroed: Collection[str], replaced: Mapping[str, NDArray[Any]]
+    ) -> None:
+        """Runs one call of a schedule, with zeros or other values in place of some weights."""
 
     def download(self, buffer: str) -> NDArray[Any]: ...
 

@@ -3,6 +3,7 @@
 import re
 import shlex
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from export_tools.pipeline import network
 from export_tools.synthetic.writer import synthesize
 from export_tools.targets.target import Target
 from export_tools.verify import check, expectation
+from export_tools.verify.episodes import open_episode
 from export_tools.verify.expectation import LeRobot
 from export_tools.verify.reference import LeRobotPolicy
 from export_tools.verify.streaming import StreamedWeights
@@ -31,6 +33,7 @@ from praxis_ros.checks import self_test
 from praxis_ros.cli import main
 from praxis_ros.errors import PraxisError
 from praxis_ros.policy.playback import play
+from praxis_ros.rigs import get_rig
 
 THOR = Target.of(TARGETS["thor"])
 
@@ -46,33 +49,61 @@ def off_by(offset, value=6):
 
 
 class Pretended:
-    def __init__(self, **offsets):
-        self.offsets = {"float32": 0.0} | offsets
+    """In float32 it gives zeros, and with a bundle's rounding it is `off_by` this offset."""
 
-    def play(self, checkpoint, precision, rounded_for=None):
-        return off_by(self.offsets["rounded" if rounded_for else precision])
+    def __init__(self, offset):
+        self.offset = offset
+
+    def play(self, checkpoint, like=None):
+        return off_by(self.offset if like and like.precision != "float32" else 0)
 
 
 @pytest.mark.parametrize(
-    ("target", "given", "offsets", "good", "bad"),
+    ("target", "given", "offset", "good", "bad"),
     [
-        (Target.of(None), None, {}, 0.0009, 0.0011),
-        (THOR, None, {"bfloat16": 0.01}, 0.019, 0.021),
-        (Target.of(THOR.chip, "fp8"), None, {"bfloat16": 0.01, "rounded": 0.02}, 0.079, 0.081),
-        (Target.of(THOR.chip, "fp8"), None, {"bfloat16": 0.01, "rounded": 0.9}, 0.85, 0.87),
-        (THOR, 0.1, {}, 0.29, 0.31),  # a mean of 0.044, but one value is far off
+        (Target.of(None), None, 0, 0.0009, 0.0011),
+        (THOR, None, 0.01, 0.019, 0.021),
+        (Target.of(THOR.chip, "fp8"), None, 0.04, 0.079, 0.081),
+        (THOR, 0.1, 0, 0.29, 0.31),  # a mean of 0.044, but one value is far off
     ],
 )
-def test_tolerances(checkpoint, tmp_path, target, given, offsets, good, bad):
+def test_tolerances(checkpoint, tmp_path, target, given, offset, good, bad):
     manifest = manifests.write_bundle(tmp_path / "bundle").manifest
     manifest = replace(manifest, precision=target.precision, policy=checkpoint.settings)
-    expected = expectation.expectation(Pretended(**offsets), checkpoint, target, given)
+    expected = expectation.expectation(Pretended(offset), checkpoint, target, given)
     record = check.check_bundle(off_by(good), manifest, expected)
     assert record.max_error == pytest.approx(7 * record.mean_error)
     with pytest.raises(PraxisError, match=r"over the tolerance|in gripper"):
         check.check_bundle(off_by(bad), manifest, expected)
     with pytest.raises(PraxisError, match="bundle's actions are not finite"):
         check.check_bundle(off_by(np.nan), manifest, expected)
+
+
+def test_wide_limits_still_refuse_holding_still_and_the_reverse(checkpoint):
+    rig, episode = get_rig("droid"), open_episode(checkpoint.settings)
+    still = np.repeat([episode[tick].state for tick in (0, 21, 45)], (21, 24, 24), axis=0)
+    motion, noise = np.random.default_rng(0).normal(size=(2, 69, 7)) * rig.action_ranges
+
+    def expect(moves, errs, tolerance=None):
+        def play(_, like=None):
+            return np.split(still + moves * motion + errs * noise * bool(like), [21, 45])
+
+        return expectation.expectation(SimpleNamespace(play=play), checkpoint, THOR, tolerance)
+
+    def problem(actions):
+        exact = np.concatenate(expected.chunks)
+        return self_test.against_lerobot(rig, actions, exact, expected.reference, expected.still)
+
+    expected = expect(0.1, 0.1)
+    assert rig.errors(still, still + 0.1 * motion).mean() < expected.reference.mean_tolerance
+    assert problem(still + 0.1 * (motion - noise)) is None
+    assert "nearer to holding still" in problem(still)
+    assert problem(still - 0.1 * motion)
+    with pytest.raises(PraxisError, match=r"would pass a bundle that holds still.*--tolerance"):
+        expect(0.01, 0.1)
+    with pytest.raises(PraxisError, match=r"would refuse a right bundle.*wider format"):
+        expect(1, 0.5)
+    assert expect(0.01, 0.1, tolerance=0.2).still is None
 
 
 def test_the_rebuild_command_keeps_the_runtime(tmp_path):
@@ -85,7 +116,7 @@ def test_the_rebuild_command_keeps_the_runtime(tmp_path):
 
 def test_no_tolerance_comes_from_actions_that_are_not_finite(checkpoint):
     with pytest.raises(PraxisError, match="LeRobot's actions are not finite"):
-        expectation.expectation(Pretended(bfloat16=np.nan), checkpoint, THOR)
+        expectation.expectation(Pretended(np.nan), checkpoint, THOR)
 
 
 @pytest.mark.parametrize("stored", [True, False])
@@ -95,7 +126,7 @@ def test_streaming_the_experts_changes_no_action_and_holds_none(tmp_path, stored
     streamed = LeRobotPolicy(source, TASK, weights=weights.tensors())
     expected = play(LeRobotPolicy(source, TASK, streamed=False), ticks, 2)
     np.testing.assert_allclose(play(streamed, ticks, 2)[1], expected[1], atol=1e-6)
-    assert not weights._held
+    assert not weights._cached
     assert not [name for name in streamed.policy.state_dict() if ".routed." in name]
 
 
@@ -119,14 +150,15 @@ def test_an_expert_that_cannot_be_read_ends_the_run_and_leaves_torch_its_threads
 
 
 def test_a_gpu_that_is_too_small_hands_over_to_the_cpu(checkpoint, monkeypatch, capsys):
-    def run(self, title, checkpoint, precision, weights):
+    def tensors(weights, read=StreamedWeights.tensors):
         if weights.device == "cuda":
             raise torch.OutOfMemoryError
-        return off_by(0.5)
+        return read(weights)
 
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (1 << 30, 1 << 30))
-    monkeypatch.setattr(LeRobot, "_run", run)
-    assert LeRobot(TASK, "cuda", {}).play(checkpoint, "float32")[0][0, 6] == 0.25
+    monkeypatch.setattr(StreamedWeights, "tensors", tensors)
+    monkeypatch.setattr(LeRobot, "_run", lambda *_: off_by(0.5))
+    assert LeRobot(TASK, "cuda", {}, 3).play(checkpoint)[0][0, 6] == 0.25
     assert "goes on with the CPU" in capsys.readouterr().err
 
 

@@ -40,7 +40,7 @@ def refusal(capsys, words):
 def test_the_manifest_records_the_check_and_the_origin(tiny_bundle):
     manifest = Bundle.open(tiny_bundle, verify_all=True).manifest
     assert 0 < manifest.check.mean_error < manifest.check.max_error < manifest.check.tolerance
-    assert manifest.check.chunks == 3
+    assert manifest.check.chunks == 2
     assert manifest.origin.synthetic
     assert tuple(task.text for task in manifest.tasks) == TASKS
 
@@ -52,7 +52,7 @@ def test_a_failed_check_keeps_its_cause_and_the_work(tiny_checkpoint, output, ca
     (kept,) = output.parent.iterdir()
     assert "over the tolerance of 1e-09" in (kept / "cause.txt").read_text()
     monkeypatch.setattr(export, "build_network", lambda *_: pytest.fail("it compiled again"))
-    monkeypatch.setattr(expectation, "Reference", lambda *_, **__: pytest.fail("LeRobot ran again"))
+    monkeypatch.setattr(expectation.LeRobot, "_run", lambda *_: pytest.fail("LeRobot ran again"))
     assert main(words) == 0
     assert list(output.parent.iterdir()) == [output]
     assert Policy.load(output).tasks == ("Öffne",)

@@ -84,7 +84,7 @@ def test_the_check_reports_the_quantization_error_and_still_detects_a_fault(
         player = eager_player(checkpoint, TASK, quantize=quantize)
         return play(player, open_episode(checkpoint.settings), 3)
 
-    expected = expectation(LeRobot(TASK, "cpu", {}), checkpoint, Target.of(None, quantize))
+    expected = expectation(LeRobot(TASK, "cpu", {}, 3), checkpoint, Target.of(None, quantize))
     record = check.check_bundle(actions(), manifest, expected)
     assert 0.5 < record.mean_error / record.quantization_error < 2
 
@@ -93,7 +93,7 @@ def test_the_check_reports_the_quantization_error_and_still_detects_a_fault(
         return packed._replace(scale=2 * packed.scale)
 
     monkeypatch.setattr("export_tools.model.block.quantize_experts", with_scales_doubled)
-    with pytest.raises(PraxisError, match=r"over the tolerance.*Quantizing the weights alone"):
+    with pytest.raises(PraxisError, match=r"over the tolerance.*Its number formats cost"):
         check.check_bundle(actions(), manifest, expected)
 
 

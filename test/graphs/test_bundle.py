@@ -74,6 +74,18 @@ def test_a_cold_and_a_warm_chunk_are_those_of_the_plain_definitions(bundle, chec
 
 
 @pretended
+def test_a_call_runs_alone_with_other_weights(bundle):
+    runtime, manifest = loader_for(bundle).open(), bundle.manifest
+    call = manifest.schedules["finish.0"][0]
+    for name, spec in zip(call.inputs, manifest.programs[call.program].inputs, strict=True):
+        if name in manifest.workspace.buffers:
+            runtime.upload(name, np.ones(spec.shape, spec.numpy_dtype))
+    replaced = {"expert.out_bias": np.full(40, 2, np.float32), "step.0.interval": np.float32([3])}
+    runtime.run_call(call, ["expert.out"], replaced)
+    np.testing.assert_array_equal(runtime.download("actions"), np.full((6, 40), 1 + 3 * 2))
+
+
+@pretended
 def test_inspect_and_the_doctor_name_the_runtime(bundle):
     assert "run as CUDA graphs" in describe(bundle) and bundle.manifest.made_by.gpu == "H100"
     findings = " ".join(map(str, machine.check_machine(bundle)))

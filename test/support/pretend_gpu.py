@@ -88,6 +88,7 @@ class Gpu:
         cupy = SimpleNamespace(
             ndarray=lambda shape, dtype, at: DeviceArray(shape, dtype, at.memory, at.offset),
             asarray=on_device,
+            zeros=lambda size, dtype: on_device(np.zeros(size, dtype)),
             stack=lambda arrays: on_device(np.stack(arrays)),
             from_dlpack=lambda array: array,
             cuda=SimpleNamespace(
