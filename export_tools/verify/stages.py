@@ -109,7 +109,7 @@ class _Runner:
         self.run = StageRun(dict(first.tensors) if first else {})
         self._depth, sampler = manifest.policy.max_context_chunks, manifest.policy.sampler
         self._time, following, *_ = window_time_grid(sampler.steps, sampler.time_shift)
-        self._interval = following - self._time
+        self._interval: float = following - self._time
         self._window = window = self._observe(policy)
         self._add(VAE, to_numpy(to_tokens(window.latents[0].float().cpu().contiguous())))
         self.run.latents = window.latents.cpu()
@@ -142,7 +142,7 @@ class _Runner:
 
         inputs = {network.VIDEO_NOISE: video[0, :, -frames:], network.STATE: states[0, -1]}
         inputs[network.ACTION_NOISE] = actions[-frames:]
-        for index, frame in enumerate(latents[0].split(1, dim=1)):
+        for index, frame in enumerate(torch.split(latents[0], 1, dim=1)):
             dtype = torch.float32 if self._manifest.dtype == "float32" else torch.float16
             inputs[f"{network.LATENT_PREFIX}{index}"] = to_tokens(frame.contiguous()).to(dtype)
         stored = {f"{INPUTS}/{name}": to_numpy(x.cpu().contiguous()) for name, x in inputs.items()}
@@ -275,8 +275,8 @@ class _Runner:
         random = torch.Generator().manual_seed(0)
         columns = torch.rand(places.shape, generator=random).argsort(1)[:, :SAMPLES]
         start = torch.zeros(places.shape) if noise is None else rows(noise)
-        for kind, values in (("places", places), ("noise", start)):
-            self.run.tensors[f"{output}/{kind}"] = values.gather(1, columns).numpy()
+        for kind, table in (("places", places), ("noise", start)):
+            self.run.tensors[f"{output}/{kind}"] = table.gather(1, columns).numpy()
         stages, base = [], None
         for name, weights, result in results:
             values = result.float().cpu().gather(1, columns).numpy()

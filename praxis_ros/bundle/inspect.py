@@ -92,6 +92,8 @@ def describe(bundle: Bundle) -> str:
             self_test += f"; within {test.tolerance:.2g} (mean) of {source}"
         if reference := manifest.reference:
             self_test += f"; within {reference.mean_tolerance:.2g} (mean) of LeRobot's actions"
+        if manifest.stage_checks:
+            self_test += f"; {len(manifest.stage_checks.stages)} stages can be checked alone"
     made_by = "not recorded: exported before praxis_ros 0.2.0"
     if maker := manifest.made_by:
         hardware = " and ".join(filter(None, (maker.processor, maker.gpu)))

@@ -4,7 +4,6 @@ import contextlib
 from unittest import mock
 
 import numpy as np
-import torch
 from msgspec.structs import replace
 
 from export_tools.synthetic import weights
@@ -14,22 +13,12 @@ from praxis_ros.bundle.weights import list_tensors
 
 
 @contextlib.contextmanager
-def chaotic_weights(sharpness=1.5, gain=2.0, drive=0.5):
-    """Synthetic tensors that are generated in this block have sharp attention and strong branches.
-
-    Part of each action does not depend on them: a steady motion, as a trained policy makes.
-    """
-    resting = weights.SyntheticWeights._resting_row
-
-    def moving(self):
-        row = resting(self)
-        return row + drive * torch.tensor([1.0, -1.0]).repeat(len(row) // 2) * (row == 0)
-
+def chaotic_weights(sharpness=1.8, gain=2.0):
+    """Synthetic tensors that are generated in here have sharp attention and strong branches."""
     branches = next(pattern for pattern in weights.GAINS if "out_proj" in pattern)
     with (
         mock.patch.dict(weights.VECTORS, {r"[qk]_norm\.weight": (sharpness, 0.1)}),
         mock.patch.dict(weights.GAINS, {branches: gain}),
-        mock.patch.object(weights.SyntheticWeights, "_resting_row", moving),
     ):
         yield
 
