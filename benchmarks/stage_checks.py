@@ -70,11 +70,13 @@ def main() -> None:
             folder, started = Path(scratch, "bundle"), time.monotonic()
             try:
                 bundle = export_bundle(source, folder, [TASK], **formats)
+                seconds = time.monotonic() - started
+                release_memory()
+                say(**formats, seed=seed, export_s=seconds, **check_right(bundle))
             except PraxisError as error:
                 say(**formats, seed=seed, refused=str(error))
                 continue
             release_memory()
-            say(**formats, seed=seed, export_s=time.monotonic() - started, **check_right(bundle))
             faults = chaos.faults(given.shapes.get("encoder_depth", 14) - 1, 1)
             for name, (group, change, stage) in faults.items() if seed == 0 else ():
                 with chaos.planted(folder, group, change):

@@ -6,6 +6,7 @@ from pathlib import Path
 from export_tools.verify.episodes import open_episode
 from praxis_ros import Policy
 from praxis_ros.bundle.folder import Bundle
+from praxis_ros.checks.kernels import require_right_kernels
 from praxis_ros.checks.stages import Results, verify_stages
 from praxis_ros.policy.bundle_player import BundlePlayer
 from praxis_ros.policy.playback import Rows, iterate_chunks
@@ -18,4 +19,4 @@ def play_bundle(folder: Path, chunks: int) -> Iterator[Rows]:
 
 
 def check_stages(folder: Path) -> Iterator[Results]:
-    yield verify_stages(BundlePlayer(Bundle.open(folder)))
+    yield verify_stages(BundlePlayer(require_right_kernels(Bundle.open(folder))))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from praxis_ros.bundle.folder import Bundle
@@ -82,7 +83,7 @@ class GraphRuntime:
     def download(self, buffer: str) -> NDArray[Any]:
         spec, span = self._tracker.valid[buffer], self._workspace.buffers[buffer]
         view = self._gpu.cupy.ndarray(spec.shape, spec.numpy_dtype, self._memory + span.offset)
-        return self._gpu.download(view)
+        return np.asarray(view.get())
 
     def has_results_for(self, schedule: str) -> bool:
         return self._tracker.has_results_for(schedule)

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from msgspec import UNSET
 from msgspec.structs import replace
 from support import manifests
 from support.small import TASK, small_checkpoint, ticks_of
@@ -175,6 +176,11 @@ class TestAnExportForAnotherChip:
         monkeypatch.setattr(network, "kernel_checks", lambda *_: {})
 
     @pytest.fixture
+    def no_stages(self, monkeypatch):
+        monkeypatch.setattr(LeRobot, "stages", lambda *_: SimpleNamespace(tensors={}))
+        monkeypatch.setattr(export, "stage_checks", lambda *_, **__: UNSET)
+
+    @pytest.fixture
     def words(self, checkpoint, tmp_path):
         output = ["--output", str(tmp_path / "bundle")]
         return ["export", str(checkpoint.folder), *output, "--task", TASK, "--target", "Thor"]
@@ -205,6 +211,7 @@ class TestAnExportForAnotherChip:
         with pytest.raises(PraxisError, match=r"any machine: .* --target=rtx4090 --steps=1"):
             bundle.require_gpu(89, "NVIDIA GeForce RTX 4090")
 
+    @pytest.mark.usefixtures("no_stages")
     def test_a_log_gets_a_line_as_each_stage_starts(self, words, monkeypatch, capsys):
         monkeypatch.setattr(LeRobot, "_run", lambda *_: off_by(0.01))
         monkeypatch.setattr(progress, "LOG_INTERVAL_S", 0.0)
@@ -226,6 +233,7 @@ class TestAnExportForAnotherChip:
         assert "--no-check" in bundle.export_command()
 
     @pytest.mark.parametrize("damaged", [False, True])
+    @pytest.mark.usefixtures("no_stages")
     def test_an_interrupted_check_loses_nothing(self, words, tmp_path, monkeypatch, damaged):
         runs, builds, build = [], [], export.build_network
 
@@ -250,6 +258,7 @@ class TestAnExportForAnotherChip:
         assert len(builds) == 1 + damaged and not kept.exists()
         assert Bundle.open(tmp_path / "bundle", verify_all=True).manifest.reference
 
+    @pytest.mark.usefixtures("no_stages")
     def test_work_saved_with_other_options_is_not_resumed(self, words, tmp_path, monkeypatch):
         monkeypatch.setattr(LeRobot, "_run", lambda *_: off_by(np.nan))
         assert main(words) == 2
