@@ -67,7 +67,7 @@ def test_attentions_bound_holds_for_the_worst_token(checkpoint):
     first = (sizes.heads + sizes.key_heads) * sizes.head_width
     values = block.matrix(weights, "attention_in").values()[first : first + sizes.head_width]
     aligned = values * weights["attention_scale"]  # each row is the token that it answers most to
-    normed = block.enter_block(aligned, block.entry(weights))[1].values()
+    normed = block.enter_block(aligned, block.input_norm(weights))[1].values()
     codes = (normed @ values.T).diagonal() / weights["attended_scale"]
     assert codes.min() > 0.8 * 448 and codes.max() <= 448
 

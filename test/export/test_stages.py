@@ -19,7 +19,7 @@ from export_tools.model.schedules import trace
 from export_tools.synthetic.writer import synthesize
 from export_tools.targets.target import Target
 from export_tools.verify.episodes import open_episode
-from export_tools.verify.expectation import LeRobot
+from export_tools.verify.expectation import LeRobot, expectation
 from export_tools.verify.stages import stage_checks
 from praxis_ros import Policy
 from praxis_ros.bundle.folder import Bundle
@@ -29,6 +29,7 @@ from praxis_ros.cli import main
 from praxis_ros.errors import PraxisError
 from praxis_ros.policy.bundle_player import BundlePlayer
 from praxis_ros.policy.canvas import Canvas
+from praxis_ros.policy.playback import play
 
 FAULTS = chaos.faults(encoder=1, decoder=1)
 DENSE = Target.of(None).with_dense("fp8")
@@ -111,6 +112,21 @@ def test_chaotic_weights_pass_and_each_fault_is_named(tmp_path, formats):
             assert eager.failures(group, change)[0] == stage
     eager.checks = msgspec.structs.replace(eager.checks, views=eager.checks.views[::-1])
     assert eager.failures() == [eager.checks.vae.name]
+
+
+@pytest.mark.slow
+def test_chaotic_actions_pass_and_holding_still_does_not(tmp_path):
+    shapes = {"encoder_depth": 4, "action_spread": 0.35, "max_context_chunks": 0, "tile": (32, 64)}
+    with chaos.chaotic_weights():
+        checkpoint = Checkpoint.open(synthesize(tmp_path / "tiny", **shapes))
+    target = replace(Target.of(None), dtype=torch.bfloat16)
+    chunks, reference, still = expectation(LeRobot(TASK, "cpu", {}, 3), checkpoint, target)
+    assert reference.mean_tolerance > 2 * 0.05  # so bfloat16 LeRobot errs as on trained weights
+    player = eager_player(checkpoint, TASK, dtype=torch.bfloat16)
+    actions = np.concatenate(play(player, open_episode(checkpoint.settings), 3))
+    limits = (np.concatenate(chunks), reference, still)
+    assert self_test.against_lerobot(player.rig, actions, *limits) is None
+    assert self_test.against_lerobot(player.rig, still, *limits)
 
 
 def edited(folder, change, **settings):
