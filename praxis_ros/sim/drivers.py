@@ -3,7 +3,7 @@
 import array
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -61,7 +61,8 @@ class Drivers[C: (Cell, KinematicCell)]:
             moved = now
 
         self.jobs.append((CONTROL_HZ, move))
-        arms = [self.cell] if isinstance(self.cell, Cell) else self.cell.arms
+        cell: Cell | KinematicCell = self.cell
+        arms: Sequence[Cell | KinematicArm] = [cell] if isinstance(cell, Cell) else cell.arms
         for arm, settings in zip(arms, self.cell.settings.arms.values(), strict=True):
             self._add_arm(arm, settings, hz)
 
