@@ -21,7 +21,7 @@ CONFIG = Path(__file__).parents[2] / "config"
 REAL = {
     path.stem: load_settings(path)
     for path in sorted(CONFIG.rglob("*.yaml"))
-    if path.stem not in ("sim", "synthetic")
+    if path.stem.partition("_")[0] not in ("sim", "synthetic")
 }
 # How far the fingertips reach beyond the frame that the workspace bounds, m.
 FINGERTIPS = {"fr3_finger_joint1": 0.1122, "robotiq_85_left_knuckle_joint": 0.174, "joint7": 0.0122}
