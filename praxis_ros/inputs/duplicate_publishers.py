@@ -13,6 +13,7 @@ from praxis_ros.inputs.reading import SECOND
 
 WINDOW = 3 * SECOND // 2  # holds two messages of a second publisher at 1 Hz
 TOLERANCE = 0.35  # two points count as equal within this fraction of the outlier's offset
+PAIR_TOLERANCE = 0.1  # the same for two outliers in a row, as publishers at one rate can give
 
 
 class DuplicatePublisherDetector:
@@ -22,7 +23,7 @@ class DuplicatePublisherDetector:
         self._min_offset = min_offset  # smaller differences are noise
         self._max_speed = max_speed  # the most that the values change in a second
         self._newest: Sequence[float] | None = None
-        self._samples: deque[Sequence[float]] = deque(maxlen=3)
+        self._samples: deque[Sequence[float]] = deque(maxlen=4)
         self._outliers: deque[tuple[int, list[float]]] = deque(maxlen=4)  # time and offset
         self._detected_until = -1
 
@@ -38,9 +39,12 @@ class DuplicatePublisherDetector:
         self._samples.append(sample)
         if len(self._samples) < 3:
             return
-        before, middle, after = self._samples
-        away = min(math.dist(before, middle), math.dist(middle, after))
-        if away > self._min_offset and math.dist(before, after) < TOLERANCE * away:
+        *earlier, before, middle, after = self._samples
+        away, tolerance = math.dist(middle, after), TOLERANCE
+        if earlier and math.dist(before, middle) < PAIR_TOLERANCE * away:
+            before, tolerance = earlier[0], PAIR_TOLERANCE
+        away = min(math.dist(before, middle), away)
+        if away > self._min_offset and math.dist(before, after) < tolerance * away:
             offset = [b - (a + c) / 2 for a, b, c in zip(before, middle, after, strict=True)]
             self.add_outlier(now, offset, TOLERANCE * away)
 

@@ -287,6 +287,8 @@ def test_a_draft_for_a_joint_space_rig(tmp_path, data_dir, doctor, described):
 
     bag, draft = write_bag(tmp_path / "bag", messages()), tmp_path / "draft.yaml"
     lines = doctor("--bag", bag, "--rig", "so101", "--draft", draft)
+    if described:  # the URDF comes without its meshes
+        assert "collisions cannot be checked" in lines.pop()
     assert [line[:14] for line in lines] == ["warning draft:"] * (3 - described)
     settings = load_settings(draft)
     assert settings.arms["arm"].joints == settings.rig.value_names[:5]

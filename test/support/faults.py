@@ -103,6 +103,7 @@ class Run:
         self.places = deque(maxlen=3)  # where the arm really was, as far back as STATE_AGE
         self.must_rest, self.commands, self.stops = None, 0, []
         self.truth = {}  # where the arm was, by time
+        self.last_live = START  # when its driver last measured it
         self.at_stop = None  # its place, the travel allowed, and whether the node could know it
 
     def forget_targets(self):
@@ -179,6 +180,7 @@ class Run:
     def send(self):
         if not self.active("frozen_arm"):
             self.reported = self.state + (self.step % 7) * 1e-7  # an encoder's noise
+            self.last_live = self.now
         for topic in self.topics:
             struck, delay, stamp = topic == self.victim, 0, self.now
             if struck and ("never" in self.onsets or self.active("drop")):
@@ -297,7 +299,10 @@ class Run:
         is_old = self.now - min(times) > STATE_AGE * SECOND
         faults = FALSE_STATE + FALSE_MESSAGES * (self.victim not in self.cameras)
         is_known = not (is_old or any(map(self.active, faults)))
-        measured = self.truth[self.measured.get(self.source, (self.now,))[0]]
+        taken = self.measured.get(self.source, (self.now,))[0]
+        if 0 < taken - self.last_live <= STATE_AGE * SECOND:  # frozen so briefly, it is merely old
+            taken = self.last_live
+        measured = self.truth[taken]
         allowed = DEAD_BAND + self.distance(measured, self.state) + 1e-4
         self.at_stop = self.state, allowed, is_known
 
