@@ -176,6 +176,7 @@ def prepare(name, device):
 def run(name, tile, operation, launcher):
     target, kind = Target.of(local_chip()), name.split()[0]
     if tile:  # under ExecuTorch every kernel is Triton's
+        tile = tile._replace(block_scaled=dict(target.tiles)["nvfp4.up"].block_scaled)
         tiles = tuple((work, tile if work.startswith(kind) else own) for work, own in target.tiles)
         target = replace(target, tiles=tiles, backend=EXECUTORCH_CUDA)
     with launch.kernels_for(target, launcher):

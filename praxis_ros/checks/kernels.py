@@ -1,5 +1,6 @@
 """Checks a bundle's kernels in a child process, since a wrong kernel may hang or crash it."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -25,6 +26,8 @@ from praxis_ros.runtime.programs import Programs
 
 TIMEOUT_S = 60.0  # for the set-up, and for each case; the slowest takes a few seconds
 NAMED_FAILURES = 4
+MOST_ENDINGS = 3  # a kernel that hangs at every shape would otherwise take many minutes
+NOT_TRIED = CaseResult(f"was not tried, since it hung or crashed at {MOST_ENDINGS} other shapes")
 
 
 def require_right_kernels(bundle: Bundle) -> Bundle:
@@ -72,13 +75,17 @@ def with_portable_kernels(bundle: Bundle) -> Bundle:
 
 def check_kernels(bundle: Bundle, cases: Sequence[KernelCase]) -> CaseResults:
     """After a hang, a crash or a GPU fault, a new child continues."""
-    results: list[CaseResult] = []
+    results: dict[int, CaseResult] = {}
+    kinds, endings = [(case.kernels, case.variant) for case in cases], Counter[object]()
     with tqdm(desc="kernels", total=len(cases), leave=False, disable=None) as progress:
-        while len(results) < len(cases):
-            for result in _run_in_child(bundle, cases[len(results) :]):
-                results.append(result)
-                progress.update()
-    return list(zip(cases, results, strict=True))
+        while waiting := [at for at in range(len(cases)) if at not in results]:
+            child = _run_in_child(bundle, [cases[at] for at in waiting])
+            for result, at in zip(child, waiting, strict=False):
+                results[at] = result
+                endings[kinds[at]] += result.ends_process
+                progress.update(len(results) - progress.n)
+            results = {x: NOT_TRIED for x in waiting if endings[kinds[x]] >= MOST_ENDINGS} | results
+    return [(case, results[at]) for at, case in enumerate(cases)]
 
 
 def refuse_failures(bundle: Bundle, results: CaseResults, *, can_tune: bool = True) -> None:
@@ -120,9 +127,9 @@ def _run_in_child(bundle: Bundle, cases: Sequence[KernelCase]) -> Iterator[CaseR
                 if result.ends_process:
                     return
         except JobTimedOut:
-            yield CaseResult(f"did not finish in {TIMEOUT_S:.0f} s")
+            yield CaseResult(f"did not finish in {TIMEOUT_S:.0f} s", ends_process=True)
         except JobCrashed:
-            yield CaseResult("ended the process that ran it")
+            yield CaseResult("ended the process that ran it", ends_process=True)
 
 
 def _run(bundle: Bundle, cases: Sequence[KernelCase]) -> Iterator[CaseResult | None]:

@@ -245,6 +245,14 @@ def test_a_wrong_a_hanging_and_a_crashing_kernel_are_replaced_and_the_node_is_to
     assert Bundle.open(bundle.path).identity == bundle.identity  # or a restart would be refused
 
 
+def test_a_kernel_that_keeps_crashing_is_not_tried_at_every_shape(bundle, plant):
+    cases = {case.operation.name: case for case in list_cases(Programs(bundle), {})}
+    plant("norm_kernel", lambda *_: os._exit(1))
+    results = kernels.check_kernels(bundle, [*[cases["norm"]] * 5, cases["linear"]])
+    failures = [result.failure and result.failure[:9] for _, result in results]
+    assert failures == [*["ended the"] * 3, *["was not t"] * 2, None]
+
+
 def test_refused_machine_code_names_the_driver_and_the_assembler(bundle, gpu, monkeypatch):
     monkeypatch.setattr(gpu, "cuModuleLoadData", lambda *_: 200)
     cause = r"for CUDA 13\.0, refused machine code from CUDA 13\.4's assembler: device kernel image"
