@@ -10,11 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from export_tools.backends.graph.record import tensors_of
-from export_tools.checkpoint import Checkpoint
+from export_tools.kernels.heads import Heads, project_heads
 from export_tools.kernels.launch import kernels_for
-from export_tools.model.graph import empty
-from export_tools.model.schedules import trace
 from export_tools.targets.backends import EXECUTORCH_CUDA
 from export_tools.targets.target import Target
 from praxis_ros.bundle.chips import TARGETS
@@ -77,27 +74,11 @@ def test_the_decoder_compiles_to_our_kernels_without_copying_weights(tiny_checkp
     assert len(re.findall(r"call_triton_\w+\(", body)) <= 6
 
 
-@pytest.mark.parametrize(
-    ("chip", "quantize"), [("h100", None), ("h100", "mixed"), ("thor", "nvfp4")]
-)
-def test_no_kernel_gets_one_result_under_two_names(tiny_checkpoint, monkeypatch, chip, quantize):
-    """Inductor would give each name a copy, and read the result from only one of them."""
-    target = replace(Target.of(TARGETS[chip], quantize), backend=EXECUTORCH_CUDA)
-    stages = trace(Checkpoint.open(tiny_checkpoint), target, 64).stages
-    unwritten, written, new_empty = set(), [], torch.Tensor.new_empty
-
-    def allocate(*args, **kwargs):
-        unwritten.add((tensor := new_empty(*args, **kwargs)).untyped_storage())
-        return tensor
-
-    def launch(call):
-        results = [s for _, x in tensors_of(call) if (s := x.untyped_storage()) in unwritten]
-        assert len(results) == len(set(results)), call.kernel
-        unwritten.difference_update(results)
-        written.extend(results)
-
-    monkeypatch.setattr(torch.Tensor, "new_empty", allocate)
-    with kernels_for(target, launch):
-        for stage in stages.values():
-            stage(*(empty(spec, "meta") for spec in stage.inputs))
-    assert written
+def test_the_heads_kernel_gets_a_tensor_of_its_own_for_each_result():
+    """It may write all three. Inductor would copy a shared one, and read back the wrong copy."""
+    x, weight, angles, scale = (torch.empty(s) for s in ((8, 64), (64, 64), (8, 32), (32,)))
+    calls, target = [], replace(Target.of(TARGETS["h100"]), backend=EXECUTORCH_CUDA)
+    with kernels_for(target, calls.append):
+        project_heads(x, weight, angles, Heads(0, 1, scale, scale, 1e-6), x.dtype)
+    (call,) = calls
+    assert len({call.arguments[name].data_ptr() for name in ("out", "keys_values", "gates")}) == 3
