@@ -7,6 +7,7 @@ end-to-end test, which is why each operation is checked alone.
 import math
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -33,6 +34,7 @@ from praxis_ros.runtime.gpu import GpuMemory
 from praxis_ros.runtime.programs import Programs
 
 UNWRITTEN = 0xFF  # NaN in every float type
+NOT_READY = 600  # of cudaError_t
 HANG_S = 10.0  # on the GPU, for one operation; a whole chunk takes about a second on a board
 
 
@@ -129,7 +131,7 @@ class CaseRunner:
                     self._fill(pointer(address), seed)
             graph.launch()
             deadline = time.monotonic() + HANG_S
-            while not self._gpu.cupy.cuda.get_current_stream().done:
+            while self._gpu.cupy.cuda.runtime.streamQuery(0) == NOT_READY:  # a fault ends it too
                 if time.monotonic() > deadline:
                     return CaseResult(f"did not finish in {HANG_S:.0f} s", ends_process=True)
                 time.sleep(0.001)
@@ -156,9 +158,11 @@ class CaseRunner:
         stream.begin_capture()
         try:
             self._programs.launch(case.program, case.launches, bases, stream)
-        finally:
-            graph = stream.end_capture()
-        return graph
+        except PraxisError:
+            with suppress(self._errors):  # this error would only say that there was an earlier one
+                stream.end_capture()
+            raise
+        return stream.end_capture()
 
     def _fill(self, start: Any, seed: Seed) -> None:
         period = pattern(seed)

@@ -85,6 +85,7 @@ class Gpu:
         runtime = SimpleNamespace(
             CUDARuntimeError=MemoryError, cudaLimitStackSize=0, deviceSetLimit=lambda *_: None
         )
+        runtime.streamQuery = lambda _: 0 if self.done else 600
         cupy = SimpleNamespace(
             ndarray=lambda shape, dtype, at: DeviceArray(shape, dtype, at.memory, at.offset),
             asarray=on_device,
