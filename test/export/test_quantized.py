@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from support import manifests
 from support.episode import TASK, play
 
-from export_tools.backends import cpu
+from export_tools.backends.cpu.program import compile_stage
 from export_tools.backends.eager import eager_player
 from export_tools.checkpoint import Checkpoint
 from export_tools.model.block import block_weights, feed_forward
@@ -62,7 +62,7 @@ def test_executorch_runs_a_quantized_block_as_pytorch_does(checkpoint, quantize,
     graph.call("test", block, graph.weights("block", lambda _: weights))
     (call,), (stage,) = graph.schedules["test"], graph.stages.values()
     inputs = [weights[name.removeprefix("block.")].contiguous() for name in call.inputs]
-    cpu.compile_stage(stage, tmp_path, graph.target)
+    compile_stage(stage, tmp_path, graph.target)
     program = Runtime.get().load_program(tmp_path / "program.pte")
     result = program.load_method("forward").execute([tensor.numpy() for tensor in inputs])[0]
     rows_apart = (torch.as_tensor(result) - stage(*inputs)[0]).abs().amax(1)

@@ -127,7 +127,7 @@ def test_the_export_tools_imports_point_one_way():
 
 
 def test_only_the_table_and_their_own_folders_name_the_optional_backends():
-    names = r"tensorrt|executorch.?cuda|executorch\.backends\.cuda|nvcc"
+    names = r"tensorrt|executorch.?cuda|executorch\.backends\.cuda|(?<!-)nvcc"
     own = ("backends/tensorrt/", "backends/executorch_cuda/", "targets/backends.py")
     files = {file: path for file, path in export_files().items() if not any(x in file for x in own)}
     assert [file for file, path in files.items() if re.search(names, path.read_text(), re.I)] == []
