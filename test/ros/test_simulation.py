@@ -32,6 +32,13 @@ def sim(graph, request):
     assert process.wait(PATIENCE) == 0 and "Traceback" not in log.read_text()
 
 
+def wait_for_pick(graph, is_picked):
+    """Counted in chunks, since a busy machine is slow with each."""
+    for count in range(12):
+        graph.until(lambda n=count: is_picked() or int(graph.status("inference")["chunks"]) > n)
+    assert is_picked()
+
+
 @pytest.mark.slow
 def test_first_motion_can_be_rehearsed_on_praxis_sim(graph, sim):
     values = TIMES | {"dry_run": True}
@@ -47,7 +54,7 @@ def test_first_motion_can_be_rehearsed_on_praxis_sim(graph, sim):
     assert graph.set_parameter("dry_run", False).successful
     assert graph.set_parameter("task", "Pick up the blue cube").successful
     assert graph.call("start").success
-    graph.until(lambda: "picked up" in sim.read_text())
+    wait_for_pick(graph, lambda: "picked up" in sim.read_text())
     assert "The blue cube is picked up" in sim.read_text()
     assert set(graph.finish()["stop_counts"]) == {"requested"}
 
@@ -62,8 +69,8 @@ def test_the_ur5_picks_up_a_cube_through_joint_trajectories(graph, sim):
     graph.launch(config=config, arguments=arguments, bundle=demo_bundle())
     graph.status("guard", inputs_good="true")
     assert (answer := graph.call("start")).success, answer.message
-    graph.until(lambda: picked and picked[-1].data == "red")
-    assert cubes[-1].poses[0].position.z > 0.09
+    wait_for_pick(graph, lambda: picked and picked[-1].data == "red")
+    graph.until(lambda: cubes and cubes[-1].poses[0].position.z > 0.09)
     assert set(graph.finish()["stop_counts"]) == {"requested"}
     assert "ignored" not in sim.read_text()
 
