@@ -76,7 +76,8 @@ def restarted(points: Floats, time: float) -> Floats:
     """Three points that begin with the curve's position, velocity and acceleration at 0 to 1."""
     position, velocity = sample(points, time)
     bend = (1 - time, time) @ np.diff(points[:4], 2, axis=0)
-    return np.array([(1, -1, 1 / 3), (1, 0, -1 / 6), (1, 1, 1 / 3)]) @ (position, velocity, bend)
+    weights: Floats = np.array([(1, -1, 1 / 3), (1, 0, -1 / 6), (1, 1, 1 / 3)])
+    return weights @ np.array([position, velocity, bend])
 
 
 def is_at_rest(points: Floats) -> bool:

@@ -87,7 +87,7 @@ def test_only_limits_schedule_seed_and_recording_can_change():
             for end in ("min", "max")
         ),
         *("schedule.mode", "schedule.stride", "schedule.slowdown", "seed", "seed_step"),
-        *("max_episode_time", "dry_run", "record", "record_limit_mb"),
+        *("max_episode_time", "max_rest_time", "dry_run", "record", "record_limit_mb"),
     }
 
 

@@ -35,7 +35,8 @@ def test_no_bad_command_in_faulty_runs(seeds):
         harmless += run.harmless  # such a run fails if it stops, or never moves
     elsewhere = {Cause.OTHER_COMMANDER, Cause.CANCELLED, Cause.TIME_LIMIT}  # the node's own
     elsewhere |= {Cause.NO_LISTENER, Cause.BAD_SETUP, Cause.NOT_READY}
-    elsewhere |= {Cause.HOMED, Cause.UNREACHABLE, Cause.SINGULARITY}  # test/motion has these
+    elsewhere |= {Cause.HOMED, Cause.UNREACHABLE, Cause.SINGULARITY, Cause.COLLISION}  # test/motion
+    elsewhere |= {Cause.AT_REST, Cause.JUDGED, Cause.CONTACT}  # each has a test of its own
     assert set(causes) == set(Cause) - elsewhere
     assert commands > 5 * runs and harmless > runs / 10
 

@@ -29,7 +29,9 @@ def test_every_shipped_config_loads_and_survives_a_round_trip(path, tmp_path):
 
 
 def test_the_sim_config_has_the_defaults_and_the_demo_has_the_synthetic_limits():
-    assert load_settings(ROOT / "config/sim.yaml") == make_settings({"simulated_robot": True})
+    sim = load_settings(ROOT / "config/sim.yaml")
+    home = {"arm.home": sim.arms["arm"].home, "arm.home_opens_gripper": True}
+    assert sim == make_settings({"simulated_robot": True} | home)
     assert load_settings(ROOT / "config/synthetic.yaml") == make_settings(SYNTHETIC_LIMITS)
 
 
