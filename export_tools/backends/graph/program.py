@@ -18,11 +18,13 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import mangle_type
 
 from export_tools.backends.graph.record import record
+from export_tools.kernels.attention import attention_kernel
 from export_tools.kernels.cuda import THREADS_A_WARP, CudaKernel
 from export_tools.kernels.launch import Blocks, KernelCall, triton_argument
 from export_tools.model.graph import Stage
 from export_tools.targets.target import Target
 from praxis_ros.bundle import launch_list
+from praxis_ros.bundle.chips import FIRST_BLACKWELL
 from praxis_ros.bundle.launch_list import (
     VECTOR_BYTES,
     Address,
@@ -79,6 +81,10 @@ def compile_variant(variant: KernelVariant, capability: int) -> Any:
     )
     options: dict[str, Any] = {"num_warps": variant.warps, "num_stages": variant.stages}
     chip = GPUTarget("cuda", capability, THREADS_A_WARP)
+    is_deep_attention = variant.kernel is attention_kernel and variant.stages > 2
+    if is_deep_attention and variant.capability >= FIRST_BLACKWELL:
+        # ptxas 13.0 would spill to make room for a second block, which shared memory rules out.
+        options["maxnreg"] = 255
     if variant.capability == capability:
         return triton.compile(source, chip, options)
     # A portable kernel is the older chip's PTX, assembled for this one. Triton's `arch` option
