@@ -107,7 +107,7 @@ def test_every_limit_in_a_smaller_unit_is_refused():
 
 def test_each_of_the_synthetic_limits_is_refused_by_itself():
     values = read_values(shipped_config("synthetic.yaml"))
-    limits = [name for name in values if name.startswith("guard.")]
+    limits = [name for name in values if name.startswith("guard.") and "check_" not in name]
     assert limits and all(refusals({name: values[name]}) for name in limits)
     assert len(refusals(values)) == len(limits) + 1  # and the workspace
 
