@@ -25,6 +25,8 @@ SYNTHETIC_LIMITS = {
     "guard.max_turn_speed": 50.0,
     "guard.max_following_distance": 1.0,
     "guard.max_following_angle": 3.0,
+    "guard.check_response": False,
+    "guard.check_gripper": False,
     "guard.inference_timeout": 30.0,
 }
 LOOPBACK = {"ROS_AUTOMATIC_DISCOVERY_RANGE": "LOCALHOST", "ROS_STATIC_PEERS": ""}
