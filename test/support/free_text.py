@@ -62,6 +62,7 @@ def _build(folder, source):
                 origin=replace(manifest.origin, text_encoder=str(folder / "encoder")),
                 tasks=tuple(map(writer.write_task, tasks)),
                 self_test=None,
+                stage_checks=UNSET,
                 reference=UNSET,
             )
             writer.commit(add_free_text(writer, manifest, encoder))
