@@ -67,7 +67,7 @@ def bundle(checkpoint, tmp_path_factory):
 @pytest.mark.slow
 def test_a_cold_and_a_warm_chunk_are_those_of_the_plain_definitions(bundle, checkpoint):
     """The second chunk reads history from a workspace that the first has written all over."""
-    CheckRecord(bundle).store_kernels(passed=True)  # checking them would take minutes
+    CheckRecord(bundle).store_kernels()  # checking them would take minutes
     plain, ticks = eager_player(checkpoint, TASK, text_tokens=16), ticks_of(checkpoint)
     actions = play(Policy(bundle), ticks, 2)
     assert largest_difference(plain.rig, actions, play(plain, ticks, 2)) < 1e-4
