@@ -46,7 +46,7 @@ def test_the_droid_episode_over_dds_gives_at_most_one_action_a_period(graph, dat
     summary = graph.finish()
 
     assert summary["torch_loaded"] is False and summary["chunks"] >= 3
-    assert summary["stop_counts"] == {}
+    assert summary["stop_counts"] == {"requested": 1}  # the shutdown
     assert "synthetic weights" in graph.log.read_text()
     # A busy machine delays ticks or drops them, but no two share a period of the timer.
     stamps = np.array([nanoseconds(target.header.stamp) for target in targets])

@@ -61,7 +61,7 @@ def test_the_same_actions_as_a_local_bundle(serve, graph, tiny_bundle, tmp_path)
     graph.launch(values | ANYWHERE | {"autostart": True})
     graph.drive()
     graph.until(lambda: len(targets) > 21 + 24)
-    assert graph.finish()["stop_counts"] == {}
+    assert graph.finish()["stop_counts"] == {"requested": 1}  # the shutdown
     assert praxis("replay", record, "--bundle", tiny_bundle, "--output", tmp_path / "local") == 0
     assert summary_of(tmp_path / "local")["matches_recording"] is True
 
