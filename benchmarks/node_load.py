@@ -106,7 +106,7 @@ def running_cell(bundle: Path, output: Path, values: dict[str, object], drivers:
 
 
 def measure(options: argparse.Namespace, output: Path) -> dict[str, Any]:
-    values: dict[str, object] = {"schedule.mode": options.schedule}
+    values: dict[str, object] = {"schedule.mode": options.schedule, "max_episode_time": 0.0}
     if options.no_realtime:
         values["realtime_priority"] = 0
     drivers: Any = REAL_LOAD

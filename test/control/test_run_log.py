@@ -47,7 +47,8 @@ def test_a_stops_elapsed_time_goes_on_when_the_clock_goes_back():
 
 @pytest.mark.slow
 def test_memory_is_flat_over_an_hour_of_simulated_time(tmp_path):
-    cell = Cell(cell_settings("so101", {"schedule.mode": "overlap"}), latency=0.5)
+    values = {"schedule.mode": "overlap", "max_episode_time": 0.0}
+    cell = Cell(cell_settings("so101", values), latency=0.5)
     log, builder = RunLog(tmp_path, cell.settings.rig), MessageBuilder(cell.settings, messages.make)
     cell.controller.start()
     blocks = []
