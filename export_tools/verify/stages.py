@@ -24,7 +24,7 @@ from export_tools.common.arrays import to_numpy
 from export_tools.model.video import to_tokens
 from export_tools.verify.episodes import open_episode
 from export_tools.verify.reference import LeRobotPolicy
-from praxis_ros.bundle.manifest import Manifest, Stage, StageChecks, StageGroup
+from praxis_ros.bundle.manifest import CheckedStage, Manifest, StageChecks, StageGroup
 from praxis_ros.checks.stages import DECODING, INPUTS, Values, stage_error
 from praxis_ros.errors import PraxisError
 from praxis_ros.policy.playback import play
@@ -79,7 +79,9 @@ def stage_checks(
 ) -> StageChecks:
     """Refuses a stage whose limit would let it be left out, unless its loss is accepted."""
 
-    def limited(name: str, weights: tuple[str, ...] = (), base: Stage | None = None) -> Stage:
+    def limited(
+        name: str, weights: tuple[str, ...] = (), base: CheckedStage | None = None
+    ) -> CheckedStage:
         sets, floor = exact.tensors[f"{name}/sets"], exact.effects[base.name] if base else None
         error = stage_error(rounded.effects[name], exact.effects[name], sets, floor)
         limit = ROUNDING_FACTOR * error + MARGINS[manifest.dtype]
@@ -90,14 +92,16 @@ def stage_checks(
                 f"in {manifest.precision}, {name} loses {error:.0%} of its effect. Choose a wider "
                 "format, or accept the loss by giving the actions a --tolerance."
             )
-        return Stage(name=name, weights=weights, rounding_error=error, limit=limit)
+        return CheckedStage(name=name, weights=weights, rounding_error=error, limit=limit)
 
     groups = []
     for group in exact.groups:
         base, *others = group.stages
         stages = (limited(base.name), *(limited(x.name, x.weights, base) for x in others))
         groups.append(replace(group, stages=stages))
-    decoding = Stage(name="the normalisation of states and actions", limit=MARGINS["float32"])
+    decoding = CheckedStage(
+        name="the normalisation of states and actions", limit=MARGINS["float32"]
+    )
     return StageChecks(
         views=manifest.policy.views, vae=limited(VAE), groups=tuple(groups), decoding=decoding
     )
@@ -282,7 +286,7 @@ class _Runner:
             values = result.float().cpu().gather(1, columns).numpy()
             self._add(name, values if base is None else values - base)
             base = values if base is None else base
-            stages.append(Stage(name=name, weights=weights, limit=0.0))
+            stages.append(CheckedStage(name=name, weights=weights, limit=0.0))
         group = StageGroup(schedule=schedule, call=index, output=output, stages=tuple(stages))
         self.run.groups.append(group)
 

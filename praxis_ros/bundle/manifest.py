@@ -134,7 +134,7 @@ class SelfTest(Record, frozen=True, kw_only=True):
     tolerance: float  # of the mean difference over the action range
 
 
-class Stage(Record, frozen=True, kw_only=True):
+class CheckedStage(Record, frozen=True, kw_only=True):
     """A part of the network that is compared with LeRobot's. Errors are relative to its effect."""
 
     name: str
@@ -149,19 +149,19 @@ class StageGroup(Record, frozen=True, kw_only=True):
     schedule: str
     call: int
     output: str
-    stages: tuple[Stage, ...]
+    stages: tuple[CheckedStage, ...]
 
 
 class StageChecks(Record, frozen=True, kw_only=True):
     """See `praxis_ros.checks.stages`. Their tensors lie in the self-test's file."""
 
     views: tuple[str, ...]  # of the self-test's tiles
-    vae: Stage
+    vae: CheckedStage
     groups: tuple[StageGroup, ...]
-    decoding: Stage
+    decoding: CheckedStage
 
     @property
-    def stages(self) -> list[Stage]:
+    def stages(self) -> list[CheckedStage]:
         return [self.vae, *(x for group in self.groups for x in group.stages), self.decoding]
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from praxis_ros.bundle.manifest import Stage, StageChecks, StageGroup
+from praxis_ros.bundle.manifest import CheckedStage, StageChecks, StageGroup
 from praxis_ros.checks import self_test
 from praxis_ros.checks.record import CheckRecord
 from praxis_ros.checks.self_test import Stored
@@ -30,7 +30,7 @@ DECODING = "decoding"  # owns a `state`, the sampler's `tokens`, and LeRobot's `
 WEAKEST_EFFECT = 0.03  # of a token's size; errors are relative to the effect plus this
 
 type Values = NDArray[Any]  # (tokens, samples)
-type Results = list[tuple[Stage, float]]  # with each stage's error
+type Results = list[tuple[CheckedStage, float]]  # with each stage's error
 
 
 def require_right_stages(player: BundlePlayer) -> None:
@@ -61,7 +61,7 @@ def verify_stages(player: BundlePlayer) -> Results:
 
 def measure_stages(
     player: Player, runtime: Runtime, checks: StageChecks, stored: Stored
-) -> Iterator[tuple[Stage, float]]:
+) -> Iterator[tuple[CheckedStage, float]]:
     inputs, vae = _owned(stored, INPUTS), _owned(stored, checks.vae.name)
     self_test.play_stored(player, stored, player.settings.max_context_chunks + 1, checks.views)
     count = sum(name.startswith(network.LATENT_PREFIX) for name in inputs)
@@ -91,11 +91,11 @@ def stage_error(found: Values, effect: Values, sets: Values, base: Values | None
 
 def _measure_group(
     runtime: Runtime, group: StageGroup, owned: Callable[[str], Mapping[str, Values]]
-) -> Iterator[tuple[Stage, float]]:
+) -> Iterator[tuple[CheckedStage, float]]:
     call, output = runtime.schedules[group.schedule][group.call], owned(group.output)
     zeroable = {name for stage in group.stages for name in stage.weights}
 
-    def run(stage: Stage) -> Values:
+    def run(stage: CheckedStage) -> Values:
         replaced = {name: x for name, x in owned(stage.name).items() if name in call.inputs}
         runtime.run_call(call, zeroable.difference(stage.weights), replaced)
         return runtime.download(group.output).reshape(-1)[output["places"]].astype(np.float32)
