@@ -185,6 +185,7 @@ class TestAnExportForAnotherChip:
         output = ["--output", str(tmp_path / "bundle")]
         return ["export", str(checkpoint.folder), *output, "--task", TASK, "--target", "Thor"]
 
+    @pytest.mark.slow
     def test_it_holds_lerobots_actions_and_its_options(self, words, checkpoint, tmp_path, capsys):
         assert main([*words, "--quantize=nvfp4", "--steps=1", "--video-guidance=1"]) == 0
         assert "praxis verify" in capsys.readouterr().out

@@ -46,6 +46,7 @@ def test_the_manifest_records_the_check_and_the_origin(tiny_bundle):
 
 
 @pytest.mark.usefixtures("tiny_bundle")
+@pytest.mark.slow
 def test_a_failed_check_keeps_its_cause_and_the_work(tiny_checkpoint, output, capsys, monkeypatch):
     words = export_words(tiny_checkpoint, output, "--task", " Öffne\r", "--task", "O\u0308ffne")
     assert "over the tolerance of 1e-09" in refusal(capsys, [*words, "--tolerance=1e-9"])

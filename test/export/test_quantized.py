@@ -71,6 +71,7 @@ def test_executorch_runs_a_quantized_block_as_pytorch_does(checkpoint, quantize,
 
 
 @both_formats
+@pytest.mark.slow
 def test_the_check_reports_the_quantization_error_and_still_detects_a_fault(
     checkpoint, quantize, tmp_path, monkeypatch
 ):

@@ -48,6 +48,7 @@ def stops_of(output):
     return [(round(s["time"] - START_NS / 1e9, 1), s["cause"]) for s in summary_of(output)["stops"]]
 
 
+@pytest.mark.slow
 def test_the_real_episode_replays_to_the_actions_of_the_policy_fed_directly(
     tmp_path, data_dir, tiny_bundle
 ):

@@ -26,6 +26,7 @@ def play(tmp_path):
     return play
 
 
+@pytest.mark.slow
 def test_the_policy_picks_up_each_colour_under_the_default_guard(play):
     summary, rows = play("--episodes", "3", "--seed", "1000")
     assert (summary["episodes"], summary["successes"], summary["stop_counts"]) == (3, 3, {})
