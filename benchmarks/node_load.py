@@ -24,12 +24,18 @@ from diagnostic_msgs.msg import DiagnosticArray
 from export_tools.demo import cell
 from export_tools.demo.cache import demo_bundle
 from praxis_ros.errors import PraxisError
+from praxis_ros.outputs.markers import MARKERS_TYPE
+from praxis_ros.outputs.messages import IMAGE_TYPE
+from praxis_ros.ros.interfaces import interface
+from praxis_ros.settings.files import read_values
+from praxis_ros.settings.shipped import shipped_config
 
 DRIVERS = str(Path(__file__).with_name("sim_drivers.py"))
 REAL_LOAD = (
     ("--parts", "arm", "--joint-hz", "1000"),
     ("--parts", "exterior", "wrist", "--height", "720", "--camera-hz", "30"),
 )
+VIEW = {"praxis/markers": MARKERS_TYPE, "praxis/canvas/compressed": IMAGE_TYPE}
 SUMMARY_KEYS = (
     *("ticks", "missed_ticks", "tick_lateness_p99_ms", "tick_lateness_max_ms"),
     *("actions", "chunks", "rate_hz", "mean_chunk_wait_s", "stop_counts", "torch_loaded"),
@@ -116,10 +122,15 @@ def measure(options: argparse.Namespace, output: Path) -> dict[str, Any]:
         values |= {f"guard.max_{name}": 5.0 for name in ("stamp_lead", "tick_gap")}
         values |= {f"guard.max_{name}_age": 5.0 for name in ("camera", "state")}
         drivers = [("--speed", str(options.speed), "--height", "72")]
+    if options.arm != "franka":
+        values = read_values(shipped_config(f"sim_{options.arm}.yaml")) | values
+        drivers = [(*arguments, "--arm", options.arm) for arguments in drivers]
     with running_cell(options.bundle or demo_bundle(), output, values, drivers) as process:
         watcher = Watcher(process.pid)
         node = rclpy.create_node("benchmark", namespace=cell.cell_namespace())
         node.create_subscription(DiagnosticArray, "diagnostics", watcher.receive, 10)
+        for topic, name in VIEW.items() if options.view else ():
+            node.create_subscription(interface(name), topic, lambda _: None, 1, raw=True)
         while watcher.ticks < options.seconds * 15:
             rclpy.spin_once(node, timeout_sec=1.0)
             cell.check_alive(process)
@@ -132,6 +143,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bundle", type=Path, help="a DROID bundle; default: the demo's")
     parser.add_argument("--seconds", type=float, default=600, help="by the node's clock")
+    parser.add_argument("--arm", choices=("franka", "ur5", "xarm7"), default="franka")
+    parser.add_argument("--view", action="store_true", help="subscribe to the live view")
     parser.add_argument("--cores", type=int, default=2)
     parser.add_argument("--schedule", choices=("synchronous", "overlap"), default="synchronous")
     parser.add_argument("--no-realtime", action="store_true", help="as without that permission")

@@ -32,6 +32,7 @@ def use_simulated_clock(drivers: Drivers[Cell], speed: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--arm", default="franka")
     parser.add_argument("--namespace", default="/")
     parser.add_argument("--height", type=int, default=180, help="of the 16:9 images")
     parser.add_argument("--camera-hz", type=float, default=30)
@@ -41,7 +42,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     name = "simulated_" + "_".join(options.parts)
     with (
-        open_drivers(name, options.namespace, Cell()) as drivers,
+        open_drivers(name, options.namespace, Cell(arm=options.arm)) as drivers,
         contextlib.suppress(KeyboardInterrupt),
     ):
         for part in options.parts:
