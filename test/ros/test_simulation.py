@@ -86,8 +86,9 @@ def test_a_kinematic_rig_follows_a_node_with_its_shipped_config(graph, sim, rig)
     config = ["-p", f"config:={CONFIG.with_name(f'{rig}.yaml')}"]
     graph.launch(rig=rig, config=config, arguments=arguments)
     graph.status("guard", inputs_good="true")
+    before = graph.until(lambda: states)[0].position[:-1]  # DDS may find the node's reader first
     assert (answer := graph.call("start")).success, answer.message
-    graph.until(lambda: math.dist(states[0].position[:-1], states[-1].position[:-1]) > 0.02)
+    graph.until(lambda: math.dist(before, states[-1].position[:-1]) > 0.02)
     assert set(graph.finish()["stop_counts"]) == {"requested"}
 
 
