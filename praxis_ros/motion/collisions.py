@@ -2,9 +2,8 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -39,42 +38,45 @@ class CollisionModel:
         # Links that touch in most postures do so by design, as a wrist's hulls may.
         (low, high), touches = np.transpose(scene.ranges), np.zeros(model.npair)
         for positions in np.random.default_rng(0).uniform(low, high, (POSTURES, len(low))):
-            touches[self._near(positions)[0]] += 1
+            touches[[pair for pair, _ in self._near(positions)]] += 1
         allowed = (touches > POSTURES / 2) & [not kind & {"table", "box"} for kind in kinds]
         self._limits[allowed] = model.pair_margin[allowed] = -1e3
 
     def first_collision(self, path: Floats) -> PathFault | None:
         """`path` (entries, positions) begins at the present. What is too near there may part."""
         limits = self._limits.copy()
-        for pair, distance in zip(*self._near(path[0]), strict=True):
+        for pair, distance in self._near(path[0]):
             limits[pair] = min(limits[pair], distance - NOISE)
-        for entry, positions in self._samples(path):
-            pairs, distances = self._near(positions)
-            for pair in pairs[distances < limits[pairs]][:1]:
-                return _fault(entry, self._pairs[pair])
+        entries = self._sample_times(path)
+        samples = np.column_stack([np.interp(entries, range(len(path)), each) for each in path.T])
+        for entry, positions in zip(entries, samples, strict=True):
+            for pair, distance in self._near(positions):
+                if distance < limits[pair]:
+                    return _fault(entry, self._pairs[pair])
         return None
 
-    def _samples(self, path: Floats) -> Iterator[tuple[float, Floats]]:
-        frames = [(self._place(positions), self._data.geom_xmat.copy()) for positions in path]
+    def _sample_times(self, path: Floats) -> Floats:
+        """In entries, after the first."""
+        frames = [(self._place(each).copy(), self._data.geom_xmat.copy()) for each in path]
         moves, turns = (np.diff(part, axis=0) for part in zip(*frames, strict=True))
         sweeps = np.linalg.norm(turns, axis=2) / math.sqrt(2) * self._model.geom_rbound
         travels = (np.linalg.norm(moves, axis=2) + sweeps).max(axis=1)
-        for entry, travel in enumerate(travels):
-            count = min(math.ceil(travel / SAMPLE_DISTANCE), MAX_SAMPLES_A_ROW)
-            for part in np.arange(1, count + 1) / max(count, 1):
-                yield entry + part, path[entry] + part * (path[entry + 1] - path[entry])
+        counts = np.clip(np.ceil(travels / SAMPLE_DISTANCE), 1, MAX_SAMPLES_A_ROW).astype(int)
+        return np.cumsum(np.repeat(1 / counts, counts))
 
     def _place(self, positions: Floats) -> Floats:
         self._data.qpos = positions[self._columns] * self._factors + self._offsets
         self._mujoco.mj_kinematics(self._model, self._data)
-        return np.array(self._data.geom_xpos)
+        return np.asarray(self._data.geom_xpos)
 
-    def _near(self, positions: Floats) -> tuple[Any, Floats]:
-        """The pairs within the clearance, and their distances."""
+    def _near(self, positions: Floats) -> list[tuple[int, float]]:
+        """Each pair within the clearance, and its distance."""
         self._place(positions)
         self._mujoco.mj_collision(self._model, self._data)
+        if not self._data.ncon:  # as for most samples; reading the contacts takes longer
+            return []
         contact = self._data.contact
-        return self._pair_of[contact.geom1, contact.geom2], contact.dist
+        return [*zip(self._pair_of[contact.geom1, contact.geom2], contact.dist, strict=True)]
 
 
 def _fault(entry: float, pair: Sequence[Solid]) -> PathFault:

@@ -4,9 +4,9 @@ The policy learned from a soft arm, which trailed its commands by about 30 mm. E
 begins by leading the arm again, and a stiff arm that obeyed at once would jump at every seam.
 """
 
+import cv2
 import numpy as np
 
-from praxis_ros.rigs import pose
 from praxis_ros.rigs.pose import Floats
 
 # The share of the gap to its target that DROID's arm closes in a tick, fitted to real episodes.
@@ -20,8 +20,9 @@ def lagged(start: Floats, targets: Floats, share: float) -> Floats:
     """Transforms (targets, 4, 4): where an arm that begins at `start` is after each target."""
     found, here = [], start
     for target in targets:
-        turn = pose.matrix_to_rotation_vector(target[:3, :3] @ here[:3, :3].T)
-        rotation = pose.rotation_vector_to_matrix(share * turn) @ here[:3, :3]
+        # For a single rotation, OpenCV takes a tenth of the time of `rigs.pose`.
+        turn = cv2.Rodrigues(target[:3, :3] @ here[:3, :3].T)[0]
+        rotation = cv2.Rodrigues(share * turn)[0] @ here[:3, :3]
         here = here + share * (target - here)
         here[:3, :3] = rotation
         found.append(here)
