@@ -11,7 +11,7 @@ from rclpy.node import Node
 from rclpy.parameter import Parameter as RosParameter
 
 from praxis_ros.errors import PraxisError
-from praxis_ros.settings.files import check_params_files, read_values
+from praxis_ros.settings.files import check_params_files, read_values, repeated_values
 from praxis_ros.settings.parameters import (
     ROS_PREFIXES,
     Parameter,
@@ -55,14 +55,15 @@ def declare_settings(node: Node) -> bool:
 
     Returns whether the user has described the robot. If not, a dry run is the default.
     """
-    given = current_values(node)
+    given, full_name = current_values(node), node.get_fully_qualified_name()
+    given |= repeated_values(sys.argv, full_name, given)
     if not given["use_sim_time"] and "use_sim_time" not in node._parameter_overrides:
         del given["use_sim_time"]  # rclpy's default, which must not hide the file's value
     config = given.get("config")
-    from_file = read_values(str(config), node.get_fully_qualified_name()) if config else {}
+    from_file = read_values(str(config), full_name) if config else {}
     values = from_file | given
     rig = rig_of(values)
-    check_command_line(sys.argv, node.get_fully_qualified_name(), parameters_for(rig))
+    check_command_line(sys.argv, full_name, parameters_for(rig))
     parsed = parse_values(values, rig)
     # A parent launch file's `config` may be another program's, which has none of our groups.
     has_config = any("." in name for name in from_file) or describes_robot(

@@ -3,7 +3,7 @@
 import codecs
 import itertools
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import yaml
 from praxis_ros.errors import PraxisError
 from praxis_ros.settings.declaration import Settings
 from praxis_ros.settings.parameters import flatten, make_settings, parameters_for, rig_of, user_path
-from praxis_ros.settings.sections import EVERY_NODE, check_sections, sections_for
+from praxis_ros.settings.sections import EVERY_NODE, check_sections, matches, sections_for
 from praxis_ros.settings.shipped import shipped_config
 
 SECTION = "ros__parameters"
@@ -99,6 +99,26 @@ def check_params_files(paths: Iterable[str], node: str) -> None:
         check_sections(names, node)
     except PraxisError as error:
         raise PraxisError(f"--params-file: {error}") from None
+
+
+def repeated_values(words: Sequence[str], node: str, names: Iterable[str]) -> dict[str, object]:
+    """The last value of each of these parameters that a command line gives more than once.
+
+    ROS prefers a file's section that names the node, even to a later `-p dry_run:=true`.
+    """
+    sources: list[dict[str, object]] = []
+    for flag, word in itertools.pairwise(words):
+        target, _, text = word.partition(":=")
+        owner, _, name = target.rpartition(":")
+        with suppress(PraxisError, yaml.YAMLError):  # ROS accepts some that this reader refuses
+            if flag == "--params-file":
+                sections = _read_sections(Path(word))
+                used = [section for section in sections if matches(section, node)]
+                sources += map(sections.__getitem__, sorted(used, key=lambda each: "*" not in each))
+            elif flag in ("-p", "--param") and owner in ("", node.lstrip("/")):
+                sources.append({name: yaml.load(text, _StrictLoader)})
+    found = {name: [values[name] for values in sources if name in values] for name in names}
+    return {name: values[-1] for name, values in found.items() if len(values) > 1}
 
 
 def _read_sections(path: Path) -> dict[str, dict[str, object]]:

@@ -6,7 +6,9 @@ import time
 import numpy as np
 import pytest
 import rclpy
+import yaml
 from geometry_msgs.msg import PoseStamped, TwistStamped
+from rclpy.parameter import parameter_value_to_python
 from std_msgs.msg import Float64
 from support.cell import Cell, cell_settings
 from support.manifests import write_bundle
@@ -154,3 +156,15 @@ def test_a_configure_during_a_takeover_advertises_no_target(graph):
     assert not matches
     graph.call("takeover", SET_BOOL, data=False)
     graph.until(lambda: matches)
+
+
+def test_a_later_argument_wins_over_a_file_that_names_the_node(graph):
+    """As `launch_ros` passes them: a parent's files first, and our own arguments in the last."""
+    parents, ours = graph.folder / "parents.yaml", graph.folder / "ours.yaml"
+    section = {"autostart": True, "dry_run": False, "seed": 1, "guard": {"max_speed": 1.0}}
+    parents.write_text(yaml.dump({f"{graph.namespace}/praxis": {"ros__parameters": section}}))
+    ours.write_text("/**: {ros__parameters: {autostart: false, guard.max_speed: '0.2'}}")
+    graph.launch(arguments=["--params-file", parents, "--params-file", ours, "-p", "dry_run:=on"])
+    names = ["autostart", "dry_run", "seed", "guard.max_speed"]
+    values = graph.call("get_parameters", "rcl_interfaces/srv/GetParameters", names=names).values
+    assert list(map(parameter_value_to_python, values)) == [False, True, 1, 0.2]
