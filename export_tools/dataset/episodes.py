@@ -11,14 +11,12 @@ from tqdm import tqdm
 from export_tools.dataset.person import PersonTick, person_actions
 from praxis_ros.control import Cause, Phase, Tick
 from praxis_ros.errors import PraxisError
+from praxis_ros.inference.endpoint import tell_of_stand_in
 from praxis_ros.inputs import Frame, Values
 from praxis_ros.recording.journal import Entry
 from praxis_ros.recording.reader import Recording
 from praxis_ros.recording.writer import CLOSING_RESERVE
 from praxis_ros.settings.changes import changed
-
-# Formats 1 and 2 have no `simulated_robot`. This ends their notice of random or stand-in weights.
-STAND_IN_NOTICE = "Do not let it move a real arm."
 
 
 class DatasetFrame(NamedTuple):
@@ -65,7 +63,8 @@ class ScannedRecording:
     @property
     def is_simulated(self) -> bool:
         run, settings = self.recording.run, self.recording.settings
-        stand_in = run.format_version < 3 and any(STAND_IN_NOTICE in text for text in run.notices)
+        # Formats 1 and 2 have no `simulated_robot`.
+        stand_in = run.format_version < 3 and tell_of_stand_in(run.notices)
         return settings.simulated_robot or settings.use_sim_time or stand_in
 
     def samples(self) -> Iterator[DatasetFrame]:

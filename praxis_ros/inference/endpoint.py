@@ -1,7 +1,7 @@
 """The interface of a policy for the node and replay, wherever the policy runs."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import NamedTuple, Protocol, Self, cast
@@ -20,6 +20,11 @@ from praxis_ros.machine import processor_name
 from praxis_ros.policy.tasks import Encoding, Tasks, spelled
 
 NOT_LOADED = cast("ChunkPolicy", None)
+
+
+def tell_of_stand_in(notices: Iterable[str]) -> bool:
+    """Servers and recordings of version 0.1.0 mark stand-in weights only by this sentence."""
+    return any("Do not let it move a real arm." in text for text in notices)
 
 
 class Description(Struct, frozen=True, kw_only=True):
@@ -71,7 +76,7 @@ class Description(Struct, frozen=True, kw_only=True):
     @property
     def stand_in(self) -> bool:
         """Whether the weights are random, or are not meant for a real arm."""
-        return self.synthetic or self.simulation_only
+        return self.synthetic or self.simulation_only or tell_of_stand_in(self.notices)
 
     @property
     def base_digest(self) -> str:

@@ -126,6 +126,10 @@ def large_positions(group: str, arm: ArmSettings) -> Problems:
             yield text, "Give metres and radians"
     if arm.table_height > NO_TABLE and abs(arm.table_height) > OUT_OF_REACH:
         yield f"{group}.table_height is {arm.table_height:g} m, as if in {LENGTH}", "Give metres"
+    for name, (low, high) in arm.named_boxes.items():
+        if (distance := np.linalg.norm(np.clip(0, low, high))) > MAX_REACH:
+            text = f"{name} is {distance:.0f} m from the {group}'s base, as if in {LENGTH}"
+            yield text, f"Give {group}.boxes in metres"
 
 
 def loose_limits(settings: Settings) -> Problems:

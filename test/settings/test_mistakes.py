@@ -1,10 +1,14 @@
 """A mistaken setting refuses a real arm's start, and is a warning everywhere else."""
 
+from functools import partial
+
 import numpy as np
 import pytest
+from support.manifests import policy_settings
 
 from praxis_ros.control.setup import setup_blockers
 from praxis_ros.errors import PraxisError
+from praxis_ros.inference.endpoint import Description
 from praxis_ros.rigs import get_rig
 from praxis_ros.settings import make_settings, shipped
 from praxis_ros.settings.files import read_values
@@ -36,6 +40,7 @@ def refusals(values, joint_limits=None):
         (ROBOTIQ, "default floor suits a Franka Hand"),
         (ROBOTIQ | {"arm.table_height": 0.0}, "finger_length suits a Franka Hand"),
         ({"arm.table_height": -5}, "centimetres"),
+        (URDF | {"arm.boxes": [300, 400, 0, 700, 600, 500]}, "box1 is 500 m"),
         ({"arm.home": [45, 0, 40, 3.14, 0, 0]}, "centimetres"),
         ({"arm.posture": [0, -20, 0, -120, 0, 110, 45]}, "degrees"),
         (UR | {"arm.tool_frame": "flange"}, "x along the tool"),
@@ -110,6 +115,13 @@ def test_each_of_the_synthetic_limits_is_refused_by_itself():
     limits = [name for name in values if name.startswith("guard.") and "check_" not in name]
     assert limits and all(refusals({name: values[name]}) for name in limits)
     assert len(refusals(values)) == len(limits) + 1  # and the workspace
+
+
+def test_a_server_of_the_first_release_tells_of_stand_in_weights_only_in_its_notices():
+    fields = {"name": "", "digest": "", "backend": "cpu", "precision": "", "synthetic": False}
+    old = partial(Description, **fields, tasks=("pick",), policy=policy_settings("droid"))
+    assert old(notices=["It knows only a simulated cell. Do not let it move a real arm."]).stand_in
+    assert not old(notices=["This bundle is unchecked."]).stand_in
 
 
 def test_a_joint_with_no_limit_is_refused():
