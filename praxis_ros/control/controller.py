@@ -17,7 +17,7 @@ from praxis_ros.control.environment import Environment, PendingEncoding
 from praxis_ros.control.episode import Episode
 from praxis_ros.control.events import Cause, Event, Findings, Permit, Phase, Progress, Stop, Tick
 from praxis_ros.control.hold import hold_target
-from praxis_ros.control.homing import Homing, require_home
+from praxis_ros.control.homing import Homing, LastCommand, kept_grips, require_home
 from praxis_ros.control.inference import Inference
 from praxis_ros.control.input_guard import InputGuard
 from praxis_ros.control.lease import Lease
@@ -100,7 +100,7 @@ class Controller:
         self._tick_clock, self._sent = TickClock(), SentTargets(settings)
         self._planner = Planner(settings, RATE_HZ, self.margins)
         self._running: Episode | None = None
-        self._last_row: Values | None = None  # that was sent
+        self._last_command: LastCommand | None = None
         self._commanded: Values | None = None  # the last target, until it is held
         self._goal: Goal | None = None
         self._start = Event("start")  # the last one that was granted
@@ -231,8 +231,9 @@ class Controller:
         self._check_start(receipt, now, alone=True, needs_policy=False)
         require_home(self.settings)
         self.starts += 1
-        row = () if self._last_row is None else tuple(self._last_row.tolist())
-        self.apply(Event("home", "0", last_row=row))
+        assert self.last_tick is not None and self.last_tick.reading.state is not None
+        grips = kept_grips(self.settings, self.last_tick.reading.state, self._last_command)
+        self.apply(Event("home", "0", grips=grips))
 
     def request_hand_back(self, receipt: Receipt, now: int) -> bool:
         """True if an episode goes on, which is held to the rules of a start."""
@@ -523,7 +524,7 @@ class Controller:
         if command is None and (self.taken_over or self.phase is Phase.TAKEN_OVER):
             command = self._environment.person_command(now, reading)
         if command is not None:
-            self._sent.add(now, command)
+            self._note_command(now, command, reading)
         if veto is None and self.permit is Permit.GRANTED and not self.taken_over:
             veto = next(iter(self._vetoes(reading)), None)
         reading = self._sent.drop_explained_faults(now, reading)
@@ -541,8 +542,8 @@ class Controller:
         if clock.gap < 0 and self.permit is Permit.AFTER_REWIND:
             self._grant(Event("start", str(math.inf)))
         if (sent := tick.sent) is not None and self._running and not self.settings.dry_run:
-            self._sent.add(now, sent)
-            self._last_row = self._commanded = sent
+            self._note_command(now, sent, reading)
+            self._commanded = sent
         elif self._commanded is not None and not self.phase.plays:
             self._hold(tick, self._commanded, early)
         if self.taken_over:
@@ -559,6 +560,11 @@ class Controller:
             self._remember_stop(tick.stop.cause, self._clock() if stalled else None)
         self.last_tick = tick
         return tick
+
+    def _note_command(self, now: int, row: Values, reading: Reading) -> None:
+        self._sent.add(now, row)
+        if reading.state is not None:
+            self._last_command = LastCommand(row, reading.state)
 
     def _advance(self, tick: Tick) -> None:
         """Begin, play or end an episode."""
@@ -599,19 +605,14 @@ class Controller:
 
     def _hold(self, tick: Tick, target: Values, early: int) -> None:
         """A controller would drive on to its last target. But a false state must not be sent."""
-        others = (each.topics for each in tick.reading.streams if each.is_camera or each.is_force)
-        harmless = set(self.stop_topics.topics).union(*others)
-        is_doubted = any(
-            fault.cause is not Cause.STOP_TOPIC
-            and not (fault.sources and harmless >= {*fault.sources})
-            for fault in self.input_faults
-        )
-        if tick.reading.state is None or is_doubted:
+        arms = self.settings.arms.keys()
+        tick.untrusted_arms = self.input_guard.untrusted_arms(tick.time, tick.reading, arms)
+        if tick.untrusted_arms == arms:
             self._commanded = None
             return
         cause = self.last_stop and self.last_stop.cause
         blocked = cause in (Cause.NOT_FOLLOWING, Cause.CONTACT)
-        if not blocked and self._planner.is_braking(tick.reading):
+        if not blocked and self._planner.is_braking(tick.reading, tick.untrusted_arms):
             # Its last message brakes it smoothly. It is judged at rest, unless others have it now.
             is_ours = not (self.taken_over or cause is Cause.OTHER_COMMANDER)
             self._commanded = self._commanded if is_ours else None
@@ -620,14 +621,14 @@ class Controller:
                 tick.hold = tick.setpoint.row
             return
         target = self._planner.resting_target(target)
-        tick.hold = hold_target(self.settings, target, tick.reading, blocked)
+        tick.hold = hold_target(self.settings, target, tick, blocked)
         if tick.hold is not None:
             tick.setpoint = self._planner.hold(tick.hold, tick.reading)
         self._commanded = None
 
     def _begin(self, tick: Tick) -> None:
         if self._start.name == "home":
-            self._running = Homing(self.settings, self._planner, self.margins, self._start.last_row)
+            self._running = Homing(self.settings, self._planner, self.margins, self._start.grips)
         else:
             self._running, tick.begins = self._new_episode(tick.time), True
         if self.taken_over:

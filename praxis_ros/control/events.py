@@ -122,7 +122,7 @@ class Event(msgspec.Struct, frozen=True, omit_defaults=True):
     time_limit: float | None = None  # of a start, s
     settings: dict[str, Any] = {}  # to set, by dotted name
     episode: int = 0  # to mark
-    last_row: tuple[float, ...] = ()  # that was sent, whose grip is kept on the way home
+    grips: tuple[float, ...] = ()  # of a home: the closure that each arm's gripper keeps
 
 
 @dataclass(frozen=True, slots=True)
@@ -170,8 +170,10 @@ class Tick:
     failure: str | None = None  # or how it failed
     plan: Values | None = None  # when a chunk was taken: the rows to play from this tick on
     action: Action | None = None  # has passed the guard
+    is_homing: bool = False  # the action leads home, and is not the policy's
     setpoint: Setpoint | None = None  # what is sent, where that is not the action or the hold
     hold: Values | None = None  # a last target, sent as play ends, that keeps the arm where it is
+    untrusted_arms: set[str] = field(default_factory=set)  # by group; they are sent no hold
     stop: Stop | None = None  # happened at this tick or since the last one
     note: str | None = None  # why overlap has just fallen back to synchronous play
     veto: Stop | None = None  # what stood against moving, besides a fault of the inputs

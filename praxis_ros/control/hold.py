@@ -1,24 +1,23 @@
 """The target that keeps an arm where it is when its episode stops playing."""
 
+from praxis_ros.control.events import Tick
 from praxis_ros.control.input_guard import frozen_arms
 from praxis_ros.control.motion_guard import position_of, separation
-from praxis_ros.inputs import Reading, Values
+from praxis_ros.inputs import Values
 from praxis_ros.settings import Settings
 
 
-def hold_target(
-    settings: Settings, target: Values, reading: Reading, blocked: bool
-) -> Values | None:
+def hold_target(settings: Settings, target: Values, tick: Tick, blocked: bool) -> Values | None:
     """The last target with each arm's measured position in its place, or None if none is needed.
 
     An arm within the dead band keeps its target. A compliant arm rests a little below its target,
     and would sag by that much again. Grippers keep theirs, so that nothing is dropped. An arm whose
-    state may be frozen keeps it too, since it may be somewhere else.
+    state is untrusted or may be frozen keeps it too, since it may be somewhere else.
     """
-    row, guard, state, is_needed = target.copy(), settings.guard, reading.state, False
+    row, guard, state, is_needed = target.copy(), settings.guard, tick.reading.state, False
     assert state is not None
     for group, arm, layout in settings.arm_layouts:
-        if group in frozen_arms(settings, reading):
+        if group in (*tick.untrusted_arms, *frozen_arms(settings, tick.reading)):
             continue
         distance, angle = separation(position_of(layout, target), position_of(layout, state))
         is_far = distance > guard.hold_distance or angle > guard.hold_angle

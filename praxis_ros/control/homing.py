@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from praxis_ros.control.events import Cause, Progress, Stop, Tick
 from praxis_ros.control.inference import Request, Result
 from praxis_ros.control.motion_guard import position_of, separation
 from praxis_ros.control.slow_motion import part_way
+from praxis_ros.control.stalls import GRIPPER_DEMAND, GRIPPER_NOISE
 from praxis_ros.errors import PraxisError
 from praxis_ros.inputs import Frame, Values
 from praxis_ros.inputs.margins import MarginTracker
@@ -25,17 +27,37 @@ OPENING_ROWS = 4  # about a second, in which only the gripper moves
 ARRIVED = 0.02, 0.1  # m, rad; a compliant arm ends a little short
 
 
+class LastCommand(NamedTuple):
+    row: Values  # ours, or a person's
+    state: Values  # as measured at that tick
+
+
 def require_home(settings: Settings) -> None:
     for group, arm in settings.arms.items():
         if not arm.home:
             raise PraxisError(f"{group}.home is not set", "Give the pose or joints to go home to")
 
 
+def kept_grips(settings: Settings, state: Values, last: LastCommand | None) -> tuple[float, ...]:
+    """The closure that leaves each gripper as it is now.
+
+    Fingers that hold something read less closed than they were told to be, so the last command
+    counts. But it does not if somebody has moved them since.
+    """
+    grips = []
+    for _, arm, layout in settings.arm_layouts:
+        grip = measured = float(state[layout.gripper])
+        if last is not None and measured > last.state[layout.gripper] - GRIPPER_NOISE:
+            grip = max(measured, float(last.row[layout.gripper]))
+        grips.append(1.0 if arm.gripper.binary and measured > GRIPPER_DEMAND else grip)
+    return tuple(grips)
+
+
 class HomePath:
     """Takes the policy's place, and answers the first request with the whole move."""
 
-    def __init__(self, settings: Settings, last_row: Sequence[float]) -> None:
-        self._settings, self._last_row = settings, last_row
+    def __init__(self, settings: Settings, grips: Sequence[float]) -> None:
+        self._settings, self._grips = settings, grips
         self.begin(None, None)
 
     def begin(self, task: object, seed: int | None) -> None:
@@ -58,14 +80,12 @@ class HomePath:
     def _rows(self) -> Values:
         start, seconds, opens = self._state.copy(), 0.0, False
         self.goal = goal = start.copy()
-        for _, arm, layout in self._settings.arm_layouts:
+        for (_, arm, layout), grip in zip(self._settings.arm_layouts, self._grips, strict=True):
             if layout.pose is None:
                 goal[layout.joints] = arm.home
             else:
                 flange = pose.pose_to_transform(arm.base_offset) @ pose.pose_to_transform(arm.home)
                 goal[layout.pose] = pose.transform_to_pose(flange)
-            # Fingers that hold something read less closed than they were told to be.
-            grip = (self._last_row or start)[layout.gripper]
             start[layout.gripper] = goal[layout.gripper] = 0.0 if arm.home_opens_gripper else grip
             opens |= arm.home_opens_gripper
             distance, angle = separation(position_of(layout, start), position_of(layout, goal))
@@ -88,18 +108,18 @@ class Homing(Episode):
         settings: Settings,
         planner: Planner,
         margins: MarginTracker,
-        last_row: Sequence[float],
+        grips: Sequence[float],
     ) -> None:
         schedule = dataclasses.replace(settings.schedule, mode="synchronous", slowdown=TICKS_A_ROW)
         guard = dataclasses.replace(settings.guard, slow_speed_limits=False)
         settings = dataclasses.replace(settings, schedule=schedule, guard=guard)
-        self._home = HomePath(settings, last_row)
+        self._home = HomePath(settings, grips)
         progress = Progress(0, "", None, 0, math.inf)
         super().__init__(settings, self._home, None, progress, planner, margins, True)
 
     def tick(self, tick: Tick, input_fault: Stop | None, taken_over: bool) -> Stop | None:
         stop = super().tick(tick, input_fault, taken_over)
-        tick.request, tick.result, tick.observed = None, None, False
+        tick.request, tick.result, tick.observed, tick.is_homing = None, None, False, True
         if stop is not None and stop.cause is Cause.INFERENCE_TIMEOUT:
             return Stop(Cause.NOT_FOLLOWING, "the arm did not reach its home", fix="Is it blocked?")
         if stop is None and self._home.is_played and not tick.setpoint and self._has_arrived(tick):

@@ -1,6 +1,6 @@
 """The guard's checks on a tick's inputs."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
@@ -48,6 +48,21 @@ class InputGuard:
         """The likeliest root cause first: a second publisher also triggers the other checks."""
         checks = (self.duplicates, self.out_of_range, self.state_jump, self.sources_disagree)
         return [stop for check in checks for stop in check(reading) or ()]
+
+    def untrusted_arms(self, now: int, reading: Reading, arms: Collection[str]) -> set[str]:
+        """The arms whose pose or joints are missing, old, damaged or implausible."""
+        if reading.state is None or self.state_not_finite(reading):
+            return set(arms)
+        faults = self.implausible(reading)
+        found = {f.group for f in reading.doubts if Stop.of(Cause.IMPLAUSIBLE_STATE, f) in faults}
+        problems = filter(None, (reading.problem, *reading.more_problems))
+        damaged = {topic for each in problems for topic in Stop.of(Cause.BAD_INPUT, each).sources}
+        for stream in reading.streams:
+            if stream.is_camera or stream.is_force or stream.is_gripper:
+                continue
+            if self.check_stream(now, stream) or damaged.intersection(stream.topics):
+                found.update([stream.group] if stream.group else arms)
+        return found.intersection(arms)
 
     def check_stream(self, now: int, stream: Stream) -> Stop | None:
         if stream.stamp is None:
@@ -158,10 +173,7 @@ class InputGuard:
 
 
 def frozen_arms(settings: Settings, reading: Reading) -> list[str]:
-    """The arms whose values have been identical for longer than a state may be old.
-
-    An arm with coarse encoders is among them whenever it stands still.
-    """
+    """The arms whose values have been identical for longer than a state may be old."""
     limit, times = settings.guard.max_state_age * SECOND, reading.unchanged_for
     found = [group for group, time in zip(settings.arms, times, strict=False) if time > limit]
     return found if settings.guard.check_frozen else []

@@ -18,6 +18,8 @@ from praxis_ros.inputs.transforms import PoseStream, TransformTree, to_transform
 from praxis_ros.rigs import kinematics, pose
 from praxis_ros.settings.declaration import NO_OFFSET, ArmSettings, Guard
 
+COARSE_STEP = math.tau / 4096  # rad; the encoder of an SO-101's servos
+
 
 class ArmInput:
     def __init__(
@@ -70,6 +72,7 @@ class ArmInput:
         self.pose, self.force = PoseStream(self._use_stamps), NewestMessage(self._use_stamps)
         self._values: list[float] = []  # the pose or joints, at the last read
         self._changed = self.unchanged_for = 0
+        self._is_coarse = self.layout.pose is None  # until a change is no whole number of steps
 
     def receive_description(self, message: Any) -> None:
         try:
@@ -162,8 +165,11 @@ class ArmInput:
 
     def _time_changes(self, values: list[float], time: int) -> None:
         if self._values and values != self._values:
+            steps = np.subtract(values, self._values) / COARSE_STEP
+            self._is_coarse &= np.allclose(steps, steps.round(), rtol=1e-3, atol=0)
             self._changed = time
-        self._values, self.unchanged_for = values, time - self._changed
+        self._values = values
+        self.unchanged_for = 0 if self._is_coarse and self._changed else time - self._changed
 
     def _check_plausibility(self, sample: ArmMeasurement, now: int) -> Iterator[InputFault]:
         checks = self._checks
@@ -182,7 +188,7 @@ class ArmInput:
         arm, topic, message = self.settings, self.pose_topic, self.pose.message
         if arm.pose.source == "tf":
             return tree.read(arm.base_frame, arm.tool_frame, streams)
-        streams.append(self.pose.stream(topic, topic))
+        streams.append(self.pose.stream(topic, topic)._replace(group=self.group))
         if message is None:
             return None
         if message.header.frame_id.lstrip("/") not in ("", arm.base_frame.lstrip("/")):

@@ -105,10 +105,12 @@ class JointInput:
             if not found:
                 continue
             name = source.topic if len(found) == len(names) else _part(source.topic, found)
-            streams.append(source.newest.stream(name, source.topic))
+            stream = source.newest.stream(name, source.topic)
+            is_gripper = found == [self._arm.gripper.joint]
+            streams.append(stream._replace(is_gripper=is_gripper, group=self._group))
             damage = damage or source.damage
             positions.update((name, source.positions[name]) for name in found)
-            if found != [self._arm.gripper.joint]:  # a slow gripper says nothing of the arm's speed
+            if not is_gripper:  # a slow gripper says nothing of the arm's speed
                 times.append(source.newest.time)
         missing = [name for name in names if name not in positions]
         if missing and self._nameless:

@@ -28,6 +28,8 @@ class Stream(NamedTuple):
     use_stamps: bool = True  # cameras: `cameras.<view>.use_stamps`
     topics: tuple[str, ...] = ()  # resolved; several if a missing joint could come on any of them
     is_force: bool = False
+    is_gripper: bool = False  # nothing else is read from it
+    group: str = ""  # the arm that it is read for. Empty for TF, whose links arms may share
 
 
 class Damaged(NamedTuple):
@@ -58,6 +60,6 @@ class Reading:
     joints: tuple[Values | None, ...] = field(default=(), kw_only=True)
     measures: tuple[Measure, ...] = ()  # of the plausibility checks and the heartbeat timeout
     # For each arm, how long its pose or joints have been identical under new stamps. Until their
-    # first change this counts from time zero.
+    # first change this counts from time zero. Always zero for coarse encoders, which have no noise.
     unchanged_for: tuple[int, ...] = ()
     forces: dict[str, Values] = field(default_factory=dict)  # N, by arm with a `force_topic`

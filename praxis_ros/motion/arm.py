@@ -43,7 +43,7 @@ class ArmMotion:
     ) -> None:
         self._margins = margins
         self.settings = arm = settings.arms[group]
-        self._group, self._layout, self._guard, self._rate = group, layout, settings.guard, rate_hz
+        self.group, self._layout, self._guard, self._rate = group, layout, settings.guard, rate_hz
         self.columns = layout.pose or layout.joints
         self._base = pose.pose_to_transform(arm.base_offset)
         self._to_base = np.linalg.inv(self._base)
@@ -171,14 +171,14 @@ class ArmMotion:
         depths = table.depth_below_table(self.settings, flanges, closures)
         setting, limit = "guard.max_table_depth", self._guard.max_table_depth
         if self._has_table:
-            self._margins.above(setting, max(float(depths.max()), 0.0), limit, self._group)
+            self._margins.above(setting, max(float(depths.max()), 0.0), limit, self.group)
         for row in np.flatnonzero(depths > limit)[:1]:
-            text = f"the policy would send the {self._group}'s fingers {depths[row]:.3f} m"
-            fix = f"Check {self._group}.table_height, and the cameras' views"
+            text = f"the policy would send the {self.group}'s fingers {depths[row]:.3f} m"
+            fix = f"Check {self.group}.table_height, and the cameras' views"
             yield PathFault("workspace", int(row), f"{text} below the table", setting, fix)
 
     def _kinematic_faults(self, path: JointPath, bounds: Floats) -> Iterator[PathFault]:
-        group, values = self._group, path.singular_values()
+        group, values = self.group, path.singular_values()
         # An arm that begins near a singularity may leave it.
         limit, least = (
             min(self._guard.min_singular_value, 0.9 * float(values[0])),

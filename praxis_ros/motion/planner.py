@@ -1,5 +1,6 @@
 """The motion of a whole rig, between the policy's chunks and the guard."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -129,14 +130,15 @@ class Planner:
 
     # After a stop
 
-    def is_braking(self, reading: Reading) -> bool:
-        """Whether every arm follows the braking that it was sent, and one is not yet at rest."""
+    def is_braking(self, reading: Reading, untrusted: Collection[str]) -> bool:
+        """Whether every trusted arm follows the braking that it was sent, and one still moves."""
+        measured = [pair for pair in self._measured(reading) if pair[0].group not in untrusted]
         braking = [
             arm.points
-            for arm, joints in self._measured(reading)
+            for arm, joints in measured
             if arm.brakes and arm.points is not None and joints is not None and arm.is_near(joints)
         ]
-        return len(braking) == len(self.arms) and not all(map(spline.is_at_rest, braking))
+        return len(braking) == len(measured) and not all(map(spline.is_at_rest, braking))
 
     def brake_at(self, ticks: float, row: Values) -> Setpoint:
         """For a stop that comes this long after a tick, whose spline would only brake later."""

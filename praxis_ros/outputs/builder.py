@@ -33,15 +33,20 @@ class MessageBuilder:
             return self.halt(now)
         self._moving |= tick.hold is None
         found = [] if tick.hold is None else self.halt(now)
-        splines = tick.setpoint.joints if tick.setpoint else [None] * len(self.arms)
-        for arm, points in zip(self.arms, splines, strict=True):
+        for arm, points in self.commanded_arms(tick):
             if points is not None:
                 found.append(arm.spline(now, points, row, now - tick.time + tick.lateness))
             elif tick.hold is None or arm.settings.command.type != "twist":
                 found.append(arm.command(now, row, state))
-            if tick.action is not None:
+            if arm.commands_gripper(tick):
                 found += arm.grip(row)
         return found
+
+    def commanded_arms(self, tick: Tick) -> list[tuple[ArmMessages, Values | None]]:
+        """The arms that get the tick's row, each with its spline's control points if it has any."""
+        splines = tick.setpoint.joints if tick.setpoint else [None] * len(self.arms)
+        pairs = zip(self.arms, splines, strict=True)
+        return [(arm, points) for arm, points in pairs if arm.group not in tick.untrusted_arms]
 
     def halt(self, now: int) -> list[Outgoing]:
         """Messages that stop the arms; none unless they were commanded since the last call."""

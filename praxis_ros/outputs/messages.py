@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from praxis_ros import rigs
-from praxis_ros.control import PERIOD, RATE_HZ
+from praxis_ros.control import PERIOD, RATE_HZ, Tick
 from praxis_ros.inputs import SECOND, Frame, Values
 from praxis_ros.motion import spline
 from praxis_ros.rigs import kinematics, pose
@@ -55,7 +55,7 @@ class ArmMessages:
     controller's end effector in `base_frame`."""
 
     def __init__(self, settings: Settings, group: str, layout: rigs.Arm, make: Make) -> None:
-        self.settings, self.layout = settings.arms[group], layout
+        self.settings, self.group, self.layout = settings.arms[group], group, layout
         self._limits, self._make = settings.guard, make
         self._to_base = np.linalg.inv(pose.pose_to_transform(self.settings.base_offset))
         self._offset = pose.pose_to_transform(self.settings.command.offset)
@@ -74,6 +74,10 @@ class ArmMessages:
         if self.layout.joints is not None:
             topics[self._joints_topic] = COMMAND_TYPES["joint_trajectory"]
         return topics
+
+    def commands_gripper(self, tick: Tick) -> bool:
+        """On the way home a gripper is left as it is, unless it is to open."""
+        return tick.action is not None and (self.settings.home_opens_gripper or not tick.is_homing)
 
     def gripper_position(self, row: Values) -> float:
         gripper, closure = self.settings.gripper, float(row[self.layout.gripper])

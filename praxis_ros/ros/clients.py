@@ -44,7 +44,7 @@ class GripperGoals:
         if tick.episode != self._episode or not tick.phase.plays:
             self._episode, self._wanted = tick.episode, None
             self._gate.forget()
-        if tick.action is not None:
+        if tick.action is not None and self._arm.commands_gripper(tick):
             self._wanted = self._arm.gripper_position(tick.action.values)
         # A position that was held back is still sent while the arm waits for a chunk.
         if self._wanted is None:

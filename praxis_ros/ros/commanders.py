@@ -1,12 +1,14 @@
-"""Notices another node that sends on one of our command topics."""
+"""Notices another node that sends on one of our command topics, or has a goal on our controller."""
 
 import time
 from collections import deque
 from contextlib import suppress
+from posixpath import dirname
 from typing import Any
 
+from action_msgs.msg import GoalStatus, GoalStatusArray
 from rclpy.node import Node
-from rclpy.qos import QoSProfile, ReliabilityPolicy
+from rclpy.qos import QoSProfile, ReliabilityPolicy, qos_profile_action_status_default
 from rclpy.serialization import deserialize_message
 
 from praxis_ros.ros.interfaces import interface
@@ -15,6 +17,7 @@ from praxis_ros.ros.subscriptions import NeverExecuted
 QUIET_SECONDS = 1.5  # after its last command; `ros2 topic pub` repeats once a second
 DEPTH = 4
 OWN_KEPT = 32
+UNFINISHED = GoalStatus.STATUS_ACCEPTED, GoalStatus.STATUS_EXECUTING, GoalStatus.STATUS_CANCELING
 
 
 class OtherCommanders:
@@ -99,3 +102,29 @@ class OtherCommanders:
         if self._subscription is not None:
             self._node.destroy_subscription(self._subscription)
         self._subscription, self._heard = None, -QUIET_SECONDS
+
+
+class TrajectoryGoals:
+    """MoveIt moves an arm through the action of its trajectory controller, not on its topic."""
+
+    def __init__(self, node: Node, command_topic: str) -> None:
+        self._node, self._is_running = node, False
+        self.action = f"{dirname(command_topic)}/follow_joint_trajectory"
+        self._subscription = node.create_subscription(
+            GoalStatusArray,
+            f"{self.action}/_action/status",
+            lambda message: None,
+            qos_profile_action_status_default,  # latched, so an earlier goal is heard too
+            callback_group=NeverExecuted(),
+        )
+
+    def is_running(self) -> bool:
+        with (handle := self._subscription.handle):
+            while (taken := handle.take_message(GoalStatusArray, False)) is not None:
+                self._is_running = any(goal.status in UNFINISHED for goal in taken[0].status_list)
+        if self._is_running and not self._node.count_publishers(self._subscription.topic_name):
+            self._is_running = False  # the controller has ended
+        return self._is_running
+
+    def close(self) -> None:
+        self._node.destroy_subscription(self._subscription)

@@ -17,7 +17,7 @@ from praxis_ros.outputs import MessageBuilder, Outgoing
 from praxis_ros.outputs.messages import COMMAND_TYPES, GRIPPER_ACTIONS, ArmMessages
 from praxis_ros.rigs.kinematics import Chain
 from praxis_ros.ros.clients import GripperGoals, ServoMode
-from praxis_ros.ros.commanders import OtherCommanders
+from praxis_ros.ros.commanders import OtherCommanders, TrajectoryGoals
 from praxis_ros.ros.interfaces import interface, make
 from praxis_ros.ros.listeners import ServoUnits, listeners
 from praxis_ros.ros.streamer import Streamer
@@ -42,6 +42,7 @@ class Publishers:
         self._topics: dict[str, Any] = {}  # publishers
         self._clients: list[GripperGoals | ServoMode] = []
         self._others: dict[str, OtherCommanders] = {}  # by command topic
+        self._goals: list[TrajectoryGoals] = []
         self._streamers: dict[str, Streamer] = {}  # by command topic
         self._servo_units = ServoUnits(node)
         for topic in map(node.resolve_topic_name, self._commands):
@@ -60,6 +61,8 @@ class Publishers:
                     node.create_subscription(interface(name), topic, print, 1)
                 )
                 self._others[topic] = OtherCommanders(node, topic, name)
+                if name == COMMAND_TYPES["joint_trajectory"]:
+                    self._goals.append(TrajectoryGoals(node, self._others[topic].topic))
             for arm in builder.arms:
                 if (command := arm.settings.command).rate > RATE_HZ:
                     self._streamers[command.topic] = Streamer(command.rate, self._now, priority)
@@ -117,6 +120,7 @@ class Publishers:
             for others in self._others.values()
             if others.are_sending()
         ]
+        found += [f"{each.action} is running a goal" for each in self._goals if each.is_running()]
         if found:
             return [Stop(Cause.OTHER_COMMANDER, "; ".join(found), fix="Stop it first")]
         return [
@@ -163,6 +167,8 @@ class Publishers:
             self._node.destroy_publisher(publisher)
         for each in (*self._streamers.values(), *self._clients, *self._others.values()):
             each.close()
+        for goals in self._goals:
+            goals.close()
         self._servo_units.watch([])
 
     def _stream(self, tick: Tick) -> list[str]:
@@ -170,7 +176,7 @@ class Publishers:
         if tick.setpoint is None or self._dry_run:
             return []
         topics = []
-        for arm, points in zip(self._builder.arms, tick.setpoint.joints, strict=True):
+        for arm, points in self._builder.commanded_arms(tick):
             if points is not None and (topic := arm.settings.command.topic) in self._streamers:
                 send = partial(self._send_point, arm, tick.setpoint.row)
                 self._streamers[topic].play(points, tick.time - tick.lateness, send)

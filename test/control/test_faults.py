@@ -132,8 +132,9 @@ def test_a_lagging_arm_travels_on_without_the_hold(monkeypatch):
 def test_the_runs_fail_if_a_frozen_state_is_held(monkeypatch):
     hold = controller.hold_target
 
-    def unaware(settings, target, reading, blocked):
-        return hold(settings, target, replace(reading, unchanged_for=()), blocked)
+    def unaware(settings, target, tick, blocked):
+        reading = replace(tick.reading, unchanged_for=())
+        return hold(settings, target, replace(tick, reading=reading), blocked)
 
     monkeypatch.setattr(controller, "hold_target", unaware)
     assert any("false state" in outcome(Run(seed, ["frozen_arm"])) for seed in range(100))

@@ -60,13 +60,67 @@ def test_every_end_of_play_holds_the_arm_once_and_keeps_the_grip(rig, ending):
     assert first.action is None and not holds(later)
 
 
-@pytest.mark.parametrize(("lost", "count"), [("image", 1), ("current_pose", 0), ("joint", 0)])
-def test_a_lost_camera_holds_the_arm_and_a_lost_state_sends_nothing(lost, count):
-    cell = lagging()
+@pytest.mark.parametrize(
+    ("rig", "lost", "count"),
+    [
+        ("droid", "image", 1),
+        ("droid", "joint", 1),  # only the gripper is read from it
+        ("droid", "current_pose", 0),
+        ("so101", "joint", 0),
+    ],
+)
+def test_a_lost_camera_or_gripper_holds_the_arm_and_a_lost_state_sends_nothing(rig, lost, count):
+    cell = lagging(rig)
     cell.follows, cell.noise = False, 1e-9
     ticks = [cell.tick(without(cell, lost)) for _ in range(10)] + cell.run(5)
     assert cell.controller.last_stop.cause is Cause.STALE_INPUT
     assert len(holds(ticks)) == count
+
+
+def test_a_gripper_that_falls_silent_on_the_arms_topic_leaves_the_hold():
+    cell = lagging("so101")
+    cell.follows, cell.noise = False, 1e-9
+
+    def arm_alone():
+        positions = dict(zip("abcde", cell.state, strict=False))
+        return (cell.sense() | {"/joint_states": messages.joints(cell.now, positions)}).items()
+
+    ticks = [cell.tick(arm_alone()) for _ in range(10)]
+    assert cell.controller.last_stop.cause is Cause.STALE_INPUT and len(holds(ticks)) == 1
+
+
+@pytest.mark.parametrize("fault", [Cause.STALE_INPUT, Cause.IMPLAUSIBLE_STATE])
+def test_one_arms_fault_leaves_the_hold_of_the_other(fault):
+    cell = lagging("yam")
+    cell.follows, cell.noise, builder = False, 1e-9, MessageBuilder(cell.settings, messages.make)
+    cell.state[1] += 0.7 * (fault is Cause.IMPLAUSIBLE_STATE)
+    while not (tick := cell.tick(without(cell, *["/left/"] * (fault is Cause.STALE_INPUT)))).stop:
+        assert tick.hold is None
+    assert tick.stop.cause is fault
+    assert [each.topic for each in builder.commands(tick)] == ["right/target"]
+    np.testing.assert_allclose(tick.hold[7:10], cell.state[7:10], atol=1e-6)
+
+
+@pytest.mark.parametrize("ending", ["guard", "stop"])
+@pytest.mark.parametrize(
+    ("step", "is_held"), [(2 * np.pi / 4096, True), (2 * np.pi / 4095, True), (1e-6, False)]
+)
+def test_a_blocked_arm_with_coarse_encoders_is_held(step, is_held, ending):
+    """An SO-101 reports identical values whenever it stands still. A finer encoder never does."""
+    cell = Cell(cell_settings("so101"), latency=0.1)
+    cell.policy.step = 0.02
+    cell.controller.start()
+    for _ in range(8):
+        cell.state[:5] = (cell.state[:5] / step).round() * step
+        cell.tick()
+    cell.state[:5] = (cell.state[:5] / step).round() * step
+    cell.follows = False
+    ticks = cell.run(6 if ending == "stop" else 30)
+    cell.controller.stop()
+    (tick,) = [tick for tick in ticks + cell.run(2) if tick.stop]
+    assert (tick.hold is not None) == is_held
+    if is_held:
+        np.testing.assert_array_equal(tick.hold[:5], cell.state[:5])
 
 
 @pytest.mark.parametrize("value", [np.nan, 0.7])

@@ -150,7 +150,8 @@ def test_a_chunk_that_comes_in_the_tick_that_asked_for_it_keeps_the_pace():
     cell = StiffCell({"arm.command.response": "none"}, latency=0.0)
     cell.controller._instant_answers = True
     cell.policy.predict = lambda: (
-        (cell.controller._last_row if cell.path[1:] else cell.policy.state) + RAMP * step(y=0.005)
+        (cell.controller.last_tick.sent if cell.path[1:] else cell.policy.state)
+        + RAMP * step(y=0.005)
     )
     cell.controller.start()
     cell.run(60)
@@ -300,6 +301,45 @@ def test_home_works_without_inverse_kinematics(rig):
     np.testing.assert_allclose(
         cell.settings.rig.difference(cell.state, [*home, 0])[:-1], 0, atol=1e-6
     )
+
+
+def after_a_grasp(values):
+    """The fingers have stopped on an object, at 0.6 of their travel."""
+    home = cell_settings("so101").rig.example_state()[:-1]
+    cell = Cell(cell_settings("so101", {"arm.home": home.tolist()} | values))
+    cell.controller.set_task("second")  # the fake policy closes the gripper
+    cell.controller.start()
+    for _ in range(8):
+        cell.tick()
+        cell.state[5] = min(cell.state[5], 0.6)
+    cell.controller.stop()
+    return cell
+
+
+@pytest.mark.parametrize("opens", [False, True])
+@pytest.mark.parametrize("closure", [0.0, 0.4])  # opened by the operator, or on a wide object
+def test_home_commands_a_gripper_only_to_open_it(closure, opens):
+    cell = after_a_grasp({"arm.gripper.binary": True, "arm.home_opens_gripper": opens})
+    cell.state[5], builder = closure, MessageBuilder(cell.settings, messages.make)
+    ticks = go_home(cell)
+    sent = [each for tick in ticks for each in builder.commands(tick)]
+    grips = {each.message.data for each in sent if each.topic == "target_gripper"}
+    assert ticks[-1].stop.cause is Cause.HOMED and grips == ({0.04} if opens else set())
+
+
+@pytest.mark.parametrize(
+    ("closure", "persons", "sent"),
+    [(0.6, None, 1.0), (0.0, None, 0.0), (0.4, None, 0.4), (0.3, 0.5, 0.5), (0.7, 0.0, 0.7)],
+)
+def test_home_keeps_the_present_grip_of_a_gripper_that_goes_with_the_arm(closure, persons, sent):
+    cell = after_a_grasp({"arm.gripper.type": "with_arm"})
+    cell.state[5] = closure
+    if persons is not None:
+        cell.controller.take_over()
+        cell.tick()
+        cell.controller.tick(cell.now, cell.inputs.read(cell.now), None, np.full(6, persons))
+        cell.controller.hand_back()
+    assert {tick.action.values[5] for tick in go_home(cell) if tick.action} == {sent}
 
 
 def test_home_is_checked_and_needs_the_permit():

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from action_msgs.msg import GoalStatus, GoalStatusArray
+from rclpy.qos import qos_profile_action_status_default
 from std_msgs.msg import String
 from support.ros_graph import PATIENT, nanoseconds, until
 from support.stiff import StiffCell, stiff_values
@@ -79,3 +81,32 @@ def test_home_is_refused_where_none_is_set(graph):
     commands = ready(graph, "joint_positions")
     refusal = graph.call("home")
     assert not refusal.success and "arm.home is not set" in refusal.message and not commands
+
+
+def test_a_goal_of_the_trajectory_controller_is_another_commander(graph):
+    """MoveIt moves the arm through the controller's action, and never on its topic."""
+    topic, kind = "arm_controller/joint_trajectory", "joint_trajectory"
+    graph.launch({"arm.command.type": kind, "arm.command.topic": topic}, "so101")
+    graph.drive()
+    status = graph.publisher(
+        "arm_controller/follow_joint_trajectory/_action/status",
+        "action_msgs/msg/GoalStatusArray",
+        qos_profile_action_status_default,
+    )
+
+    def report(*states):
+        status.publish(GoalStatusArray(status_list=[GoalStatus(status=each) for each in states]))
+
+    def starts():
+        graph.until(lambda: graph.call("start").success or time.sleep(0.1))
+        graph.state(state="moving")
+
+    report(GoalStatus.STATUS_EXECUTING)
+    graph.status("guard", inputs_good="true", message="follow_joint_trajectory")
+    assert "other_commander" in graph.call("start").message
+    report(GoalStatus.STATUS_SUCCEEDED)
+    starts()
+    report(GoalStatus.STATUS_SUCCEEDED, GoalStatus.STATUS_ACCEPTED)
+    graph.state(state="stopped", cause="other_commander")
+    graph.node.destroy_publisher(status)  # the controller ends, and never finishes that goal
+    starts()
