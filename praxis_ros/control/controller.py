@@ -489,7 +489,7 @@ class Controller:
         assert self.permit is not Permit.GRANTED
         self.settings = settings = changed(self.settings, values)
         self.input_guard = InputGuard(settings.guard, self.margins)
-        self._contact = ContactGuard(settings.guard.max_force, self.margins)
+        self._contact.limit = settings.guard.max_force
         if any(arm.is_splined for arm in self._planner.arms):
             self._commanded = None  # a hold needs the old planner's joints; the braking was sent
         self._planner = Planner(settings, RATE_HZ, self.margins)

@@ -54,13 +54,26 @@ def test_only_a_start_tares(between):
 @pytest.mark.parametrize(
     ("changes", "stops"), [([5], True), ([-10, 10], True), ([3, -63, 39], False), ([-60, 41], True)]
 )
-def test_an_arm_that_still_presses_may_leave_the_contact_and_not_press_harder(changes, stops):
+@pytest.mark.parametrize("settings", [{}, {"seed": 3}])
+def test_an_arm_that_still_presses_may_leave_the_contact_and_not_press_harder(
+    changes, stops, settings
+):
     cell = started()
     assert stop_at(cell, (60, 0, 0)) is Cause.CONTACT
+    cell.controller.request_change(settings, cell.now)
     cell.controller.start()
     assert not any(tick.stop for tick in cell.run(6))
     *before, last = [stop_at(cell, (change, 0, 0)) for change in changes]
     assert not any(before) and (last is Cause.CONTACT) == stops
+
+
+def test_a_new_limit_counts():
+    cell = started()
+    cell.controller.stop()
+    cell.controller.request_change({"guard.max_force": 10.0}, cell.now)
+    cell.controller.start()
+    cell.run(6)
+    assert stop_at(cell, (15, 0, 0)) is Cause.CONTACT
 
 
 def test_a_person_may_push_the_arm_during_a_takeover():
