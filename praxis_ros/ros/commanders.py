@@ -15,8 +15,8 @@ from praxis_ros.ros.interfaces import interface
 from praxis_ros.ros.subscriptions import NeverExecuted
 
 QUIET_SECONDS = 1.5  # after its last command; `ros2 topic pub` repeats once a second
-DEPTH = 4
-OWN_KEPT = 32
+DEPTH = 32  # our own commands come back too: up to 17 a tick, at 250 Hz
+OWN_KEPT, OTHERS_KEPT = 2 * DEPTH, 4
 UNFINISHED = GoalStatus.STATUS_ACCEPTED, GoalStatus.STATUS_EXECUTING, GoalStatus.STATUS_CANCELING
 
 
@@ -34,7 +34,7 @@ class OtherCommanders:
         self._subscription: Any = None
         self._heard = self._found = -QUIET_SECONDS
         self._is_expected = False
-        self._theirs: deque[Any] = deque(maxlen=DEPTH)
+        self._theirs: deque[Any] = deque(maxlen=OTHERS_KEPT)
 
     def are_new(self) -> bool:
         """Whether another publisher was found too lately to tell if it is sending."""

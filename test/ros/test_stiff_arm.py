@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 from action_msgs.msg import GoalStatus, GoalStatusArray
 from rclpy.qos import qos_profile_action_status_default
-from std_msgs.msg import String
+from std_msgs.msg import Float64MultiArray, String
 from support.ros_graph import PATIENT, nanoseconds, until
 from support.stiff import StiffCell, stiff_values
 
 from praxis_ros.outputs.messages import COMMAND_TYPES
 from praxis_ros.rigs import pose
+from praxis_ros.ros.commanders import OtherCommanders
 from praxis_ros.ros.state import LATCHED
 
 RATE, JOINT_SPEED = 250.0, 0.5
@@ -75,6 +76,18 @@ def test_home_is_reached_beside_an_idle_publisher_and_is_no_episode(graph):
     flange = graph.cell.chain.transform(graph.cell.joints)
     np.testing.assert_allclose(flange, pose.pose_to_transform(home), atol=5e-3)
     assert graph.state(state="stopped")["episode"] == 0
+
+
+def test_a_single_command_of_another_node_is_heard_among_a_tick_of_ours(graph):
+    kind = COMMAND_TYPES["joint_positions"]
+    others, publisher = OtherCommanders(graph.node, "target", kind), graph.publisher("target", kind)
+    others.expect(True)
+    until(publisher.get_subscription_count)
+    for value in range(2 + int(RATE) // 15):
+        message = Float64MultiArray(data=[float(value)])
+        others.own.extend([message] * (value > 0))
+        publisher.publish(message)
+    assert [list(each.data) for each in until(others.take)] == [[0.0]]
 
 
 def test_home_is_refused_where_none_is_set(graph):
