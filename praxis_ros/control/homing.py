@@ -58,6 +58,7 @@ class HomePath:
 
     def __init__(self, settings: Settings, grips: Sequence[float]) -> None:
         self._settings, self._grips = settings, grips
+        self._last: LastCommand | None = None  # of the move that a takeover interrupted
         self.begin(None, None)
 
     def begin(self, task: object, seed: int | None) -> None:
@@ -80,7 +81,9 @@ class HomePath:
     def _rows(self) -> Values:
         start, seconds, opens = self._state.copy(), 0.0, False
         self.goal = goal = start.copy()
-        for (_, arm, layout), grip in zip(self._settings.arm_layouts, self._grips, strict=True):
+        grips = kept_grips(self._settings, start, self._last) if self._last else self._grips
+        self._last = LastCommand(goal, self._state)
+        for (_, arm, layout), grip in zip(self._settings.arm_layouts, grips, strict=True):
             if layout.pose is None:
                 goal[layout.joints] = arm.home
             else:

@@ -342,6 +342,19 @@ def test_home_keeps_the_present_grip_of_a_gripper_that_goes_with_the_arm(closure
     assert {tick.action.values[5] for tick in go_home(cell) if tick.action} == {sent}
 
 
+@pytest.mark.parametrize(("closure", "sent"), [(0.6, 1.0), (0.0, 0.0)])
+def test_home_goes_on_with_the_grip_that_a_takeover_left(closure, sent):
+    cell = after_a_grasp({"arm.gripper.type": "with_arm"})
+    cell.follows = False
+    cell.tick()
+    cell.controller.request_home(Receipt(10**12), cell.now)
+    assert cell.run(4)[-1].action.values[5] == 1.0
+    cell.controller.take_over()
+    cell.state[5] = closure
+    cell.controller.hand_back()
+    assert {tick.action.values[5] for tick in cell.run(10) if tick.action} == {sent}
+
+
 def test_home_is_checked_and_needs_the_permit():
     with pytest.raises(PraxisError, match=r"arm\.home is not set"):
         go_home(StiffCell())
