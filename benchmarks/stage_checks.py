@@ -62,10 +62,15 @@ def main() -> None:
     parser.add_argument("--dense")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--shapes", type=json.loads, default=SHALLOW, help="'{}' is full size")
+    parser.add_argument(
+        "--sharpness", type=float, default=1.8, help="the query and key norms' scale"
+    )
+    parser.add_argument("--gain", type=float, default=2.0, help="of each block's branches")
     given = parser.parse_args()
     formats = {"quantize": given.quantize, "dense": given.dense}
     for seed in range(given.seeds):
-        with tempfile.TemporaryDirectory() as scratch, chaos.chaotic_weights():
+        weights = chaos.chaotic_weights(given.sharpness, given.gain)
+        with tempfile.TemporaryDirectory() as scratch, weights:
             source = synthesize(Path(scratch, "checkpoint"), "droid", "full", seed, **given.shapes)
             folder, started = Path(scratch, "bundle"), time.monotonic()
             try:
