@@ -19,7 +19,7 @@ from praxis_ros.rigs import Arm, Rig, yam
 from praxis_ros.rigs.grippers import known_gripper
 from praxis_ros.rigs.kinematics import Chain, RobotModel
 from praxis_ros.settings import Settings, dump_settings, make_settings
-from praxis_ros.settings.declaration import ArmSettings
+from praxis_ros.settings.declaration import NO_OFFSET, ArmSettings
 from praxis_ros.settings.mistakes import FULL_TURN
 from praxis_ros.settings.parameters import arm_groups
 
@@ -118,7 +118,7 @@ class Draft:
             if gripper is not None:
                 yield from self._known_gripper(gripper, found.topics[gripper])
             if self._rig.name == "yam":
-                yield from self._yam(group, side, str(frames["tool_frame"]))
+                yield from self._yam(group, side, str(frames["tool_frame"]), bool(command))
             return
         yield from (("command.type", "joint_positions"), ("gripper.type", "with_arm"))
         yield "command.max_joint_acceleration", SO101_ACCELERATION
@@ -143,12 +143,13 @@ class Draft:
             yield "gripper.topic", f"{server[1]}/gripper_action"
             yield from ((f"gripper.{name}", value) for name, value in FRANKA_HAND_ACTION.items())
 
-    def _yam(self, group: str, side: str, tool_frame: str) -> Iterator[tuple[str, object]]:
+    def _yam(self, group: str, side: str, tool: str, solved: bool) -> Iterator[tuple[str, object]]:
         yield "base_offset", [*yam.BASES[side], 0.0, 0.0, 0.0]
         text = f"{group}.base_offset is a guess: the arm's place in training"
         self.warnings.append(warning("draft", text, "Set its y to half your bases' distance"))
-        if tool_frame.endswith("gripper"):
-            yield from (("pose.offset", yam.I2RT_WRIST), ("command.offset", yam.I2RT_WRIST))
+        if tool.endswith("gripper"):
+            yield "pose.offset", yam.I2RT_WRIST
+            yield "command.offset", NO_OFFSET if solved else yam.I2RT_WRIST
 
     def _pose(self, group: str, side: str, joints: list[str]) -> Iterator[tuple[str, object]]:
         franka = next(filter(None, map(FRANKA_JOINT.fullmatch, joints)), None)

@@ -27,10 +27,11 @@ def moving(names):
 
 @pytest.fixture
 def draft(tmp_path):
-    def run(joints, rig="droid", cameras=("/exterior", "/wrist"), urdf=None):
+    def run(joints, rig="droid", cameras=("/exterior", "/wrist"), urdf=None, also=()):
         """`joints` gives each topic a function from the step to positions by name."""
 
         def messages():
+            yield from ((START_NS, topic, message) for topic, message in also)
             if urdf:
                 yield START_NS, "/robot_description", bags.text(urdf)
             for k in range(4):
@@ -134,17 +135,25 @@ def test_the_floor_is_drafted_for_a_robotiqs_length(draft):
     assert arm.workspace_min[2] == 0.18 and not check_config(made.settings)
 
 
-def test_a_yam_is_drafted_with_the_frames_of_its_training(draft, data_dir):
+@pytest.mark.parametrize("command", ["pose", "joint_positions"])
+def test_a_yam_is_drafted_with_the_frames_of_its_training(draft, data_dir, command):
     def joints(k):
         return moving([f"joint{number}" for number in range(1, 7)])(k) | {"joint7": -0.01 * k}
 
+    layout = bags.build("std_msgs/msg/MultiArrayLayout", dim=[], data_offset=0)
+    sent = bags.build("std_msgs/msg/Float64MultiArray", layout=layout, data=np.zeros(6))
+    controllers = [(f"/{side}/position_controller/commands", sent) for side in ("left", "right")]
     made, _, _ = draft(
         {"/left/joint_states": joints, "/right/joint_states": joints},
         "yam",
         urdf=(data_dir / "urdf/yam/yam.urdf").read_text(),
+        also=() if command == "pose" else controllers,
     )
+    assert [arm.command.type for arm in made.settings.arms.values()] == [command] * 2
     assert not check_config(made.settings)
     drafted, shipped = flatten(made.settings), flatten(load_settings(shipped_config("yam.yaml")))
     for name in shipped:
-        if name.endswith(("offset", "frame", "open", "closed")):
+        if name.endswith("command.offset") and command != "pose":
+            assert not any(drafted[name])
+        elif name.endswith(("offset", "frame", "open", "closed")):
             assert drafted[name] == shipped[name], name
