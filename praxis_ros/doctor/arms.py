@@ -12,6 +12,7 @@ from praxis_ros.doctor.findings import Finding, error, ok, warning
 from praxis_ros.doctor.monitor import InputMonitor
 from praxis_ros.doctor.survey import is_stale
 from praxis_ros.inputs.plausibility import is_franka
+from praxis_ros.rigs import pose
 from praxis_ros.settings import Settings
 from praxis_ros.settings.declaration import ArmSettings
 
@@ -38,8 +39,11 @@ def check_arms(settings: Settings, monitor: InputMonitor) -> Iterator[Finding]:
             fix = JOINTS_FIX if layout.pose is None else POSE_FIX
             yield error("frames", f"{group} starts outside its limits: {stop.message}", fix)
         elif layout.pose is not None:
-            place = ", ".join(f"{value:.3f}" for value in monitor.state[layout.pose][:3])
-            turn = ", ".join(f"{value:.0f}" for value in np.degrees(monitor.state[layout.pose][3:]))
+            to_base = np.linalg.inv(pose.pose_to_transform(arm.base_offset))
+            flange = pose.pose_to_transform(monitor.state[layout.pose])
+            found = pose.transform_to_pose(to_base @ flange)
+            place = ", ".join(f"{value:z.3f}" for value in found[:3])
+            turn = ", ".join(f"{value:z.0f}" for value in np.degrees(found[3:]))
             frames = f"from {arm.base_frame} to {arm.tool_frame} by {arm.pose.source}"
             yield ok("frames", f"{group}: the flange is at {place} m, turned {turn}°; {frames}")
         if settings.rig.name == "droid" and not is_franka(arm):

@@ -13,7 +13,7 @@ from praxis_ros.policy.canvas import Canvas
 from praxis_ros.rigs import Rig
 
 PREVIEW_WIDTH = 416  # of a view, without a bundle to say how it is cropped
-CAPTION_HEIGHT = 40
+CAPTION_HEIGHT, FONT = 40, cv2.FONT_HERSHEY_SIMPLEX
 DARK = 12  # mean brightness of 255
 ASPECT_SLACK = 0.05
 
@@ -72,9 +72,8 @@ def canvas_picture(
     for tile, (view, topic) in zip(tiles, topics.items(), strict=True):
         caption = np.full((CAPTION_HEIGHT, tile.shape[1], 3), 255, np.uint8)
         for text, row, scale in ((view, 16, 0.5), (topic, 33, 0.4)):
-            cv2.putText(
-                caption, text, (4, row), cv2.FONT_HERSHEY_SIMPLEX, scale, (0, 0, 0), 1, cv2.LINE_AA
-            )
+            scale = min(scale, (tile.shape[1] - 8) / cv2.getTextSize(text, FONT, 1, 1)[0][0])
+            cv2.putText(caption, text, (4, row), FONT, scale, (0, 0, 0), 1, cv2.LINE_AA)
         columns.append(np.concatenate([tile, caption]))
     picture = cv2.cvtColor(np.concatenate(columns, axis=1), cv2.COLOR_RGB2BGR)
     return cv2.imencode(".png", picture)[1].tobytes()

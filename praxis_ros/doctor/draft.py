@@ -32,6 +32,7 @@ TO_EDIT = ("command.type", "command.topic", "gripper.type", "gripper.topic")
 TO_EDIT_FOR_POSES = ("workspace_min", "workspace_max", "base_offset", "command.offset")
 TO_EDIT_FOR_SOLVED = ("workspace_min", "workspace_max", "base_offset", "table_height")
 FLOOR = "The workspace's floor must be the table's height plus the length of the gripper."
+TABLE = "Set table_height, then lower the workspace's floor to it, so that the fingers can slide."
 FRANKA_HAND_TOPIC = re.compile(r"(.*franka_gripper)/joint_states")
 SO101_ACCELERATION = 30.0  # rad/s², as in config/so101.yaml
 # As in config/droid.yaml, which gives the reasons.
@@ -70,10 +71,11 @@ class Draft:
     @property
     def guesses(self) -> list[str]:
         """For the user to check."""
+        has_table = any(name.endswith("table_height") for name in self._to_edit)
         return [
             *(f"{guess.text}. {guess.fix}." for guess in self.warnings),
             "Look at the canvas: a camera's name can mislead.",
-            *[FLOOR] * any(arm.joints is None for arm in self._rig.arms),
+            *[TABLE if has_table else FLOOR] * any(arm.joints is None for arm in self._rig.arms),
             f"Edit these, which no topic tells: {', '.join(dict.fromkeys(self._to_edit))}.",
         ]
 

@@ -14,9 +14,10 @@ from support.replay import praxis
 from praxis_ros.bags import Bag
 from praxis_ros.bundle.manifest import Gpu
 from praxis_ros.doctor import machine
+from praxis_ros.doctor.cameras import canvas_picture
 from praxis_ros.doctor.topic_source import BagTopicSource
 from praxis_ros.policy.canvas import Canvas
-from praxis_ros.rigs import kinematics
+from praxis_ros.rigs import get_rig, kinematics
 from praxis_ros.rigs.pose import matrix_to_quaternion
 from praxis_ros.rigs.so101 import SO101
 from praxis_ros.runtime.gpu import GpuInfo
@@ -233,6 +234,13 @@ def test_one_fault_does_not_hide_another(tmp_path, doctor):
     lines = doctor("--bag", bag_with(tmp_path, edit))
     assert sum("depth image" in line for line in lines) == 2
     assert sum("no topic /joint_states" in line for line in lines) == 1
+
+
+def test_a_long_topic_fits_under_its_view():
+    topics = {"exterior": "/cell" * 16, "wrist": "/wrist"}
+    png = canvas_picture(policy_settings(), get_rig("droid"), {}, topics)
+    caption = cv2.imdecode(np.frombuffer(png, np.uint8), cv2.IMREAD_GRAYSCALE)[224:, :416]
+    assert caption[:, 380:].min() < 255 == caption[:, -2:].min()
 
 
 def test_the_picture_is_the_policys_canvas_in_true_colours(tmp_path, doctor):

@@ -120,6 +120,8 @@ def test_a_urs_draft_differs_from_the_example_only_in_what_its_user_measures():
     (guess,) = draft.warnings
     assert "others listen too: /joint_trajectory_controller" in guess.text
     assert "table_height" in draft.guesses[-1] and "command.topic" not in draft.guesses[-1]
+    # The drafted floor is above the fingers' reach to the table, where it would stop a slide.
+    assert "lower the workspace's floor" in draft.guesses[-2]
 
 
 @pytest.mark.parametrize(
@@ -152,6 +154,15 @@ def test_following_the_advice_aligns_the_base_and_the_tool(pan, wrist, yaw, with
     assert math.remainder(values["arm.base_offset"][5] + pan, math.tau) == pytest.approx(
         0, abs=1e-5
     )
+
+
+def test_the_flange_is_reported_in_the_frame_of_the_workspace_and_home():
+    def reported(yaw):
+        settings = make_settings(flatten(EXAMPLE) | {"arm.base_offset": [0, 0, 0, 0, 0, yaw]})
+        findings = examine(UrGraph(), settings, settings.rig.views, resolve_at_root).findings
+        return next(each.text.split(" m,")[0] for each in findings if "flange is at" in each.text)
+
+    assert reported(math.pi) == reported(0)
 
 
 def test_the_example_is_aligned_and_a_tool_that_points_sideways_is_not_judged():
