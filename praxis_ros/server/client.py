@@ -79,6 +79,13 @@ class ClientSocket:
         await self.limit_rate(sum(map(len, fragments)))
         return b"".join(fragments)
 
+    async def wait_for(self, work: asyncio.Future[Any], seconds: float) -> None:
+        """Raises as soon as the client has gone."""
+        closed = self._socket.connection_lost_waiter
+        await asyncio.wait([work, closed], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        if closed.done():
+            raise self._socket.protocol.close_exc
+
     async def send(self, data: bytes) -> None:
         try:
             async with asyncio.timeout(self._idle_seconds):

@@ -63,7 +63,7 @@ class OffboardSession:
         self._slot = self._host.admit(stride)
         admission.callback(self._host.release, self._slot)
         self._schedule = kind(self._slot.policy, settings, query, self._arms)
-        await self._set_task(query.prompt or self._host.description.task())
+        await self._set_task(query.prompt)
         meta = handshake.describe(self._host.description, query, self._arms, self._task)
         ready: dict[str, Any] = {"status": "ready", "meta": meta}
         if kind is PeriodicSchedule:
@@ -73,13 +73,17 @@ class OffboardSession:
         self.is_ready = True
 
     async def _set_task(self, text: str) -> None:
-        """The history is kept. A blank text changes nothing."""
-        if (text := spelled(text)) == self._task or (self._task and not text):
+        """The history is kept. A blank text is the bundle's first task, or later no change."""
+        if (text := spelled(text)) in ("", self._task) and self._task:
             return
         encoding = asyncio.wrap_future(self._host.prepare(text))
-        while not self.is_ready and not encoding.done():
-            await self._send({"status": "loading", "message": "Encoding the prompt"})
-            await asyncio.wait([encoding], timeout=STATUS_SECONDS)
+        try:
+            while not encoding.done():
+                if not self.is_ready:
+                    await self._send({"status": "loading", "message": "Encoding the prompt"})
+                await self._client.wait_for(encoding, STATUS_SECONDS)
+        finally:
+            encoding.cancel()  # other clients' sentences are queued behind it
         task = await encoding or self._host.description.task(text)
         await self._host.run(self._slot, self._slot.policy.set_task, task)
         self._task = task if isinstance(task, str) else task.text

@@ -87,7 +87,7 @@ def numbers(name: str, value: Any, width: int) -> Values:
         array = _array(name, value)
     else:
         items = value if isinstance(value, list) else [value]
-        rows = [row if isinstance(row, list) else [row] for row in items]
+        rows = items if all(isinstance(row, list) for row in items) else [items]
         if len({len(row) for row in rows}) != 1 or not all(
             isinstance(item, int | float) for row in rows for item in row
         ):

@@ -6,9 +6,11 @@ import socket
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+from unittest import mock
+from urllib.parse import quote
 
 import msgpack
 import msgspec
@@ -37,9 +39,11 @@ from praxis_ros.errors import PraxisError
 from praxis_ros.inference import link
 from praxis_ros.inference.messages import Begin, Observe, Predict
 from praxis_ros.inference.remote import Remote, WaitingRemote
+from praxis_ros.policy.tasks import finished
 from praxis_ros.rigs import get_rig
-from praxis_ros.server import wire
+from praxis_ros.server import offboard, wire
 from praxis_ros.server.host import PolicyHost
+from praxis_ros.server.listener import Listener
 
 ROOT = Path(__file__).parents[2]
 DROID = get_rig("droid")
@@ -55,8 +59,8 @@ def bundle(tmp_path_factory):
     return small_bundle(tmp_path_factory.mktemp("served") / "bundle")
 
 
-def runway_chunks(server, count):
-    with connect(f"{server.url}/api/v1/session?sample_seed=9", proxy=None) as client:
+def runway_chunks(server, count, query=""):
+    with connect(f"{server.url}/api/v1/session?sample_seed=9{query}", proxy=None) as client:
         while msgpack.unpackb(client.recv(PATIENCE))["status"] == "loading":
             pass
         for _ in range(count):
@@ -86,6 +90,45 @@ def test_nodes_and_runway_s_clients_mix_and_each_gets_its_solo_actions(bundle):
         assert health["load"] == pytest.approx(2 * health["chunk_seconds"] / 1.6)
         assert metrics["praxis_reply_seconds_count"] == metrics["praxis_wait_seconds_count"] == 16
         assert metrics["praxis_reply_seconds_sum"] > metrics["praxis_wait_seconds_sum"] > 0
+
+
+def test_a_blank_prompt_is_the_first_task_and_not_the_last_robot_s(bundle):
+    with Server(bundle.path, "--max-clients", 1) as server:
+        played = []
+        for prompt in (TASKS[0], TASKS[1], " "):
+            until(lambda: server.status == "ready")
+            played.append(list(runway_chunks(server, 1, f"&prompt={quote(prompt)}")))
+        assert played[2] == played[0] != played[1]
+
+
+@pytest.mark.parametrize("in_query", [True, False])
+def test_a_client_that_leaves_frees_its_place_and_drops_its_sentence(bundle, monkeypatch, in_query):
+    monkeypatch.setattr(offboard, "STATUS_SECONDS", 2 * PATIENCE)
+    queued = Future()
+
+    def prepare(text):
+        return queued if text == "juggle" else finished(None)
+
+    def leave(port, host):
+        query = "?prompt=juggle" * in_query
+        with connect(f"ws://127.0.0.1:{port}/api/v1/session{query}", proxy=None) as client:
+            while not in_query and msgpack.unpackb(client.recv(PATIENCE))["status"] == "loading":
+                pass
+            client.send(wire.pack({"task": "juggle"}))
+            until(lambda: mock.call("juggle") in host.prepare.call_args_list)
+        return until(lambda: queued.cancelled() and not host.scheduler.moving)
+
+    async def serve():
+        with closing(PolicyHost(bundle, ServedPolicy, 1, np.inf)) as host:
+            await host.load()
+            host.prepare = mock.Mock(wraps=prepare)
+            async with await Listener(host, "", PATIENCE).listen("127.0.0.1", 0, None) as server:
+                try:
+                    return await asyncio.to_thread(leave, server.sockets[0].getsockname()[1], host)
+                finally:
+                    queued.cancel()
+
+    assert asyncio.run(serve())
 
 
 def test_one_more_is_refused_at_its_start_and_a_node_at_rest_does_not_count(bundle):

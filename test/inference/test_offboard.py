@@ -338,6 +338,7 @@ def test_bad_requests_are_refused_under_a_cap_on_memory(positronic, server):
         ([pack([1])], "not a msgpack map"),
         ([pack({})], "robot_state.ee_pose is missing"),
         ([pack(droid(grip=float("nan")))], "NaN"),
+        ([pack(droid(grip=[0, [1]]))], "not an array of numbers"),
         ([pack(droid(descriptor="hand"))], "descriptor 'hand'"),
         ([pack(droid(descriptor="", **{"robot_state.q": JOINTS}))], "103 mm from"),
         ([pack(droid(task=["a"]))], "must be text"),
