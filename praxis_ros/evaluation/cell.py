@@ -65,18 +65,20 @@ class Evaluation:
         saved.bundle_digest = saved.bundle_digest or state.bundle_digest
         self._require_same_bundle(state)
         self._plan.tasks = self._plan.tasks or list(state.tasks)
-        self._notices = state.notices
+        self._notices, self._starts = state.notices, state.starts  # as of our own last move
+        if self._rows and self._rows[-1].cause == INTERRUPTED:
+            self._update_row(state)
         client.watch_canvas()
         results.subtitle = f"Played by {client.name}, and judged by {self.judge}."
 
     def run(self) -> None:
         client, plan, rows = self._client, self._plan, self._rows
-        if rows and rows[-1].cause == INTERRUPTED:
-            self._update_row(client.state)
         is_lost = False
         try:
+            client.lease(plan.set)
             for task in plan.tasks:  # refuse an unknown task before the first episode
-                client.lease({**plan.set, "task": task})
+                if task not in client.state.tasks:
+                    self._set_task(task)
             self._write()
             if self._saved.awaits_mark:
                 self._operator.say(f"Episode {len(rows)}, {rows[-1].task!r}, has no mark yet.")
@@ -96,17 +98,12 @@ class Evaluation:
 
     def _play(self, number: int) -> bool:
         """False if the operator quits."""
-        client, operator, plan = self._client, self._operator, self._plan
+        operator, plan = self._operator, self._plan
         operator.say(f"\nEpisode {number} of {plan.episodes}: {plan.task(number)}")
         refusal = None
         while True:
             # Encode the task before the prompt, so that the arm never starts long after Enter.
-            self._set_at_rest({**plan.set, "task": plan.task(number)})
-            client.fresh_state()
-            ready = client.wait(lambda state: bool(state.task_failure) or not state.next_task)
-            if ready.task_failure:
-                raise PraxisError(ready.task_failure)
-            if ready.dry_run:
+            if (ready := self._set_task(plan.task(number))).dry_run:
                 operator.say(DRY_RUN)
             if not self._prepare(number, refusal):
                 return False
@@ -114,12 +111,22 @@ class Evaluation:
                 return True
             operator.say(f"Not started: {refusal}")
 
+    def _set_task(self, task: str) -> State:
+        """With the plan's settings. Returns once the task is encoded."""
+        self._set_at_rest({**self._plan.set, "task": task})
+        self._client.fresh_state()
+        ready = self._client.wait(lambda state: bool(state.task_failure) or not state.next_task)
+        if ready.task_failure:
+            raise PraxisError(ready.task_failure)
+        return ready
+
     def _prepare(self, number: int, refusal: str | None) -> bool:
         """Get the cell ready, or again after a refused start. False if the operator quits."""
         while self._plan.home and refusal is None:
             if not self._operator.confirms("Enter sends the arm home"):
                 return False
-            self._set_at_rest({})
+            # The lease may have expired at the prompt, and the settings with it.
+            self._set_at_rest({**self._plan.set, "task": self._plan.task(number)})
             if (problem := self._go_home()) is None:
                 break
             self._operator.say(f"Not at home: {problem}")
@@ -140,7 +147,7 @@ class Evaluation:
         def has_ended(state: State) -> bool:
             return state.starts != starts and state.state == Phase.STOPPED
 
-        client = self._client
+        client, self._starts = self._client, starts + 1
         if not has_ended(client.wait(lambda s: has_ended(s) or self._operator.wants_to_stop())):
             client.call("stop")
         return client.wait(has_ended)

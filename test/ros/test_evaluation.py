@@ -11,11 +11,16 @@ import sys
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
+from support import free_text
 from support.cell import cell_settings
 from support.recorded import replayed_entries
 from support.replay import praxis
 from support.ros_graph import PATIENCE, is_alive, until
+from support.served import Server
+
+from praxis_ros.server.node_session import MAX_PREPARING
 
 # `praxis`, without the packages that a robot's install lacks.
 ON_A_ROBOT = """
@@ -220,6 +225,43 @@ def test_a_mistake_is_refused_before_any_node_is_asked(tmp_path, capsys, words, 
     assert message in capsys.readouterr().err and not (tmp_path / "day").exists()
 
 
+def launch_with_home(graph, offset, values):
+    home = cell_settings().rig.example_state()[:6] + offset * np.eye(6)[1]
+    graph.launch({"arm.home": home.tolist(), **values})
+    graph.drive()
+    graph.status("guard", inputs_good="true")
+
+
+def test_a_lease_that_expires_at_a_prompt_is_taken_again_with_its_settings(graph):
+    launch_with_home(graph, 0.0, {})
+    targets, task = graph.listen("target_pose"), graph.state()["tasks"][1]
+    words = command(graph, "--home", "--task", task, "--set", "dry_run=true", "--seconds", 0.3)
+    streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(words, env=graph.environment, **streams) as process:
+        try:
+            assert any("sends the arm home" in line for line in process.stdout)
+            graph.state(dry_run=True)
+            process.send_signal(signal.SIGSTOP)
+            graph.state(lease_holder="", dry_run=False)
+            process.send_signal(signal.SIGCONT)
+            process.stdin.write("\n\n")
+            process.stdin.flush()
+            played = graph.state(episode=1, state="stopped")
+        finally:
+            process.kill()
+    assert (played["task"], played["dry_run"], targets) == (task, True, [])
+
+
+@pytest.mark.slow
+def test_a_server_encodes_more_tasks_than_it_queues_at_once(graph):
+    sentences = [f"Put cube {number} in the box" for number in range(MAX_PREPARING + 1)]
+    with Server(free_text.bundle(), real=True) as server:
+        graph.launch({"server": server.url, "guard.link_timeout": 60.0})
+        graph.status("guard", state="stopped")
+        done = piped(graph, "", *(f"--task={text}" for text in sentences))
+    assert done.returncode == 0 and f"1 of 20: {sentences[0]}" in done.stdout, done.stderr
+
+
 def unattended(graph, reset, *words):
     words = command(graph, "--reset", reset, *words)
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
@@ -227,9 +269,7 @@ def unattended(graph, reset, *words):
 
 
 def test_unattended_episodes_are_homed_reset_and_judged(graph):
-    graph.launch({"arm.home": cell_settings().rig.example_state()[:6].tolist()})
-    graph.drive()
-    graph.status("guard", inputs_good="true")
+    launch_with_home(graph, 0.0, {})
     resets, task = graph.folder / "resets", graph.state()["tasks"][0]
     reset = f'echo "$PRAXIS_EPISODE $PRAXIS_SEED $PRAXIS_TASK" >> {resets}'
     options = ("--home", "--record", "--episodes", 3, "--seconds", 600, "--task", task)
@@ -273,3 +313,44 @@ def test_unattended_no_verdict_is_a_failure_and_no_start_follows_a_bad_reset_or_
             process.kill()
     assert "a stop ended the unattended evaluation" in said and cell.state()["starts"] == 1
     until(lambda: not is_alive(shell))
+
+
+def test_unattended_a_contact_is_a_failure_and_ends_it_also_in_another_client_s_home(graph):
+    launch_with_home(graph, 0.2, {"arm.force_topic": "wrench", "arm.home_speed": 0.01})
+    began, released = graph.folder / "began", graph.folder / "released"
+
+    def push(process, state):
+        graph.state(state=state)
+        graph.cell.force[0] += 200
+        graph.state(state="stopped", cause="contact")
+        released.touch()
+        said = process.communicate(timeout=PATIENCE)[0]
+        assert process.returncode == 2 and "does not start again by itself" in said, said
+        assert [(row["cause"], row["success"]) for row in rows_of(graph)] == [("contact", "0")]
+
+    with contextlib.ExitStack() as stack:
+        options = ("--episodes", 2, "--seconds", 30, "--verdict-seconds", 0.1)
+        stack.callback((first := stack.enter_context(unattended(graph, "true", *options))).kill)
+        push(first, "moving")
+        released.unlink()
+        reset = f"touch {began}; until test -e {released}; do sleep 0.05; done"
+        stack.callback((second := stack.enter_context(unattended(graph, reset, "--resume"))).kill)
+        until(began.exists)
+        assert graph.call("home").success
+        push(second, "homing")
+    assert graph.state()["starts"] == 2
+
+
+def test_unattended_a_verdict_outlives_a_kill_and_enter_forbids_the_next_start(cell):
+    with unattended(cell, "true", "--episodes", 2, "--seconds", 600) as process:
+        cell.state(state="moving")
+        process.kill()
+    assert cell.call("finish", "std_srvs/srv/SetBool", data=True).success
+    cell.state(lease_holder="")
+    ours, theirs = pty.openpty()
+    os.write(ours, b"\n")
+    words = command(cell, "--resume", "--reset", "true")
+    done = subprocess.run(words, env=cell.environment, stdin=theirs, timeout=PATIENCE)
+    os.close(ours), os.close(theirs)
+    assert [row["success"] for row in rows_of(cell)] == ["1"]
+    assert (done.returncode, cell.state()["starts"]) == (2, 1)
