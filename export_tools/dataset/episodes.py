@@ -13,6 +13,8 @@ from praxis_ros.control import Cause, Phase, Tick
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference.endpoint import tell_of_stand_in
 from praxis_ros.inputs import Frame, Values
+from praxis_ros.outputs.messages import GRIPPER_TYPES
+from praxis_ros.policy.tasks import spelled
 from praxis_ros.recording.journal import Entry
 from praxis_ros.recording.reader import Recording
 from praxis_ros.recording.writer import CLOSING_RESERVE
@@ -85,6 +87,7 @@ class ScannedRecording:
     def _scan(self) -> None:
         episodes, settings = self.episodes, self.recording.settings
         running: DatasetEpisode | None = None
+        command: Values | None = None  # the newest of that episode, the policy's or a person's
         for entry, following in itertools.pairwise(itertools.chain(self._entries(), [None])):
             assert entry is not None
             tick, settings = entry.tick, changed(settings, entry.tick.changes)
@@ -94,16 +97,20 @@ class ScannedRecording:
             if running and tick.stop:
                 running.cause, running = tick.stop.cause, None  # homing may follow at once
             if entry.task is not None and tick.episode not in episodes:
+                task = spelled(entry.task) or self.recording.run.first_task
                 running = episodes[tick.episode] = DatasetEpisode(
-                    tick.episode, entry.task, entry.seed, settings.schedule.slowdown
+                    tick.episode, task, entry.seed, settings.schedule.slowdown
                 )
+                command = None
                 if settings.dry_run:
                     self.dry_runs.add(tick.episode)
             if tick.phase in (Phase.STOPPED, Phase.STARTING):
                 running = None
             if running and _is_driven(tick):
                 self._driven.add(entry.number)
-                self._count_frame(running, tick, following.tick if following else None)
+                if (row := tick.action.values if tick.action else tick.command) is not None:
+                    command = row
+                self._count_frame(running, tick, following.tick if following else None, command)
             self.ticks_outside += tick.taken_over and running is None
         if running and not self._ends_with_unrecorded_stop():
             self.cut = running.number
@@ -115,7 +122,9 @@ class ScannedRecording:
         except PraxisError as error:
             bag.warn(str(error).rstrip("."))
 
-    def _count_frame(self, episode: DatasetEpisode, tick: Tick, after: Tick | None) -> None:
+    def _count_frame(
+        self, episode: DatasetEpisode, tick: Tick, after: Tick | None, newest: Values | None
+    ) -> None:
         episode.frames += 1
         if not tick.reading.frames:
             self.lost_frames.add(episode.number)
@@ -126,7 +135,11 @@ class ScannedRecording:
             # The state at a stop may be the fault that caused it.
             if after and after.episode == tick.episode and not after.stop:
                 next_state = state if after.reading.state is None else after.reading.state
-            command = state if tick.command is None else tick.command
+            command = state.copy() if tick.command is None else tick.command
+            for _, arm, layout in self.recording.settings.arm_layouts:
+                # Fingers that hold something read less closed than their command, which stands.
+                if newest is not None and arm.gripper.type in (*GRIPPER_TYPES, "with_arm"):
+                    command[layout.gripper] = newest[layout.gripper]
             self._person_ticks[episode.number].append(PersonTick(state, command, next_state))
 
     def _ends_with_unrecorded_stop(self) -> bool:

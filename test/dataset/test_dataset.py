@@ -228,6 +228,27 @@ def test_a_gripper_press_leaves_a_guided_move_a_move(tmp_path, rig):
     assert actions[:, -1] == pytest.approx(1)  # although an object keeps it from closing
 
 
+def test_a_guided_arm_keeps_the_grip_that_the_policy_commanded(tmp_path):
+    day = Day(tmp_path / "run.mcap")
+    day.cell.state[6] = 0.9
+    grip = day.episode(8, stops=False).ticks[-1].action.values[6]
+    day.call("take_over")
+    for closure in (0.7, 0.69, 0.71, 0.5, 0.5):  # on an object, and then opened by hand
+        day.cell.state[6] = closure
+        day.run(1)
+    day.call("stop", "done")
+    day.run(1)
+    (source,), _ = scan_recordings([day.close()], False, None)
+    grips = [frame.action[6] for frame in source.samples() if frame.by_person]
+    assert grips == pytest.approx([grip, grip, 0.5, 0.5, 0.5])
+
+
+def test_a_task_is_written_as_the_policy_read_it(tmp_path):
+    day = Day(tmp_path / "run.mcap").episode(8, f"{TASKS[1]}\n").episode(8, " ")
+    (source,), _ = scan_recordings([day.close()], False, None)
+    assert [episode.task for episode in source.episodes.values()] == [TASKS[1], TASKS[0]]
+
+
 def test_one_arm_is_commanded_while_the_other_is_guided(tmp_path):
     unit = np.eye(14)
     steps = [({"left/target": 0.02 * unit[0]}, 0.005 * (unit[0] + unit[7]))] * 10
