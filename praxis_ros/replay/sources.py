@@ -191,7 +191,8 @@ def recorded_tick_inputs(recording: Recording, *, follow_tasks: bool) -> Iterato
     calls: list[Event] = []
     running = False
     for entry in recording.entries():
-        calls += [event for event in entry.calls if event.name in followed]
+        # Without the encoding of a sentence, which only the recorded weights can read.
+        calls += [Event(call.name, call.argument) for call in entry.calls if call.name in followed]
         if changes := entry.tick.changes.keys() - {"record", "record_limit_mb", "seed"}:
             names = ", ".join(sorted(changes))
             recording.bag.warn(f"the live run changed {names}; only an exact replay follows that")

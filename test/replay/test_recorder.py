@@ -19,6 +19,7 @@ from praxis_ros.control.events import Event
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference.endpoint import Description
 from praxis_ros.machine import processor_name
+from praxis_ros.policy.tasks import Encoding
 from praxis_ros.recording import journal, recorder
 from praxis_ros.recording.reader import Recording
 from praxis_ros.recording.recorder import Recorder
@@ -116,6 +117,19 @@ def test_a_run_with_every_kind_of_event_replays_exactly(tmp_path, bundle, replay
     fallback = expected["overlap_fallback"]
     assert summary["warnings"] == [f"Overlap fell back: {fallback}."] * bool(fallback)
     assert summary["matches_recording"]
+
+
+def test_another_bundle_reads_a_sentence_itself_and_not_the_recorded_encoding(
+    tmp_path, bundle, replay, monkeypatch
+):
+    given = []
+    monkeypatch.setattr(ChecksumPolicy, "set_task", lambda _, task: given.append(task))
+    live = Live(tmp_path, small_bundle(tmp_path / "earlier", seed=1))
+    live.call("set_task", TASKS[1], encoding := Encoding(TASKS[1], b"rows"))
+    live.run(25)
+    live.close()
+    replay(live.path, "--ignore-limits")
+    assert given == [encoding, TASKS[1]]
 
 
 def test_a_contact_replays_exactly_and_is_among_the_limits(tmp_path, bundle, replay):
