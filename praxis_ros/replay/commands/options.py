@@ -23,7 +23,7 @@ def add_settings_options(parser: argparse.ArgumentParser) -> None:
         "--config",
         type=Path,
         metavar="YAML",
-        help="Read the node's parameters from this file (default: those of config/droid.yaml).",
+        help="Read the node's parameters from this file (default: the built-in ones).",
     )
     add(
         "--set",
