@@ -45,7 +45,7 @@ def _files(paths: Sequence[Path]) -> list[Path]:
     """Each recording's first file, once. A folder stands for the recordings in it."""
     files: dict[Path, Path] = {}
     for path in map(Path.expanduser, paths):
-        found = sorted(path.glob("*.mcap")) if path.is_dir() else [path]
+        found = sorted(path.glob("[!.]*.mcap")) if path.is_dir() else [path]
         if not found:
             raise PraxisError(f"{path} holds no .mcap file. Give what the node's `record` wrote.")
         for file in map(first_file, found):

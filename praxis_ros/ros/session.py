@@ -50,7 +50,7 @@ class Session(Environment):
         """Loads the policy, and configures the controller. `used_paths` outlives the session."""
         self._node, self._controller, self.endpoint = node, controller, endpoint
         self._used_paths, self._has_config = used_paths, has_config
-        self._last_action: Values | None = None  # of this episode
+        self._last_command: Values | None = None  # of this episode, ours or a person's
         self._names: dict[str, str] = {}  # as configured, by resolved topic
         # A fast simulated clock could keep a real-time thread busy without a pause.
         priority = 0 if settings.use_sim_time else settings.realtime_priority
@@ -143,8 +143,9 @@ class Session(Environment):
         settings, task = self._controller.settings, self.task_name(self._controller.task)
         self.event_log.tick(tick, settings, task)
         self._live_view.update(tick, settings, task)
-        if tick.action is not None or tick.begins or tick.stop is not None:
-            self._last_action = tick.action.values if tick.action else None
+        command = tick.action.values if tick.action else tick.command
+        if command is not None or tick.begins or tick.stop is not None:
+            self._last_command = command
         if tick.phase is Phase.STOPPED:
             self.endpoint.end()
         self._last_tick_at = time.monotonic()
@@ -154,7 +155,7 @@ class Session(Environment):
         if event.name not in ("start", "mark"):
             self.publishers.halt()
         if event.name == "take_over":
-            self._received = ReceivedCommands(self._controller.settings, self._last_action)
+            self._received = ReceivedCommands(self._controller.settings, self._last_command)
 
     def vetoes(self, reading: Reading, starting: bool) -> list[Stop]:
         settings, found = self._controller.settings, []

@@ -49,6 +49,7 @@ def test_lerobot_reads_back_the_frames_states_actions_and_tasks(tmp_path, rig, c
     days[0].episode(32).episode(12, TASKS[1]).episode(2)  # the last never moves
     days[1].episode(10)
     paths = [day.close() for day in days]
+    (tmp_path / "._a.mcap").write_bytes(b"\0\5\26\7")  # as macOS leaves on a USB stick
     dataset = dataset_of(tmp_path / "dataset", tmp_path, paths[0])  # named twice, written once
     console = capfd.readouterr()
     assert "a.mcap: episode 3 left out" in console.err

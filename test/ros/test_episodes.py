@@ -1,6 +1,7 @@
 """Without the interface package: the state topic, changes of settings and takeovers, over DDS."""
 
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -123,6 +124,29 @@ def test_a_person_takes_the_arm_and_hands_it_back(graph):
     assert not any(tick.command is not None for tick in ticks if not tick.taken_over)
     rig = graph.cell.settings.rig
     np.testing.assert_allclose(rig.difference(theirs[-1].command, [*place, 0.75]), 0, atol=1e-6)
+
+
+def test_a_persons_grip_stands_at_the_next_takeover(graph):
+    path = graph.folder / "run.mcap"
+    graph.launch({"record": str(path)})
+    graph.drive()
+    graph.status("guard", inputs_good="true")
+    hand = graph.publisher("target_pose", "geometry_msgs/msg/PoseStamped")
+    fingers = graph.publisher("target_gripper", "std_msgs/msg/Float64")
+    graph.until(lambda: (hand.get_subscription_count(), fingers.get_subscription_count()) == (2, 1))
+    place = graph.cell.state[:6] + np.array([0.01, 0, 0, 0, 0, 0])
+    pose = fill(PoseStamped(), messages.pose(0, place))
+    for publisher, message in ((fingers, Float64(data=0.01)), (hand, pose)):
+        takeover(graph, True)
+        timer = graph.node.create_timer(0.05, partial(publisher.publish, message))
+        graph.next_report()
+        timer.cancel()
+        assert takeover(graph, False).success
+    tasks = graph.state()["tasks"]
+    graph.finish()
+    commands = [entry.tick.command for entry in replayed_entries(path, tasks)]
+    last = [command for command in commands if command is not None][-1]
+    np.testing.assert_allclose(last[[0, 6]], [place[0], 0.75], atol=1e-6)
 
 
 @pytest.mark.parametrize("reconfigures", [False, True])
