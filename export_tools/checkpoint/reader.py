@@ -228,8 +228,8 @@ def _download_bytes(reference: str, folder: Path, config: PraxisConfig) -> int:
     if (_recipe(config) or {"stored": True})["stored"]:
         frozen.append((config.vae_id, "the VAE", VAE_FILE))
     total = sum(files.values())
-    if (folder / adapter.CONFIG_FILE).is_file():
-        base = AdapterConfig(folder).base()
+    if lora := AdapterConfig.find(folder, config.use_peft, files):
+        base = lora.base()
         if base.partition("@")[0] != reference.partition("@")[0]:
             total += sum(hub.missing_bytes(base, BASE).values())
     for place, what, default_name in frozen:

@@ -5,7 +5,7 @@ import json
 import math
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -111,8 +111,8 @@ def tensor_name(key: str) -> str:
     return WRAPPERS.sub("", key).removeprefix("model.")
 
 
-def has_weights(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in (SINGLE_FILE, INDEX_FILE))
+def has_weights(folder: Path, listed: Collection[str] = ()) -> bool:
+    return any(name in listed or (folder / name).is_file() for name in (SINGLE_FILE, INDEX_FILE))
 
 
 def refuse_distributed(folder: Path) -> None:

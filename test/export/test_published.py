@@ -210,6 +210,11 @@ class TestTheHub:
             Checkpoint.open(REPOSITORY)
         assert "network" not in str(raised.value)
 
+    def test_an_adapter_may_lie_beside_its_base(self, hub, tiny_checkpoint, tmp_path):
+        hub.folders["lab/tuned"] = tuned = shutil.copytree(tiny_checkpoint, tmp_path / "tuned")
+        expected = Checkpoint.open(tuned).tensor(ADAPTED) + 2 * write_adapter(tuned, ".")
+        torch.testing.assert_close(Checkpoint.open("lab/tuned").tensor(ADAPTED), expected)
+
     def test_an_adapters_base_is_counted_and_downloaded(self, hub, tiny_checkpoint, tmp_path):
         hub.folders["lab/tuned"] = tuned = tmp_path / "tuned"
         shutil.copytree(tiny_checkpoint, tuned, ignore=shutil.ignore_patterns("model.safetensors"))
