@@ -10,7 +10,7 @@ from typing import Any
 from lerobot.policies.praxis.configuration_praxis import PraxisConfig
 from lerobot.policies.praxis.praxis_core import so101
 from lerobot.policies.praxis.praxis_core.action_expert import FLEX_DYNAMIC_KERNEL_OPTIONS
-from lerobot.policies.praxis.praxis_core.checkpoint import RIG_VIEWS
+from lerobot.policies.praxis.praxis_core.checkpoint import RIG_VIEWS, model_variant
 
 from export_tools.checkpoint.stored import read_json
 from praxis_ros.errors import PraxisError
@@ -89,6 +89,11 @@ def refuse_unsupported(config: PraxisConfig, folder: Path, name: str) -> None:
     for tower in ("encoder", "decoder"):
         dense = config.model_config["backbone"][tower]["dense_blocks"]
         refuse(f"backbone.{tower}.dense_blocks", sorted(dense), list(range(len(dense))))
+    variant = model_variant(config.model_config)
+    if config.embodiment != "single_arm":  # these rigs' tiles are always antialiased
+        refuse("video.antialias", variant.antialias, True)
+    if config.embodiment == "so101":  # LeRobot's rule; a bundle's tile follows the cameras
+        refuse("video.tile_height and tile_width", variant.tile_size, so101.TILE_SIZE)
     for kind, mode in config.normalization_mapping.items():
         refuse(f"normalization_mapping.{kind}", mode.value, "IDENTITY")
     for file in (file for file in PROCESSOR_FILES if (folder / file).is_file()):

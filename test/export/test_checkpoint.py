@@ -5,6 +5,7 @@ import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from support import built
 
 from export_tools.checkpoint import Checkpoint
 from export_tools.checkpoint.fields import setup_warnings
@@ -122,6 +123,21 @@ def test_what_the_robots_settings_must_match_is_reported(tmp_path):
     )
     assert "60 % as open" in grip
     assert "view exterior" in view and "observation.images.wrist" in view
+
+
+@pytest.mark.parametrize(
+    ("rig", "video", "field"),
+    [
+        ("yam", {"antialias": False}, "antialias = false"),
+        ("so101", {"antialias": False}, "antialias = false"),
+        ("so101", {"tile_height": 224, "height": 224}, "tile_width = .224, 416"),
+    ],
+)
+def test_a_canvas_that_the_rig_cannot_have_is_refused(tmp_path, rig, video, field):
+    shutil.copy(built.checkpoint(rig) / "config.json", tmp_path)
+    model_config(lambda config: config["video"].update(video))(tmp_path)
+    with pytest.raises(PraxisError, match=field):
+        Checkpoint.open(tmp_path)
 
 
 def add_step(folder, step):
