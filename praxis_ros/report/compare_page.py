@@ -42,7 +42,8 @@ class BundleComparison:
         found = []
         time = self._clock(time)
         self._start = time if self._start is None else self._start
-        for index, rows in enumerate(zip(one, other, strict=True)):
+        # A bundle without history makes only cold chunks, which are shorter.
+        for index, rows in enumerate(zip(one, other, strict=False)):
             # After a stop the next chunk is requested before the last one's rows have ended.
             self.seconds = max(self.seconds, (time + index * PERIOD - self._start) / SECOND)
             if not np.isfinite(rows).all():

@@ -79,6 +79,12 @@ def test_nan_never_passes(compare):
     assert (status, summary_of(output)["rows_not_finite"]) == (1, 3)
 
 
+def test_chunks_of_different_lengths_are_compared_in_their_common_rows(compare):
+    _, output = compare(lambda rows: nudge(rows)[:21])
+    rows = [line.split(",") for line in (output / "differences.csv").read_text().split()[1:]]
+    assert {int(row[3]) for row in rows} == set(range(21)) and float(rows[5][4]) == pytest.approx(5)
+
+
 def test_bundles_for_different_robots_are_refused(compare, capsys):
     status, output = compare(nudge, rig="so101")
     assert (status, output.exists()) == (2, False)
