@@ -160,6 +160,14 @@ class PolicyNode(LifecycleNode):  # type: ignore[misc]
                 self._log.error(str(error))
             self._log.flush()
 
+    def destroy_node(self) -> None:
+        """rclpy leaves out the lifecycle's state machine, which keeps the DDS participant alive.
+
+        Fast DDS would delete that in a static destructor, while its threads still run.
+        """
+        super().destroy_node()
+        self._state_machine.destroy_when_not_in_use()
+
     def _publish(self, force: bool = False) -> None:
         """Show the controller's state in ROS. This never changes that state."""
         snapshot = self._controller.snapshot(self._now())

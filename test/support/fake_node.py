@@ -4,6 +4,8 @@ import os
 import sys
 import time
 import zlib
+from contextlib import suppress
+from pathlib import Path
 
 from support.fake_policy import FakePolicy
 
@@ -41,7 +43,19 @@ class BundledFakePolicy(FakePolicy):
         return rows
 
 
+def participant_ends():
+    """One that is left to the process's exit can abort it. Fast DDS names its event thread."""
+    for _ in range(1000):
+        with suppress(OSError):  # a thread has just ended
+            if not any("dds.ev" in f.read_text() for f in Path("/proc/self/task").glob("*/comm")):
+                return True
+        time.sleep(0.01)
+    return False
+
+
 if __name__ == "__main__":
     if "--ros-args" in sys.argv:
-        sys.exit(main.main(WORKER))
+        status = main.main(WORKER)
+        assert status or participant_ends(), "the DDS participant outlives the node"
+        sys.exit(status)
     worker.main(BundledFakePolicy)
