@@ -165,8 +165,9 @@ class ArmInput:
 
     def _time_changes(self, values: list[float], time: int) -> None:
         if self._values and values != self._values:
-            steps = np.subtract(values, self._values) / COARSE_STEP
-            self._is_coarse &= np.allclose(steps, steps.round(), rtol=1e-3, atol=0)
+            if self._is_coarse:
+                steps = np.subtract(values, self._values) / COARSE_STEP
+                self._is_coarse = np.allclose(steps, steps.round(), rtol=1e-3, atol=0)
             self._changed = time
         self._values = values
         self.unchanged_for = 0 if self._is_coarse and self._changed else time - self._changed
