@@ -41,10 +41,14 @@ def reset(node: Node) -> None:
     """The episode's seed chooses the scene, so that two evaluations can be compared in pairs."""
     scene = Parameter("scene", value=int(os.environ["PRAXIS_SEED"])).to_parameter_msg()
     client = node.create_client(SetParameters, "praxis_sim/set_parameters")
-    if not client.wait_for_service(30):
+    for _ in range(10):  # DDS can lose a new client's first response
+        if client.wait_for_service(3):
+            answer = client.call_async(SetParameters.Request(parameters=[scene]))
+            rclpy.spin_until_future_complete(node, answer, timeout_sec=3)
+            if answer.done():
+                break
+    else:
         sys.exit("praxis sim does not answer")
-    answer = client.call_async(SetParameters.Request(parameters=[scene]))
-    rclpy.spin_until_future_complete(node, answer)
     if not (result := answer.result().results[0]).successful:
         sys.exit(result.reason)
 

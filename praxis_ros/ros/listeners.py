@@ -1,7 +1,5 @@
 """Whether a controller listens on a command topic, and is set up to take our commands."""
 
-from typing import Any
-
 from rcl_interfaces.srv import GetParameters
 from rclpy.node import Node
 from rclpy.parameter import parameter_value_to_python
@@ -9,6 +7,7 @@ from rclpy.qos import DurabilityPolicy
 
 from praxis_ros.control import Cause, Stop
 from praxis_ros.outputs.messages import COMMAND_TYPES
+from praxis_ros.ros.query import Query
 
 # Nodes that subscribe to a command topic and move nothing, by how their names begin.
 OBSERVERS = ("rosbag2_recorder", "_ros2cli", "rviz", "rqt", "foxglove", "plotjuggler")
@@ -40,30 +39,26 @@ class ServoUnits:
 
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._clients: dict[str, Any] = {}  # by node
-        self._asked: dict[str, Any] = {}  # futures
+        self._queries: dict[str, Query] = {}  # by node
         self._units: dict[str, object] = {}  # None: that node is not Servo
 
     def watch(self, names: list[str]) -> None:
-        """Call regularly: it asks again each time, since Servo may restart with other settings."""
-        for name in self._clients.keys() - names:
-            self._node.destroy_client(self._clients.pop(name))
-            self._asked.pop(name, None), self._units.pop(name, None)
-        for name in set(names) - self._clients.keys():
-            self._clients[name] = self._node.create_client(GetParameters, f"{name}/get_parameters")
-        for name, client in self._clients.items():
-            if (future := self._asked.pop(name, None)) and future.done():
-                values = map(parameter_value_to_python, future.result().values)
-                self._units[name] = next(values, None)
-            elif future:
-                self._asked[name] = future
-            if name not in self._asked and client.service_is_ready():
-                self._asked[name] = client.call_async(GetParameters.Request(names=[SERVO_UNITS]))
+        """Call regularly: it keeps asking, since Servo may restart with other settings."""
+        for name in self._queries.keys() - names:
+            self._node.destroy_client(self._queries.pop(name).client)
+            self._units.pop(name, None)
+        for name in set(names) - self._queries.keys():
+            client = self._node.create_client(GetParameters, f"{name}/get_parameters")
+            self._queries[name] = Query(client, GetParameters.Request(names=[SERVO_UNITS]))
+        for name, query in self._queries.items():
+            if (response := query.poll()) is not None:
+                self._units[name] = next(map(parameter_value_to_python, response.values), None)
 
     def blockers(self) -> list[Stop]:
         if "unitless" in self._units.values():
             return [SERVO_SCALES]
         return [
             Stop(Cause.NOT_READY, f"{name} has not yet told its {SERVO_UNITS}")
-            for name in self._asked.keys() - self._units.keys()
+            for name, query in self._queries.items()
+            if name not in self._units and query.client.service_is_ready()
         ]

@@ -28,6 +28,7 @@ class Caller:
         graph.drive()
         self.client = ActionClient(graph.node, self.kind, "praxis/run_task")
         graph.until(self.client.server_is_ready)
+        graph.until_discovered()
         graph.status("guard", inputs_good="true")
         self.feedback = []
 
@@ -158,8 +159,7 @@ def test_a_goal_is_refused_with_its_reason_and_cannot_undo_a_stop(graph):
         ("run_task/_action/cancel_goal", "action_msgs/srv/CancelGoal"),
     ):
         kind = interface(name)
-        stopper = graph.node.create_client(kind, f"praxis/{service}")
-        graph.until(stopper.service_is_ready)
+        stopper = graph.client(service, name)
         caller.wait(stopper.call_async(kind.Request()))
         graph.process.send_signal(signal.SIGSTOP)
         sent, stopped = caller.send(task=second), stopper.call_async(kind.Request())

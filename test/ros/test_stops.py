@@ -31,8 +31,7 @@ def is_suspended(process):
 
 def test_starts_that_are_still_queued_do_not_undo_a_stop(graph):
     ready(graph)
-    start, stop = (graph.node.create_client(Trigger, f"praxis/{n}") for n in ("start", "stop"))
-    graph.until(lambda: start.service_is_ready() and stop.service_is_ready())
+    start, stop = graph.client("start"), graph.client("stop")
     for _ in range(3):
         graph.process.send_signal(signal.SIGSTOP)
         until(lambda: is_suspended(graph.process))

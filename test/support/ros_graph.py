@@ -22,6 +22,7 @@ from praxis_ros.inputs import Kind
 from praxis_ros.inputs.transforms import to_transform
 from praxis_ros.rigs import pose
 from praxis_ros.ros.interfaces import interface
+from praxis_ros.ros.query import Query
 from praxis_ros.ros.state import LATCHED
 from praxis_ros.settings import dump_settings
 
@@ -78,6 +79,11 @@ def until(condition, explain=lambda: ""):
     return result
 
 
+def discovery_query(node, name):
+    kind = interface("lifecycle_msgs/srv/GetState")
+    return Query(node.create_client(kind, f"{name}/get_state"), kind.Request())
+
+
 class Graph:
     def __init__(self, folder):
         self.folder, self.output, self.log = folder, folder / "output", folder / "node.log"
@@ -97,7 +103,7 @@ class Graph:
         self.process = self.cell = self._states = None
         self.now = time.time_ns  # the drivers' clock
         self.alter = lambda sent: sent  # changes what the drivers send, by topic
-        self._children, self._publishers, self._statuses = [], {}, {}
+        self._children, self._publishers, self._statuses, self._clients = [], {}, {}, {}
         self._reports = 0
         self.subscribe("/diagnostics", "diagnostic_msgs/msg/DiagnosticArray", self._keep_statuses)
         self._executor = SingleThreadedExecutor(context=self.context)
@@ -223,10 +229,20 @@ class Graph:
 
         return until(checked, lambda: f"{self.log.read_text()}\n{self._statuses}")
 
+    def until_discovered(self):
+        """Wait until the node can answer every client that has been created so far."""
+        self.until(discovery_query(self.node, "praxis").poll)
+
+    def client(self, service, name="std_srvs/srv/Trigger"):
+        key = self.process.pid, service
+        if key not in self._clients:
+            self._clients[key] = self.node.create_client(interface(name), f"praxis/{service}")
+            self.until_discovered()
+        self.until(self._clients[key].service_is_ready)
+        return self._clients[key]
+
     def call(self, service, name="std_srvs/srv/Trigger", **fields):
-        client = self.node.create_client(interface(name), f"praxis/{service}")
-        self.until(client.service_is_ready)
-        future = client.call_async(interface(name).Request(**fields))
+        future = self.client(service, name).call_async(interface(name).Request(**fields))
         self.until(future.done)
         return future.result()
 
