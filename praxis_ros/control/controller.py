@@ -605,9 +605,9 @@ class Controller:
 
     def _hold(self, tick: Tick, target: Values, early: int) -> None:
         """A controller would drive on to its last target. But a false state must not be sent."""
-        arms = self.settings.arms.keys()
-        tick.untrusted_arms = self.input_guard.untrusted_arms(tick.time, tick.reading, arms)
-        if tick.untrusted_arms == arms:
+        settings = self.settings
+        tick.untrusted_arms = self.input_guard.untrusted_arms(tick.time, tick.reading, settings)
+        if tick.untrusted_arms == settings.arms.keys():
             self._commanded = None
             return
         cause = self.last_stop and self.last_stop.cause
@@ -621,7 +621,7 @@ class Controller:
                 tick.hold = tick.setpoint.row
             return
         target = self._planner.resting_target(target)
-        tick.hold = hold_target(self.settings, target, tick, blocked)
+        tick.hold = hold_target(settings, target, tick, blocked)
         if tick.hold is not None:
             tick.setpoint = self._planner.hold(tick.hold, tick.reading)
         self._commanded = None

@@ -14,7 +14,7 @@ def hold_target(settings: Settings, target: Values, tick: Tick, blocked: bool) -
     and would sag by that much again. Grippers keep theirs, so that nothing is dropped. An arm whose
     state is untrusted or may be frozen keeps it too, since it may be somewhere else.
     """
-    row, guard, state, is_needed = target.copy(), settings.guard, tick.reading.state, False
+    row, guard, state, is_needed = target.copy(), settings.guard, tick.reading.known_state, False
     assert state is not None
     for group, arm, layout in settings.arm_layouts:
         if group in (*tick.untrusted_arms, *frozen_arms(settings, tick.reading)):

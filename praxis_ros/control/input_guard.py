@@ -1,6 +1,6 @@
 """The guard's checks on a tick's inputs."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -49,16 +49,21 @@ class InputGuard:
         checks = (self.duplicates, self.out_of_range, self.state_jump, self.sources_disagree)
         return [stop for check in checks for stop in check(reading) or ()]
 
-    def untrusted_arms(self, now: int, reading: Reading, arms: Collection[str]) -> set[str]:
+    def untrusted_arms(self, now: int, reading: Reading, settings: Settings) -> set[str]:
         """The arms whose pose or joints are missing, old, damaged or implausible."""
-        if reading.state is None or self.state_not_finite(reading):
+        arms, state = settings.arms.keys(), reading.known_state
+        if state is None:
             return set(arms)
         faults = self.implausible(reading)
         found = {f.group for f in reading.doubts if Stop.of(Cause.IMPLAUSIBLE_STATE, f) in faults}
+        for group, _, layout in settings.arm_layouts:
+            if not np.isfinite(state[layout.pose or layout.joints]).all():
+                found.add(group)
         problems = filter(None, (reading.problem, *reading.more_problems))
         damaged = {topic for each in problems for topic in Stop.of(Cause.BAD_INPUT, each).sources}
         for stream in reading.streams:
-            if stream.is_camera or stream.is_force or stream.is_gripper:
+            # A missing stream may name no arm, but it has left its own arm's values NaN.
+            if stream.is_camera or stream.is_force or stream.is_gripper or stream.stamp is None:
                 continue
             if self.check_stream(now, stream) or damaged.intersection(stream.topics):
                 found.update([stream.group] if stream.group else arms)

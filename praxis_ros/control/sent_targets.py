@@ -33,7 +33,8 @@ class SentTargets:
         is_new = not self._states or state is not self._states[-1]
         if state is not None and is_new and np.isfinite(state).all():
             self._states.append(state)
-        if not reading.doubts:
+        # A partial state is not in `_states`, so an earlier step would be taken for its jump.
+        if not reading.doubts or reading.partial_state is not None:
             return reading
         faults = tuple(fault for fault in reading.doubts if not self._explains(now, fault))
         return dataclasses.replace(reading, doubts=faults)

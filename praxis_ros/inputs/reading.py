@@ -63,3 +63,11 @@ class Reading:
     # first change this counts from time zero. Always zero for coarse encoders, which have no noise.
     unchanged_for: tuple[int, ...] = ()
     forces: dict[str, Values] = field(default_factory=dict)  # N, by arm with a `force_topic`
+    # If `state` is None or not finite: the values of the arms that were read, and NaN for the rest.
+    partial_state: Values | None = None
+
+    @property
+    def known_state(self) -> Values | None:
+        """For a hold, which one arm can be sent although the other's state is missing."""
+        is_whole = self.state is not None and np.isfinite(self.state).all()
+        return self.state if is_whole else self.partial_state

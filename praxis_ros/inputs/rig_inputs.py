@@ -172,6 +172,7 @@ class Inputs:
             joints=tuple(arm.measured_joints for arm in modelled),
             unchanged_for=tuple(arm.unchanged_for for arm in self.arms),
             forces=forces,
+            partial_state=None if complete and np.isfinite(state).all() else state,
         )
 
     def follow(self, settings: Settings) -> None:

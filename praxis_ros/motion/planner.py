@@ -119,9 +119,10 @@ class Planner:
         )
 
     def _measured(self, reading: Reading) -> list[tuple[ArmMotion, Values | None]]:
-        assert reading.state is not None
+        state = reading.known_state
+        assert state is not None
         pairs = zip(self.arms, reading.joints or [None] * len(self.arms), strict=True)
-        return [(arm, arm.measured_joints(reading.state, joints)) for arm, joints in pairs]
+        return [(arm, arm.measured_joints(state, joints)) for arm, joints in pairs]
 
     def commit(self, setpoint: Setpoint) -> None:
         """It has passed the guard, and is sent."""
@@ -156,10 +157,11 @@ class Planner:
 
     def hold(self, row: Values, reading: Reading) -> Setpoint | None:
         """The joints for a hold's row, in which each arm has its measured values or its target."""
-        assert reading.state is not None
+        state = reading.known_state
+        assert state is not None
         for arm, joints in self._measured(reading):
             if arm.points is not None and joints is not None:
-                is_measured = np.array_equal(row[arm.columns], reading.state[arm.columns])
+                is_measured = np.array_equal(row[arm.columns], state[arm.columns])
                 arm.points = np.tile(joints if is_measured else arm.points[-1], (4, 1))
         return Setpoint(row, tuple(arm.points for arm in self.arms)) if self.shapes else None
 

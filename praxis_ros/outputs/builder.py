@@ -28,7 +28,7 @@ class MessageBuilder:
     def commands(self, tick: Tick, stamp: int | None = None) -> list[Outgoing]:
         """Stamped with the tick's time, unless the moment of publication is given."""
         now = tick.time if stamp is None else stamp
-        state, row = tick.reading.state, tick.sent
+        state, row = tick.reading.known_state, tick.sent
         if state is None or row is None or self._dry_run:
             return self.halt(now)
         self._moving |= tick.hold is None

@@ -13,6 +13,7 @@ from praxis_ros.control.stop_history import Receipt
 from praxis_ros.errors import PraxisError
 from praxis_ros.inputs.stops import StopMessage
 from praxis_ros.outputs import MessageBuilder
+from praxis_ros.recording import journal
 
 RIGS = ("droid", "yam", "so101")
 
@@ -99,6 +100,34 @@ def test_one_arms_fault_leaves_the_hold_of_the_other(fault):
     assert tick.stop.cause is fault
     assert [each.topic for each in builder.commands(tick)] == ["right/target"]
     np.testing.assert_allclose(tick.hold[7:10], cell.state[7:10], atol=1e-6)
+
+
+@pytest.mark.parametrize("fault", [Cause.NOT_FINITE, Cause.BAD_INPUT, Cause.MISSING_INPUT])
+@pytest.mark.parametrize(("lost", "kept"), [("left", "right"), ("right", "left")])
+def test_an_arm_without_a_state_leaves_the_hold_of_the_other(fault, lost, kept):
+    cell = lagging("yam")
+    sent, number = cell.sense(), ["left", "right"].index(lost)
+    if fault is Cause.NOT_FINITE:
+        sent[f"/{lost}/pose"].pose.position.x = np.nan
+    elif fault is Cause.BAD_INPUT:
+        sent[f"/{lost}/pose"].header.frame_id = "elsewhere"
+    else:
+        cell.inputs.arms[number].clear()
+        sent = {topic: message for topic, message in sent.items() if lost not in topic}
+    tick = cell.tick(sent.items())
+    assert tick.stop.cause is fault and np.isfinite(tick.hold).all()
+    (command,) = MessageBuilder(cell.settings, messages.make).commands(tick)
+    assert command.topic == f"{kept}/target"
+    columns = cell.settings.rig.arms[1 - number].pose
+    np.testing.assert_allclose(tick.hold[columns][:3], cell.state[columns][:3], atol=1e-6)
+    recorded = journal.decode(journal.encode(journal.Entry(number=0, tick=tick)), journal.Entry)
+    np.testing.assert_array_equal(recorded.tick.reading.known_state, tick.reading.known_state)
+
+
+def test_an_arm_that_jumps_as_the_other_loses_its_state_is_not_held():
+    cell = lagging("yam", lag=0.0)
+    cell.state[0], cell.state[8] = np.nan, cell.state[8] + 0.7
+    assert not holds(cell.run(5))
 
 
 @pytest.mark.parametrize("ending", ["guard", "stop"])
