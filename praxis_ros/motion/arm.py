@@ -65,12 +65,14 @@ class ArmMotion:
         self._posture: Floats | None = None
         self._path: Path | None = None
         self.points: Floats | None = None  # control points from the present tick on, with braking
+        self._is_continued = False  # whether the first plan begins at `points`, and not at the arm
 
     def begin(self) -> None:
         """Forget the plan. An arm that is still braking goes on from its present motion."""
         self._path = self._posture = None
-        if self.points is not None and (spline.is_at_rest(self.points) or not self.brakes):
-            self.points = None
+        # The points stay in any case: a stop before the first plan needs them for its hold.
+        points = self.points
+        self._is_continued = self.brakes and points is not None and not spline.is_at_rest(points)
 
     def advance(self, missed: int) -> None:
         """Call once a tick. A controller that brakes by itself has gone on during missed ticks."""
@@ -93,7 +95,8 @@ class ArmMotion:
         old, flange = self._path, None
         if old is None and self.is_splined:
             assert joints is not None
-            self.points = np.tile(joints, (4, 1)) if self.points is None else self.points
+            if self.points is None or not self._is_continued:
+                self.points = np.tile(joints, (4, 1))
             joints = self.points[2]
         elif old is not None and self.is_shaped:
             flange = None if old.flanges is None else old.flanges[_entry(old.flanges, at)]

@@ -170,6 +170,17 @@ def test_a_blocked_arm_is_held_at_its_measured_joints(blocked_for):
     np.testing.assert_allclose(hold.joints[0], [cell.joints] * 4, atol=1e-8)
 
 
+def test_a_stop_before_the_first_chunk_after_a_reset_holds_with_joints():
+    cell = started(RAMP * step(y=0.012), {"arm.command.type": "joint_positions"}, latency=0.3)
+    cell.run(14)
+    cell.follows, cell.joints = False, cell.joints + 0.04 * np.eye(6)[0]
+    cell.controller.reset()
+    cell.run(1)
+    cell.controller.stop()
+    (command,) = MessageBuilder(cell.settings, messages.make).commands(cell.tick())
+    np.testing.assert_allclose(command.message.data, cell.joints, atol=1e-8)
+
+
 def test_a_missed_tick_and_a_reset_go_on_from_the_braking_without_a_jump():
     cell = started(RAMP * step(y=0.008), {"schedule.mode": "overlap"}, latency=0.0)
     cell.run(12)
