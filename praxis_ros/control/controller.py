@@ -99,6 +99,7 @@ class Controller:
         self._bundle_seed = bundle_seed
         self._tick_clock, self._sent = TickClock(), SentTargets(settings)
         self._planner = Planner(settings, RATE_HZ, self.margins)
+        self._is_planner_outdated = False  # by a change of settings
         self._running: Episode | None = None
         self._last_command: LastCommand | None = None
         self._commanded: Values | None = None  # the last target, until it is held
@@ -490,9 +491,9 @@ class Controller:
         self.settings = settings = changed(self.settings, values)
         self.input_guard = InputGuard(settings.guard, self.margins)
         self._contact.limit = settings.guard.max_force
-        if any(arm.is_splined for arm in self._planner.arms):
-            self._commanded = None  # a hold needs the old planner's joints; the braking was sent
-        self._planner = Planner(settings, RATE_HZ, self.margins)
+        self._is_planner_outdated = True
+        if settings.dry_run:
+            self._commanded = None
         if "seed" in values:
             self.next_seed = self._bundle_seed if settings.seed < 0 else settings.seed
         self._unreported_changes |= values
@@ -627,6 +628,10 @@ class Controller:
         self._commanded = None
 
     def _begin(self, tick: Tick) -> None:
+        # Not at the change of settings: the hold after a braking needs the old planner's joints.
+        if self._is_planner_outdated:
+            self._planner = Planner(self.settings, RATE_HZ, self.margins)
+            self._is_planner_outdated, self._commanded = False, None
         if self._start.name == "home":
             self._running = Homing(self.settings, self._planner, self.margins, self._start.grips)
         else:

@@ -64,6 +64,7 @@ class ExactReplay:
         self._complete = True  # no frame of this episode was lost
         self._live: Tick | None = None
         self._has_holds = run.format_version >= 3
+        self._has_played = False
 
     @property
     def matches(self) -> bool | None:
@@ -80,7 +81,10 @@ class ExactReplay:
             self.controller.apply(event)
         veto = live.stop if _cause(live) is Cause.COLLISION else live.veto
         tick = self.controller.tick(live.time, live.reading, veto, live.command)
-        self._compare(tick, live)
+        self._has_played |= live.phase.plays
+        # A recording that began while the arm braked may have the hold of an episode that it lacks.
+        if self._has_played or live.hold is None:
+            self._compare(tick, live)
         return tick
 
     def begin(self, task: Task | None, seed: int | None) -> None:

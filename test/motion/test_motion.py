@@ -170,6 +170,32 @@ def test_a_blocked_arm_is_held_at_its_measured_joints(blocked_for):
     np.testing.assert_allclose(hold.joints[0], [cell.joints] * 4, atol=1e-8)
 
 
+@pytest.mark.parametrize(("values", "count"), [({"seed": 3}, 1), ({"dry_run": True}, 0)])
+def test_an_arm_that_is_blocked_as_it_brakes_is_held_after_a_change_of_settings(values, count):
+    cell = started(RAMP * step(y=0.015), {"arm.command.max_acceleration": 1.0})
+    cell.run(12)
+    cell.controller.stop()
+    assert cell.tick().hold is None
+    cell.controller.change_settings(values)
+    cell.follows = False
+    holds = [tick.setpoint for tick in cell.run(10) if tick.setpoint]
+    assert len(holds) == count
+    for hold in holds:
+        np.testing.assert_allclose(hold.joints[0], [cell.joints] * 4, atol=1e-8)
+
+
+def test_the_episode_after_a_change_of_settings_is_planned_with_the_new_limits():
+    cell = started(RAMP * step(y=0.012))
+    cell.run(12)
+    cell.controller.stop()
+    cell.controller.change_settings({"guard.max_joint_speed": 0.2})
+    cell.run(10)
+    del cell.path[:-1]
+    cell.controller.start()
+    cell.run(12)
+    assert 0.19 < peak(cell.path, 1) <= 0.2
+
+
 def test_a_stop_before_the_first_chunk_after_a_reset_holds_with_joints():
     cell = started(RAMP * step(y=0.012), {"arm.command.type": "joint_positions"}, latency=0.3)
     cell.run(14)

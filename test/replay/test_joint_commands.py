@@ -153,6 +153,21 @@ def test_a_change_of_settings_while_the_arm_brakes_sends_only_joints(tmp_path, b
     assert all(tick.setpoint.joints[0] is not None for tick in live.ticks if tick.sent is not None)
 
 
+def test_a_recording_that_begins_before_an_earlier_episodes_hold_replays(tmp_path, bundle, replay):
+    live = Live(bundle, {"arm.command.max_acceleration": 1.0})
+    predict = live.policy.predict
+    live.policy.predict = lambda: predict() + np.outer(np.arange(21), 0.02 * np.eye(7)[1])
+    live.episode(18)
+    live.run(1)
+    live.controller.change_settings({"record_limit_mb": 100})
+    live.policy.predict, live.cell.follows = predict, False
+    live.record(tmp_path / "run.mcap").run(10)
+    assert any(tick.hold is not None for tick in live.ticks)
+    live.cell.follows = True
+    live.episode(10)
+    assert summary_of(replay(live.close()))["matches_recording"] is True
+
+
 def test_the_report_shows_the_joints_and_the_limits_and_no_fault(tmp_path, day, replay):
     summary = summary_of(replay(path := day.close(), "--strict"))
     assert summary["passed"] and summary["stop_counts"] == {"requested": 2, "homed": 2}
