@@ -3,7 +3,7 @@
 import copy
 import functools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -49,7 +49,10 @@ class Checkpoint:
     Tensors are named `backbone.*`, `action_expert.*`, `vae.encoder.*` and `vae.conv1.*`.
     """
 
-    def __init__(self, folder: Path, name: str, config: PraxisConfig) -> None:
+    def __init__(
+        self, folder: Path, name: str, config: PraxisConfig, overridden: Collection[str] = ()
+    ) -> None:
+        """`overridden` names the config's fields whose values are the user's."""
         self.folder = folder
         self.config = config  # LeRobot's
         self.model_config: dict[str, Any] = config.model_config
@@ -59,6 +62,12 @@ class Checkpoint:
             self._shapes = _model_shapes(self.model_config)
 
         recipe = _recipe(config)
+
+        def locate(field: str) -> str:
+            # A synthetic checkpoint names its own files by absolute paths, which a copy inherits.
+            inside_first = recipe is not None and field not in overridden
+            return _locate(getattr(config, field), folder, inside_first)
+
         self._adapter, base = None, folder
         if lora := AdapterConfig.find(folder, config.use_peft):
             self._adapter = Adapter(lora, self._shapes)
@@ -74,12 +83,12 @@ class Checkpoint:
             stored.require({k: shape for k, shape in self._shapes.items() if k not in trained})
             if not stored.checksums.matches(folder / CONFIG_FILE):  # editing it is allowed
                 print(f"{CONFIG_FILE} of {name} differs from its SHA256SUMS.", file=sys.stderr)
-            vae_file = hub.fetch_file(_locate(config.vae_id, folder, config), "the VAE", VAE_FILE)
+            vae_file = hub.fetch_file(locate("vae_id"), "the VAE", VAE_FILE)
             self.vae_width = stored.add_vae(vae_file)
             self._shapes |= _vae_shapes(self.vae_width)
             stored.require(_vae_shapes(self.vae_width))
 
-        text_encoder = _locate(config.text_encoder_id, folder, config)
+        text_encoder = locate("text_encoder_id")
         self.text_encoder_folder = hub.fetch_folder(text_encoder, "the text encoder")
         self.origin = Origin(
             synthetic=recipe is not None,
@@ -110,15 +119,16 @@ class Checkpoint:
         configs = [CONFIG_FILE, adapter.CONFIG_FILE, *fields.PROCESSOR_FILES]
         folder = hub.fetch_folder(reference, "the checkpoint", configs)
         frozen = {"vae_id": vae, "text_encoder_id": text_encoder}
-        config = read_config(folder, reference, {k: v for k, v in frozen.items() if v is not None})
+        overrides = {field: value for field, value in frozen.items() if value is not None}
+        config = read_config(folder, reference, overrides)
         with config_errors(reference):
             set_inputs(config, views, history_chunks)
             rig, shapes = policy_settings(config).rig, _model_shapes(config.model_config)
         shapes |= _vae_shapes((_recipe(config) or {}).get("vae_width", VAE_WIDTH))
         before_download(CheckpointSummary(rig, shapes, _download_bytes(reference, folder, config)))
         if Path(reference).expanduser().is_dir():
-            return cls(folder, folder.name, config)
-        return cls(hub.fetch_folder(reference, "the checkpoint"), reference, config)
+            return cls(folder, folder.name, config, overrides)
+        return cls(hub.fetch_folder(reference, "the checkpoint"), reference, config, overrides)
 
     @classmethod
     def as_exported(cls, reference: str | Path, options: Sequence[str] = ()) -> "Checkpoint":
@@ -210,12 +220,12 @@ def _notice(config: PraxisConfig) -> str:
     return str(source.get("notice") or "") if isinstance(source, dict) else ""
 
 
-def _locate(reference: str, folder: Path, config: PraxisConfig) -> str:
+def _locate(reference: str, folder: Path, inside_first: bool = False) -> str:
     """Resolves a path in the config, even if the checkpoint's folder has moved since."""
     path = Path(reference).expanduser()
     candidates = [path, folder / path]
     if path.is_absolute():
-        candidates.insert(0 if _recipe(config) else 1, folder / path.name)
+        candidates.insert(0 if inside_first else 1, folder / path.name)
     found = next((c for c in candidates if reference and c.exists()), None)
     return str(found.absolute()) if found else reference
 
@@ -235,7 +245,7 @@ def _download_bytes(reference: str, folder: Path, config: PraxisConfig) -> int:
     for place, what, default_name in frozen:
         path = Path(place)
         if (path.name if path.is_absolute() else str(path)) not in inside:
-            located = _locate(place, folder, config)
+            located = _locate(place, folder)
             total += sum(hub.missing_bytes(located, what, default_name).values())
     return total
 

@@ -70,6 +70,16 @@ def test_vae_is_rounded_through_float16_as_in_lerobot(folder):
     assert Checkpoint.open(folder).tensor("vae.conv1.bias")[0] == 1
 
 
+def test_given_frozen_models_replace_those_of_the_same_name_in_the_checkpoint(folder, tmp_path):
+    tensors = torch.load(folder / "vae.pth", weights_only=True)
+    tensors["conv1.bias"][0] = 7
+    torch.save(tensors, vae := tmp_path / "vae.pth")
+    encoder = shutil.copytree(folder / "text_encoder", tmp_path / "text_encoder")
+    checkpoint = Checkpoint.open(folder, vae=str(vae), text_encoder=str(encoder))
+    assert checkpoint.tensor("vae.conv1.bias")[0] == 7
+    assert checkpoint.text_encoder_folder == encoder
+
+
 def test_settings_are_the_checkpoints_own(folder):
     changes = {"num_steps": 5, "t_shift": 8.0, "cfg_scale": 3.0, "seed": 7}
     edit_config(folder, lambda config: config.update(changes, max_context_chunks=3, device="cuda"))
