@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,15 +11,16 @@ from praxis_ros.control.clock import RATE_HZ
 from praxis_ros.control.episode import Episode
 from praxis_ros.control.events import Cause, Progress, Stop, Tick
 from praxis_ros.control.inference import Request, Result
-from praxis_ros.control.motion_guard import position_of, separation
+from praxis_ros.control.motion_guard import MotionGuard, position_of, separation
 from praxis_ros.control.slow_motion import part_way
 from praxis_ros.control.stalls import GRIPPER_DEMAND, GRIPPER_NOISE
 from praxis_ros.errors import PraxisError
-from praxis_ros.inputs import Frame, Values
+from praxis_ros.inputs import Frame, Reading, Values
 from praxis_ros.inputs.margins import MarginTracker
 from praxis_ros.motion.planner import Planner
-from praxis_ros.rigs import pose
+from praxis_ros.rigs import Arm, pose
 from praxis_ros.settings import Settings
+from praxis_ros.settings.declaration import ArmSettings
 
 TICKS_A_ROW = 4  # so that the whole move is a short plan, which is checked before it begins
 RADIANS_A_METRE = 4.0  # `home_speed` of 0.1 m/s also allows 0.4 rad/s
@@ -36,6 +37,27 @@ def require_home(settings: Settings) -> None:
     for group, arm in settings.arms.items():
         if not arm.home:
             raise PraxisError(f"{group}.home is not set", "Give the pose or joints to go home to")
+
+
+def homes_outside_limits(
+    settings: Settings, joint_limits: Values | None
+) -> Iterator[tuple[str, Stop]]:
+    """Each arm whose home the guard would refuse as a target. `joint_limits` is a reading's."""
+    reading = Reading({}, None, (), joint_limits=joint_limits)
+    for group, arm, layout in settings.arm_layouts:
+        if arm.home:
+            row = np.zeros(len(settings.rig.value_names))
+            row[layout.pose or layout.joints] = _home_values(arm, layout)
+            if stop := MotionGuard(settings, group, layout).check_limits(row, reading):
+                yield group, stop
+
+
+def _home_values(arm: ArmSettings, layout: Arm) -> Values:
+    """The arm's columns of a row."""
+    if layout.pose is None:
+        return np.array(arm.home)
+    flange = pose.pose_to_transform(arm.base_offset) @ pose.pose_to_transform(arm.home)
+    return pose.transform_to_pose(flange)
 
 
 def kept_grips(settings: Settings, state: Values, last: LastCommand | None) -> tuple[float, ...]:
@@ -84,11 +106,7 @@ class HomePath:
         grips = kept_grips(self._settings, start, self._last) if self._last else self._grips
         self._last = LastCommand(goal, self._state)
         for (_, arm, layout), grip in zip(self._settings.arm_layouts, grips, strict=True):
-            if layout.pose is None:
-                goal[layout.joints] = arm.home
-            else:
-                flange = pose.pose_to_transform(arm.base_offset) @ pose.pose_to_transform(arm.home)
-                goal[layout.pose] = pose.transform_to_pose(flange)
+            goal[layout.pose or layout.joints] = _home_values(arm, layout)
             start[layout.gripper] = goal[layout.gripper] = 0.0 if arm.home_opens_gripper else grip
             opens |= arm.home_opens_gripper
             distance, angle = separation(position_of(layout, start), position_of(layout, goal))

@@ -98,14 +98,17 @@ class MotionGuard:
         `rows` are the policy's and `sent` what will be commanded. Both begin with the present.
         """
         for number, row in enumerate(sent):
-            stop, target = None, self._position(row)
+            stop = None
             if number < len(rows):
                 asked = self._position(rows[number])
                 stop, self._target = self.speed(asked), asked
-            if number and (
-                stop := stop or self.workspace(target) or self.joint_limits(target, reading)
-            ):
+            if number and (stop := stop or self.check_limits(row, reading)):
                 yield number, stop
+
+    def check_limits(self, row: Values, reading: Reading) -> Stop | None:
+        """Whether a target is outside the workspace or the joint limits."""
+        target = self._position(row)
+        return self.workspace(target) or self.joint_limits(target, reading)
 
     def check_position(self, reading: Reading, margin: float = 0.0) -> Iterator[Stop]:
         """Whether the arm itself is outside its targets' limits. `margin` is the workspace's, m."""

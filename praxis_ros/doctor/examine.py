@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from praxis_ros.control.homing import homes_outside_limits
 from praxis_ros.control.setup import dead_drivers, missing_collision_checks, setup_blockers
 from praxis_ros.doctor.arms import check_arms
 from praxis_ros.doctor.cameras import check_cameras
@@ -16,6 +17,8 @@ from praxis_ros.replay.sources import CLOCK_TOPIC, topic_problem
 from praxis_ros.settings import Settings
 from praxis_ros.settings.rules import Severity, find_problems
 
+HOME_FIX = "Choose a home within the limits, or widen them"
+
 
 class Examination(NamedTuple):
     findings: list[Finding]
@@ -24,11 +27,15 @@ class Examination(NamedTuple):
 
 
 def check_config(settings: Settings, joint_limits: Values | None = None) -> list[Finding]:
-    """Errors are what the node would refuse a start for."""
+    """Errors are what the node would refuse a start or the move home for."""
     refusals = setup_blockers(settings, joint_limits, stand_in=False, has_config=True)
     problems = find_problems(settings, Severity.WARNING, joint_limits, live=bool(refusals))
     return [
         *(error("config", stop.message, stop.fix) for stop in refusals),
+        *(
+            error("config", f"{group}.home would be refused: {stop.message}", HOME_FIX)
+            for group, stop in homes_outside_limits(settings, joint_limits)
+        ),
         *(warning("config", message, fix) for message, fix in problems),
     ]
 

@@ -404,6 +404,25 @@ def calibration(tmp_path):
     return tmp_path / "follower.json"
 
 
+@pytest.mark.parametrize(
+    ("config", "home", "words"),
+    [
+        ("droid.yaml", [0.45, 0.0, 0.4, 3.14, 0.0, 0.0], None),
+        ("droid.yaml", [0.45, 0.0, 1.4, 3.14, 0.0, 0.0], "z is 1.400 m, outside"),
+        ("so101.yaml", [0.0] * 5, None),
+        ("so101.yaml", [3.0, 0.0, 0.0, 0.0, 0.0], "is 3.000 rad, outside"),
+    ],
+)
+def test_a_home_outside_the_limits_is_an_error(doctor, config, home, words):
+    values = {"home": home}
+    if config == "so101.yaml":  # its URDF comes on a topic
+        values |= {"joint_min": [-2.0] * 5, "joint_max": [2.0] * 5}
+    options = (f"--set=arm.{name}={value}" for name, value in values.items())
+    found = doctor("--config", shipped_config(config), *options)
+    assert len(found) == bool(words)
+    assert all(line.startswith("error config: arm.home ") and words in line for line in found)
+
+
 def test_a_config_is_checked_against_lerobots_calibration(doctor, calibration):
     options = ("--calibration", calibration, "--config", shipped_config("so101.yaml"))
     right = {
