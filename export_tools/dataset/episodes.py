@@ -1,5 +1,6 @@
 """The episodes of one recording, and their frames. Needs neither LeRobot nor PyTorch."""
 
+import hashlib
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from praxis_ros.inference.endpoint import tell_of_stand_in
 from praxis_ros.inputs import Frame, Values
 from praxis_ros.outputs.messages import GRIPPER_TYPES
 from praxis_ros.policy.tasks import spelled
-from praxis_ros.recording.journal import Entry
+from praxis_ros.recording.journal import Entry, encode
 from praxis_ros.recording.reader import Recording
 from praxis_ros.recording.writer import CLOSING_RESERVE
 from praxis_ros.settings.changes import changed
@@ -54,6 +55,8 @@ class ScannedRecording:
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
         self.episodes: dict[int, DatasetEpisode] = {}  # by number; remove those not to be written
+        # By episode: of the header, and of each frame's time, state and action. A copy's is equal.
+        self.digests: dict[int, bytes] = {}
         self.dry_runs: set[int] = set()
         self.lost_frames: set[int] = set()
         self.cut: int | None = None  # the episode whose end is not in the recording
@@ -101,13 +104,14 @@ class ScannedRecording:
                 running = episodes[tick.episode] = DatasetEpisode(
                     tick.episode, task, entry.seed, settings.schedule.slowdown
                 )
-                command = None
+                self.digests[tick.episode], command = encode(self.recording.run).encode(), None
                 if settings.dry_run:
                     self.dry_runs.add(tick.episode)
             if tick.phase in (Phase.STOPPED, Phase.STARTING):
                 running = None
             if running and _is_driven(tick):
                 self._driven.add(entry.number)
+                self.digests[running.number] = _with_frame(self.digests[running.number], tick)
                 if (row := tick.action.values if tick.action else tick.command) is not None:
                     command = row
                 self._count_frame(running, tick, following.tick if following else None, command)
@@ -154,6 +158,12 @@ class ScannedRecording:
         # The writer counted up to 2% more than it wrote.
         size = 1.02 * bag.files[0].stat().st_size + CLOSING_RESERVE
         return size + canvas_bytes < self.recording.settings.record_limit_mb * 1e6
+
+
+def _with_frame(digest: bytes, tick: Tick) -> bytes:
+    rows = (tick.reading.state, tick.action.values if tick.action else tick.command)
+    values = b"".join(row.tobytes() for row in rows if row is not None)
+    return hashlib.sha256(digest + b"%d" % tick.time + values).digest()
 
 
 def _is_driven(tick: Tick) -> bool:

@@ -1,7 +1,7 @@
 """Which episodes of which recordings go into a dataset, and why the others do not."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from export_tools.dataset.episodes import DatasetEpisode, ScannedRecording
@@ -20,6 +20,7 @@ def scan_recordings(
     """The recordings that have episodes to write, and what was left out. Writes nothing."""
     sources: list[ScannedRecording] = []
     warnings: list[str] = []
+    taken: dict[bytes, Path] = {}  # by an episode's digest: the recording that gave it
     for path in _files(paths):
         try:
             source = ScannedRecording(Recording(Bag(path)))
@@ -28,11 +29,12 @@ def scan_recordings(
                 raise
             warnings.append(f"Left out: {error}")
             continue
-        notes = _damage(source, skip_damaged) + _select(source, only)
+        notes = _damage(source, skip_damaged) + _select(source, only, taken)
         warnings += [f"{path}: {note}." for note in notes]
         if source.episodes:
             _check_alike(sources[0] if sources else source, source)
             sources.append(source)
+            taken |= {source.digests[number]: path for number in source.episodes}
     if not sources:
         raise PraxisError(
             f"no episode is left, so there are no frames to write. {_listed(warnings, ' ')} "
@@ -65,12 +67,15 @@ def _damage(source: ScannedRecording, skip_damaged: bool) -> list[str]:
     return [f"it is damaged: {text}" for text in damage]
 
 
-def _select(source: ScannedRecording, only: str | None) -> list[str]:
+def _select(source: ScannedRecording, only: str | None, taken: Mapping[bytes, Path]) -> list[str]:
     """Remove the episodes that stay out, and say which."""
     notes = [] if source.episodes else ["it has no episode"]
     left_out = defaultdict[str, list[int]](list)
     for number, episode in list(source.episodes.items()):
-        if reason := _why_unusable(source, episode) or _why_unwanted(episode, only):
+        reason = _why_unusable(source, episode) or _why_unwanted(episode, only)
+        if not reason and (earlier := taken.get(source.digests[number])):
+            reason = f"already given in {earlier}"
+        if reason:
             left_out[reason].append(number)
             del source.episodes[number]
     notes += [f"episode {_listed(numbers)} left out ({why})" for why, numbers in left_out.items()]

@@ -1,6 +1,7 @@
 """`praxis dataset`, judged by LeRobot's own reader and training step."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -173,6 +174,21 @@ def test_an_episode_across_files_is_written_whole_and_once(tmp_path, monkeypatch
     assert np.array_equal(column(dataset, "action"), actions)
     files[1].unlink()
     assert "is damaged" in refused(tmp_path)
+
+
+def test_a_copied_recording_enters_once_and_is_named(tmp_path):
+    path = Day(tmp_path / "a.mcap").episode(8).episode(10).close()
+    copy = shutil.copy(path, tmp_path / "b.mcap")
+    other = Day(tmp_path / "c.mcap").episode(9).close()  # its header and its clock are the same
+    said = f"{copy}: episode 1, 2 left out (already given in {path})."
+    assert chosen(path, copy, other) == ([1, 2, 1], said)
+
+
+def test_a_copy_that_is_cut_short_repeats_none_of_its_episodes(tmp_path):
+    path, copy = Day(tmp_path / "a.mcap").episode(10).episode(60).close(), tmp_path / "b.mcap"
+    copy.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 4])
+    sources, _ = scan_recordings([copy, path], True, None)
+    assert [list(source.episodes) for source in sources] == [[1], [2]]
 
 
 def test_simulated_and_real_recordings_do_not_mix(tmp_path, refused):
