@@ -15,6 +15,7 @@ from msgspec import UNSET, Struct, UnsetType
 FIRST_FORMAT_VERSION, FORMAT_VERSION = 1, 4
 DENSE_PREFIX = "dense-"  # in a precision
 TENSORRT_STATUS = "built, never run on hardware"
+COLD_ROWS = 21  # of a chunk that is predicted without history
 
 Backend = Literal["cpu", "cuda", "tensorrt"]
 Runtime = Literal["graph", "executorch"]  # what runs a bundle's programs
@@ -63,6 +64,11 @@ class PolicySettings(Record, frozen=True, kw_only=True):
     seed: int  # chunk k of an episode draws its noise from seed + k
     normalization: Normalization
     sampler: Sampler
+
+    @property
+    def steady_rows(self) -> int:
+        """Of each chunk after an episode's first. Without history, all are cold starts."""
+        return self.played_rows if self.max_context_chunks else min(self.played_rows, COLD_ROWS)
 
 
 class Origin(Record, frozen=True, kw_only=True):

@@ -141,7 +141,7 @@ class Remote:
     def require_room(self, stride: int) -> None:
         """By the last ping. If another robot takes the last place first, the episode fails."""
         with self._changed:
-            self._stride = min(stride, self.description.policy.played_rows)
+            self._stride = min(stride, self.description.policy.steady_rows)
             if refusal := self._server_load and self._server_load.refusal(self._stride):
                 self._disconnect(refusal)  # behind a proxy, another server may have room
                 raise InferenceError(refusal, "Start again when another robot has stopped")

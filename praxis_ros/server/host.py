@@ -66,7 +66,7 @@ class PolicyHost(LocalBundle):
         policies[0].warm_up()
         self.tasks.warm_up()
         expected, seconds = self._play_sample(policies[0])
-        in_time = self._max_load * self.description.policy.played_rows / RATE_HZ / seconds
+        in_time = self._max_load * self.description.policy.steady_rows / RATE_HZ / seconds
         try:
             while len(policies) + 1 <= min(self._max_clients, in_time):
                 fork = policies[0].fork()
@@ -107,7 +107,7 @@ class PolicyHost(LocalBundle):
         try:
             if failure := self.failure:
                 raise PraxisError(failure, "Restart the server.")
-            return self.scheduler.admit(min(stride, self.description.policy.played_rows))
+            return self.scheduler.admit(min(stride, self.description.policy.steady_rows))
         except PraxisError:
             self.metrics.refusals.inc()
             raise

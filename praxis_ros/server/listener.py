@@ -61,7 +61,7 @@ class Listener:
         return "busy" if self._refusal() else "ready"
 
     def _refusal(self) -> str | None:
-        return self._host.scheduler.load.refusal(self._host.description.policy.played_rows)
+        return self._host.scheduler.load.refusal(self._host.description.policy.steady_rows)
 
     def _gauges(self) -> dict[str, float]:
         if not self._host.is_loaded:

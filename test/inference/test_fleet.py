@@ -174,6 +174,19 @@ def test_the_measured_chunk_time_limits_admission(bundle):
             assert b"ms a chunk" in refused.value.response.body
 
 
+@pytest.mark.parametrize(("history", "rows", "places"), [(1, 24, 8), (0, 21, 7)])
+def test_admission_counts_the_shorter_chunks_without_history(tmp_path, history, rows, places):
+    async def admit_all(host):
+        await host.load()
+        assert host.scheduler.load.max_moving == places
+        return [host.admit(24).stride for _ in range(places)]
+
+    bundle = small_bundle(tmp_path / "bundle", max_context_chunks=history)
+    with closing(PolicyHost(bundle, ServedPolicy, 16, 0.8)) as host:
+        host._play_sample = lambda policy: (b"", 0.15)  # s a chunk
+        assert asyncio.run(admit_all(host)) == [rows] * places
+
+
 def test_flooding_deaf_and_vanishing_clients_change_nobody_s_actions(bundle):
     encode, is_over = msgspec.msgpack.encode, threading.Event()
     tick = Observe([link.pack_tile(IMAGE, 0)] * 2, [0.0] * 7, 1)
