@@ -26,8 +26,7 @@ def step_video(
     """One Euler step. Each branch is `registers | chunk`, and attends only to itself."""
     branches = len(condition) // sizes.chunk_tokens
     pixels = to_tokens(video).view(sizes.chunk_tokens * PATCH, -1)
-    registers, modulation = io_weights["registers"], step["decoder_modulation"]
-    x = torch.cat([registers, embed(io_weights, pixels, modulation)] * branches)
+    x = torch.cat([io_weights["registers"], embed(step, "decoder", pixels)] * branches)
     pattern = Pattern(branches, sizes.registers, len(pixels))
     conditions = like_weight(condition, matrix(blocks[0], "modulator"))
 
@@ -67,13 +66,10 @@ def condition_rows(sizes: Sizes, branches: int) -> Tensor:
 
 
 def read_io_weights(read: Read, sizes: Sizes) -> Weights:
-    """The weights of the input embedding and the output projection."""
-    inputs = f"backbone.decoder.input_projections.{VIDEO}.proj"
+    """The registers, and the weights of the output projection."""
     outputs = f"backbone.decoder.output_projections.{VIDEO}.proj"
     return {
         "registers": read("backbone.decoder.registers")[0].to(sizes.dtype),
-        "embed": read(f"{inputs}.weight").to(sizes.dtype),
-        "embed_bias": read(f"{inputs}.bias").float(),
         "out_scale": 1 + read(f"{outputs}.0.weight").float(),
         "out": read(f"{outputs}.1.weight").to(sizes.dtype),
         "out_bias": read(f"{outputs}.1.bias").float(),

@@ -15,8 +15,8 @@ from export_tools.kernels.linear import linear
 from export_tools.kernels.norm import enter_block
 from export_tools.model import action_expert
 from export_tools.model.block import attend, continue_branches, feed_forward, input_norm
-from export_tools.model.sizes import PATCH, Read, Sizes, Weights
-from export_tools.model.video import VIDEO, embed, time_modulation, to_tokens
+from export_tools.model.sizes import Read, Sizes, Weights
+from export_tools.model.video import VIDEO, embed, embedding_weights, to_tokens
 
 
 class Branches(NamedTuple):
@@ -38,7 +38,7 @@ def encode_window(
     branches: Branches,
     encoder: Encoder,
     tables: Weights,
-    modulation: Tensor,
+    step: Weights,
     task: Weights,
     latents: list[Tensor],
     video: Tensor,
@@ -49,10 +49,10 @@ def encode_window(
     and `keys_values` for later steps.
     """
     count, io_weights = max(branches), encoder.io_weights
-    parts = [io_weights["registers"], embed(io_weights, latents[0])]
+    parts = [io_weights["registers"], embed(io_weights, "anchor", latents[0])]
     if len(latents) > 1:
-        parts.append(embed(io_weights, torch.cat(latents), io_weights["history_modulation"]))
-    parts.append(embed(io_weights, to_tokens(video), modulation))
+        parts.append(embed(io_weights, "history", torch.cat(latents)))
+    parts.append(embed(step, "encoder", to_tokens(video)))
     x = torch.cat([task["text"][:count], torch.cat(parts).expand(count, -1, -1)], dim=1)
     return _run_blocks(sizes, branches, encoder, tables, task["padding"], x, earlier=None)
 
@@ -62,13 +62,13 @@ def encode_chunk(
     branches: Branches,
     encoder: Encoder,
     tables: Weights,
-    modulation: Tensor,
+    step: Weights,
     task: Weights,
     window: Weights,
     video: Tensor,
 ) -> Weights:
     """A later step: the chunk being denoised alone. `window` is what `encode_window` returned."""
-    x = embed(encoder.io_weights, to_tokens(video), modulation).repeat(max(branches), 1, 1)
+    x = embed(step, "encoder", to_tokens(video)).expand(max(branches), -1, -1).contiguous()
     return _run_blocks(sizes, branches, encoder, tables, task["padding"], x, window)
 
 
@@ -149,14 +149,11 @@ def _run_blocks(
 
 def read_io_weights(read: Read, sizes: Sizes) -> Weights:
     """The weights of the input embedding and the output projection."""
-    inputs = f"backbone.encoder.input_projections.{VIDEO}.proj"
     outputs = f"backbone.encoder.output_projections.{VIDEO}.proj"
-    by_pixel = read(f"{inputs}.weight").view(sizes.width, -1, PATCH).transpose(1, 2).flatten(1)
     return {
         "registers": read("backbone.encoder.registers")[0].to(sizes.dtype),
-        "embed": by_pixel.to(sizes.dtype),
-        "embed_bias": read(f"{inputs}.bias").float(),
-        "history_modulation": time_modulation(read, "encoder", 0.0),
+        **embedding_weights(read, sizes, "anchor", "encoder"),
+        **embedding_weights(read, sizes, "history", "encoder", 0.0),
         "out": read(f"{outputs}.weight").to(sizes.dtype),
         "out_bias": read(f"{outputs}.bias").float(),
     }

@@ -22,7 +22,7 @@ from export_tools.model.sizes import (
     rotary_angles,
     window_positions,
 )
-from export_tools.model.video import time_modulation
+from export_tools.model.video import embedding_weights
 from export_tools.targets.target import Target
 from praxis_ros.bundle.manifest import DType, PolicySettings, Sampler, TensorSpec
 from praxis_ros.runtime import network
@@ -76,10 +76,8 @@ def _schedule_sampler(
             for i in range(config["action_expert"]["num_layers"])
         ],
     )
-    steps = [
-        graph.weights(f"step.{i}", partial(_step_weights, config=config, sampler=sampler, step=i))
-        for i in range(sampler.steps)
-    ]
+    make_step = partial(_step_weights, sizes=sizes, config=config, sampler=sampler)
+    steps = [graph.weights(f"step.{i}", partial(make_step, step=i)) for i in range(sampler.steps)]
     text_dtype = encoder_weights.io_weights["registers"].spec.dtype
     task = {
         "text": _input(network.TASK_TEXT, text_dtype, 2, sizes.text_tokens, sizes.width),
@@ -107,7 +105,7 @@ def _schedule_sampler(
             encoded = graph.call(
                 plan,
                 encoder.encode_chunk if index else encoder.encode_window,
-                *(sizes, branches, encoder_weights, tables, step["encoder_modulation"]),
+                *(sizes, branches, encoder_weights, tables, step),
                 *(task, history, video),
                 name=f"encoded.{index}.{{}}".format,
             )
@@ -173,7 +171,7 @@ def _branches(sampler: Sampler, step: int) -> Branches:
     return Branches(actions, video, later)
 
 
-def _step_weights(read: Read, config: Config, sampler: Sampler, step: int) -> Weights:
+def _step_weights(read: Read, sizes: Sizes, config: Config, sampler: Sampler, step: int) -> Weights:
     def time_at(index: int) -> float:
         uniform = 1 - index / sampler.steps
         return sampler.time_shift * uniform / (1 + (sampler.time_shift - 1) * uniform)
@@ -181,8 +179,8 @@ def _step_weights(read: Read, config: Config, sampler: Sampler, step: int) -> We
     time = time_at(step)
     return {
         "interval": torch.tensor([time_at(step + 1) - time]),
-        "encoder_modulation": time_modulation(read, "encoder", time),
-        "decoder_modulation": time_modulation(read, "decoder", time),
+        **embedding_weights(read, sizes, "encoder", "encoder", time),
+        **embedding_weights(read, sizes, "decoder", "decoder", time),
     } | action_expert.time_weights(read, config["action_expert"]["num_layers"], time)
 
 

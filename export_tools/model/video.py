@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from export_tools.kernels.linear import linear
-from export_tools.model.sizes import PATCH, Read, Weights, affine
+from export_tools.model.sizes import PATCH, Read, Sizes, Weights, affine
 
 VIDEO = "VideoTensor"  # the checkpoint's name for this input
 
@@ -24,18 +24,23 @@ def from_tokens(tokens: Tensor, shape: torch.Size) -> Tensor:
     return tokens.view(-1, PATCH, shape[0] // PATCH).permute(2, 1, 0).reshape(shape)
 
 
-def embed(weights: Weights, tokens: Tensor, modulation: Tensor | None = None) -> Tensor:
-    """`modulation` is a row of shifts and a row of factors, from `time_modulation`."""
-    dtype = weights["embed"].dtype
-    x = linear(tokens.to(dtype), weights["embed"], weights["embed_bias"])
-    return x if modulation is None else (x * modulation[1] + modulation[0]).to(dtype)
+def embed(weights: Weights, name: str, tokens: Tensor) -> Tensor:
+    return linear(tokens.to(weights[name].dtype), weights[name], weights[f"{name}_bias"])
 
 
-def time_modulation(read: Read, tower: str, time: float) -> Tensor:
-    """What the flow time does to a tower's input. The sampler's times are known at export."""
+def embedding_weights(
+    read: Read, sizes: Sizes, name: str, tower: str, time: float | None = None
+) -> Weights:
+    """A tower's input layer. The sampler's times are known, so a flow `time` is folded into it."""
     prefix = f"backbone.{tower}"
-    turns = time * read(f"{prefix}.t_embedding.freqs").float()
-    turns = turns + read(f"{prefix}.t_embedding.phases").float()
-    features = 0.5 * torch.cos(turns * 2 * math.pi)
-    shift, stretch = affine(read, f"{prefix}.t_proj.{VIDEO}", features).view(2, -1)
-    return torch.stack([shift, 1 + stretch])
+    layer = f"{prefix}.input_projections.{VIDEO}.proj"
+    weight, bias = read(f"{layer}.weight").float(), read(f"{layer}.bias").float()
+    if tower == "encoder":  # pixel by pixel, as `to_tokens` gives
+        weight = weight.view(sizes.width, -1, PATCH).transpose(1, 2).flatten(1)
+    if time is not None:
+        turns = time * read(f"{prefix}.t_embedding.freqs").float()
+        turns = turns + read(f"{prefix}.t_embedding.phases").float()
+        features = 0.5 * torch.cos(turns * 2 * math.pi)
+        shift, stretch = affine(read, f"{prefix}.t_proj.{VIDEO}", features).view(2, -1)
+        weight, bias = weight * (1 + stretch)[:, None], bias * (1 + stretch) + shift
+    return {name: weight.to(sizes.dtype), f"{name}_bias": bias}

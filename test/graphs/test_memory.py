@@ -49,6 +49,15 @@ def test_the_parts_of_a_concatenation_are_computed_in_place():
     assert recording.scratch_bytes == 0
 
 
+def test_a_part_that_is_kept_for_a_stack_is_copied_once():
+    def first_rows(x):
+        return {"y": torch.stack([(x * factor)[:1].clone() for factor in (2, 3)])}
+
+    recording = record(Stage(first_rows, (ROWS,), (ROWS,)), TARGET)
+    assert [at["out"].tensor for at in recording.addresses] == [2, 1, 2, 1]
+    assert recording.scratch_bytes == ROWS.nbytes
+
+
 def test_an_output_overwrites_an_input_only_after_its_last_read():
     stage = Stage(
         lambda x: {"new": x * 2, "other": x + 1}, (ROWS,), (ROWS, ROWS), replaces=((0, 0),)

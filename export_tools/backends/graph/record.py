@@ -41,7 +41,6 @@ class _Block:
     size: int  # bytes
     number: int | None = None  # among the inputs and outputs; None: scratch
     inside: "tuple[_Block, int] | None" = None  # a larger block, and the offset in it
-    is_copy: bool = False  # made by `clone` so that a larger block can be freed
 
 
 @dataclass
@@ -285,7 +284,7 @@ class _LaunchTracer(TorchDispatchMode):
         """Copies `source`, or if possible makes its kernel write directly to `target`."""
         block, offset = self.locate(target)
         fits = target.is_contiguous() and target.dtype == source.dtype and offset % ALIGNMENT == 0
-        if fits and self._is_movable(source) and not self.block_of(source).is_copy:
+        if fits and self._is_movable(source):
             self.block_of(source).inside = (block, offset)
         else:
             self._assign(target, "copy", source)
@@ -299,7 +298,6 @@ class _LaunchTracer(TorchDispatchMode):
             self._assign(out, ELEMENTWISE[func], x, *options)
         elif func in (aten.clone.default, aten._to_copy.default):
             self._assign(out, "copy", x)
-            self.block_of(out).is_copy = x.is_contiguous() and x.dtype == out.dtype
         elif func is aten.new_zeros.default:
             self._assign(out, "copy", 0.0)
         elif func is aten.cat.default:
@@ -309,8 +307,6 @@ class _LaunchTracer(TorchDispatchMode):
         elif func is aten.stack.default:
             for target, part in zip(out.unbind(*options), x, strict=True):
                 self._place_in(target, part)
-        elif func is aten.repeat.default and out.shape[out.dim() - x.dim() + 1 :] == x.shape[1:]:
-            self._assign(out.view(-1, *x.shape), "copy", x)
         elif func is aten.constant_pad_nd.default:
             self._assign(out, "copy", options[1] if options[1:] else 0.0)
             inner = out

@@ -127,9 +127,6 @@ class _OnnxWriter:
                 if x.shape == out.shape:
                     return self.names[x]
                 return self.node("Expand", self.names[x], self.constant(out.shape))
-            case "repeat", x, times:
-                shape = (1,) * (len(times) - len(x.shape)) + x.shape
-                return self.node("Tile", self.reshape(self.names[x], shape), self.constant(times))
             case "t", x:
                 return self.node("Transpose", self.names[x], perm=[1, 0])
             case "transpose", x, first, second:
