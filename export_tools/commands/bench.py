@@ -1,14 +1,16 @@
 """`praxis bench`: measure speed and accuracy beside LeRobot."""
 
 import argparse
+import json
 import os
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 from typing import get_args
 
+from export_tools.bench import projection
 from export_tools.bench.run import Benchmark, BenchmarkPlan, export_synthetic
-from export_tools.common.options import Format, whole_number
+from export_tools.common.options import DEFAULT_TASK_TOKENS, Format, whole_number
 from export_tools.verify.episodes import find_recordings
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.bundle.manifest import Backend, Runtime
@@ -111,6 +113,8 @@ def run(arguments: argparse.Namespace) -> int:
             folder = arguments.keep or Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
             task, rig = plan.task or SYNTHETIC_TASK, arguments.rig or "droid"
             size = arguments.synthetic
+            if set(arguments.only) == {"projection"}:
+                return _project(folder / "checkpoint", rig, size, plan)
             options = {key: getattr(arguments, key) for key in EXPORT_OPTIONS}
             export = export_synthetic(folder=folder, size=size, rig=rig, task=task, **options)
             benchmark = Benchmark(Bundle.open(folder / "bundle"), str(folder / "checkpoint"), plan)
@@ -126,6 +130,19 @@ def run(arguments: argparse.Namespace) -> int:
             print(benchmark.report.table())
     reaction = benchmark.report.reaction
     return 1 if reaction and not reaction["same_actions"] else 0
+
+
+def _project(folder: Path, rig: str, size: str, plan: BenchmarkPlan) -> int:
+    """The projection reads only shapes, so nothing is exported."""
+    from export_tools.synthetic.writer import synthesize  # imports torch, which is slow
+
+    result = dict(
+        projection.run_projection(str(synthesize(folder, rig, size)), DEFAULT_TASK_TOKENS)
+    )
+    print("\n".join(projection.table(result["projection"])))
+    if plan.json:
+        plan.json.write_text(json.dumps(result))
+    return 0
 
 
 def _plan(arguments: argparse.Namespace) -> BenchmarkPlan:

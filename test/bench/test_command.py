@@ -32,6 +32,15 @@ def test_one_command_synthesises_exports_and_measures(tmp_path, capsys):
     assert "fewer than 32 chunks" in capsys.readouterr().err
 
 
+@pytest.mark.slow
+def test_the_projection_alone_exports_nothing(tmp_path, capsys):
+    words = ["--synthetic=tiny", "--only=projection", f"--keep={tmp_path}"]
+    assert main(["bench", *words, f"--json={tmp_path / 'report.json'}"]) == 0
+    assert "PROJECTION, not measured" in capsys.readouterr().out
+    assert "nvfp4" in json.loads((tmp_path / "report.json").read_text())["projection"]["formats"]
+    assert not (tmp_path / "bundle").exists()
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
