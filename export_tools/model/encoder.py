@@ -148,7 +148,7 @@ def _run_blocks(
 
 
 def read_io_weights(read: Read, sizes: Sizes) -> Weights:
-    """The weights of the input embedding and the output projection."""
+    """The registers, the history's input layers, and the output projection."""
     outputs = f"backbone.encoder.output_projections.{VIDEO}.proj"
     return {
         "registers": read("backbone.encoder.registers")[0].to(sizes.dtype),

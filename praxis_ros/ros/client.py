@@ -24,7 +24,7 @@ from praxis_ros.inputs import SECOND
 from praxis_ros.rigs import get_rig
 from praxis_ros.ros.own_node import own_node
 from praxis_ros.ros.parameters import ros_parameter
-from praxis_ros.ros.query import Query
+from praxis_ros.ros.read_request import ReadRequest
 from praxis_ros.ros.state import LATCHED, UNCONFIGURED, State
 from praxis_ros.settings.parameters import parameters_for, parse_values
 
@@ -36,7 +36,7 @@ SERVICES = {
     "mark": SetBool,
     "lease": SetParametersAtomically,
     "set_parameters_atomically": SetParametersAtomically,
-    "get_parameters": GetParameters,  # last: see `Query`
+    "get_parameters": GetParameters,  # last: see `ReadRequest`
 }
 
 
@@ -84,7 +84,7 @@ class NodeClient:
         self._await(lambda: all(each.service_is_ready() for each in self._services.values()))
         self._await(lambda: self._last_state_time > 0)
         self.wait(lambda _: True)
-        self._await(Query(self._services["get_parameters"], GetParameters.Request()).poll)
+        self._await(ReadRequest(self._services["get_parameters"], GetParameters.Request()).poll)
         self._rig = get_rig(self.get(["rig"])["rig"])
 
     def wait(self, condition: Callable[[State], bool]) -> State:

@@ -7,7 +7,7 @@ from rclpy.qos import DurabilityPolicy
 
 from praxis_ros.control import Cause, Stop
 from praxis_ros.outputs.messages import COMMAND_TYPES
-from praxis_ros.ros.query import Query
+from praxis_ros.ros.read_request import ReadRequest
 
 # Nodes that subscribe to a command topic and move nothing, by how their names begin.
 OBSERVERS = ("rosbag2_recorder", "_ros2cli", "rviz", "rqt", "foxglove", "plotjuggler")
@@ -39,19 +39,19 @@ class ServoUnits:
 
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._queries: dict[str, Query] = {}  # by node
+        self._requests: dict[str, ReadRequest] = {}  # by node
         self._units: dict[str, object] = {}  # None: that node is not Servo
 
     def watch(self, names: list[str]) -> None:
         """Call regularly: it keeps asking, since Servo may restart with other settings."""
-        for name in self._queries.keys() - names:
-            self._node.destroy_client(self._queries.pop(name).client)
+        for name in self._requests.keys() - names:
+            self._node.destroy_client(self._requests.pop(name).client)
             self._units.pop(name, None)
-        for name in set(names) - self._queries.keys():
+        for name in set(names) - self._requests.keys():
             client = self._node.create_client(GetParameters, f"{name}/get_parameters")
-            self._queries[name] = Query(client, GetParameters.Request(names=[SERVO_UNITS]))
-        for name, query in self._queries.items():
-            if (response := query.poll()) is not None:
+            self._requests[name] = ReadRequest(client, GetParameters.Request(names=[SERVO_UNITS]))
+        for name, request in self._requests.items():
+            if (response := request.poll()) is not None:
                 self._units[name] = next(map(parameter_value_to_python, response.values), None)
 
     def blockers(self) -> list[Stop]:
@@ -59,6 +59,6 @@ class ServoUnits:
             return [SERVO_SCALES]
         return [
             Stop(Cause.NOT_READY, f"{name} has not yet told its {SERVO_UNITS}")
-            for name, query in self._queries.items()
-            if name not in self._units and query.client.service_is_ready()
+            for name, request in self._requests.items()
+            if name not in self._units and request.client.service_is_ready()
         ]

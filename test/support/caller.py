@@ -5,15 +5,15 @@ import sys
 import rclpy
 from praxis_ros_interfaces.action import RunTask
 from rclpy.action import ActionClient
-from support.ros_graph import discovery_query
+from support.ros_graph import discovery_request
 
 if __name__ == "__main__":
     rclpy.init()
     node = rclpy.create_node("caller")
     client = ActionClient(node, RunTask, f"{sys.argv[1]}/run_task")
     client.wait_for_server()
-    query = discovery_query(node, sys.argv[1])
-    while not query.poll():
+    request = discovery_request(node, sys.argv[1])
+    while not request.poll():
         rclpy.spin_once(node, timeout_sec=0.1)
     sent = client.send_goal_async(RunTask.Goal(time_limit=float(sys.argv[2])))
     rclpy.spin_until_future_complete(node, sent)

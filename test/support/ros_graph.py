@@ -22,7 +22,7 @@ from praxis_ros.inputs import Kind
 from praxis_ros.inputs.transforms import to_transform
 from praxis_ros.rigs import pose
 from praxis_ros.ros.interfaces import interface
-from praxis_ros.ros.query import Query
+from praxis_ros.ros.read_request import ReadRequest
 from praxis_ros.ros.state import LATCHED
 from praxis_ros.settings import dump_settings
 
@@ -79,9 +79,9 @@ def until(condition, explain=lambda: ""):
     return result
 
 
-def discovery_query(node, name):
+def discovery_request(node, name):
     kind = interface("lifecycle_msgs/srv/GetState")
-    return Query(node.create_client(kind, f"{name}/get_state"), kind.Request())
+    return ReadRequest(node.create_client(kind, f"{name}/get_state"), kind.Request())
 
 
 class Graph:
@@ -231,7 +231,7 @@ class Graph:
 
     def until_discovered(self):
         """Wait until the node can answer every client that has been created so far."""
-        self.until(discovery_query(self.node, "praxis").poll)
+        self.until(discovery_request(self.node, "praxis").poll)
 
     def client(self, service, name="std_srvs/srv/Trigger"):
         key = self.process.pid, service

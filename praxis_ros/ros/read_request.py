@@ -6,7 +6,7 @@ from typing import Any
 RESEND_SECONDS = 1.0
 
 
-class Query:
+class ReadRequest:
     """Fast DDS drops the response to a client that the server has not discovered yet.
 
     A server discovers a process's clients in the order of their creation, so one response also
