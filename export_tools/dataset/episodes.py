@@ -111,8 +111,9 @@ class ScannedRecording:
                 running = None
             if running and _is_driven(tick):
                 self._driven.add(entry.number)
-                self.digests[running.number] = _with_frame(self.digests[running.number], tick)
-                if (row := tick.action.values if tick.action else tick.command) is not None:
+                row = tick.action.values if tick.action else tick.command
+                self.digests[running.number] = _with_frame(self.digests[running.number], tick, row)
+                if row is not None:
                     command = row
                 self._count_frame(running, tick, following.tick if following else None, command)
             self.ticks_outside += tick.taken_over and running is None
@@ -160,9 +161,8 @@ class ScannedRecording:
         return size + canvas_bytes < self.recording.settings.record_limit_mb * 1e6
 
 
-def _with_frame(digest: bytes, tick: Tick) -> bytes:
-    rows = (tick.reading.state, tick.action.values if tick.action else tick.command)
-    values = b"".join(row.tobytes() for row in rows if row is not None)
+def _with_frame(digest: bytes, tick: Tick, action: Values | None) -> bytes:
+    values = b"".join(row.tobytes() for row in (tick.reading.state, action) if row is not None)
     return hashlib.sha256(digest + b"%d" % tick.time + values).digest()
 
 
