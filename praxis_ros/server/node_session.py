@@ -37,6 +37,7 @@ class ServedEpisode:
             self._expected = now + ticks / RATE_HZ
         elif isinstance(call, messages.Predict):
             self._requested = self._requested or now
+            self._expected = now + self.slot.stride / RATE_HZ
         self.slot.deadline = self._requested or self._expected
         self.session.put(call)
         self._call_queued.set()

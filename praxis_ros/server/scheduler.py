@@ -11,6 +11,9 @@ from praxis_ros.inference.messages import ServerLoad
 # A robot's share of the time is so many times what its schedule needs, and has a minimum.
 SHARE_FACTOR, MIN_SHARE = 2.0, 0.05
 SAVED_SECONDS = 3.0  # an unused share is kept for this long
+# A job cannot be interrupted, so work ahead waits for a request that is expected within the first
+# of these times (or a third of a chunk's), until that request is late by the second.
+IMMINENT_SECONDS, LATE_SECONDS = 0.025, 0.005
 
 
 @dataclass(eq=False)
@@ -23,6 +26,7 @@ class RobotSlot[Player]:
     started: float = 0.0  # when its latest job began
     # When its share will have covered its work. A client cannot reset this by reconnecting.
     paced_until: float = -math.inf
+    awaited_until: float = -math.inf  # the end of the latest wait for its request
 
 
 class WorkScheduler[Player]:
@@ -70,8 +74,19 @@ class WorkScheduler[Player]:
         if not allowed:
             return None, min((slot.paced_until - now for slot in ready), default=None)
         chosen = min(allowed, key=lambda slot: slot.deadline)
+        if chosen.deadline > now:  # it works ahead
+            sooner = (x for x in self.moving if x.deadline < chosen.deadline and x not in ready)
+            if delays := [slot.awaited_until - now for slot in sooner if self._awaits(slot, now)]:
+                return None, min(delays)
         chosen.started = now
         return chosen, None
+
+    def _awaits(self, slot: RobotSlot[Player], now: float) -> bool:
+        """A client may announce requests that never come, so waits are half a stride apart."""
+        is_imminent = 0 < slot.deadline - now < min(IMMINENT_SECONDS, self._chunk_seconds / 3)
+        if is_imminent and now > slot.awaited_until + slot.stride / RATE_HZ / 2:
+            slot.awaited_until = slot.deadline + LATE_SECONDS
+        return max(now, slot.deadline) < slot.awaited_until
 
     def finish(self, slot: RobotSlot[Player], seconds: float) -> None:
         """Counts the job's time against the share. No robot is held back for more than a stride."""

@@ -19,7 +19,8 @@ CHUNK = ENCODE + PLAN + FINISH
 class Robot:
     """Works ahead in two jobs, then asks. What is not done ahead is done for the request.
 
-    A flooding one asks again at once, and a frozen one never does.
+    A flooding one asks again at once, and a frozen one never does. A lying one never does either,
+    but keeps announcing a request.
     """
 
     def __init__(self, simulation, stride, kind="honest"):
@@ -37,6 +38,10 @@ class Robot:
         self.asked = self.simulation.now
         self.offer(FINISH, self.asked)
 
+    def announce(self):
+        self.slot.deadline = self.simulation.now + 0.02
+        self.simulation.at(self.simulation.now + 0.01, self.announce)
+
     def done(self, seconds):
         now, at = self.simulation.now, self.simulation.at
         self.used += seconds
@@ -48,7 +53,10 @@ class Robot:
         if self.kind == "flooding":
             self.offer(ENCODE + PLAN, now)
             self.ask()
+        elif self.kind == "lying":
+            self.announce()
         elif self.kind == "honest":
+            self.slot.deadline = due
             at(due - 5 * TICK, lambda: self.offer(ENCODE, due))
             at(due - TICK, lambda: self.offer(PLAN, due))
             at(due, self.ask)
@@ -112,6 +120,24 @@ def test_nobody_starves_on_a_full_server_with_flooding_and_frozen_clients(seed):
         assert max(robot.reactions) < 9 * TICK  # what a first chunk leaves in overlap
     for robot in simulation.of("flooding"):
         assert len(robot.reactions) >= 60 / 1.6 - 3 and robot.used < 0.1 * 60
+
+
+def median_reaction(simulation):
+    return np.median([x for robot in simulation.of("honest") for x in robot.reactions])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_work_ahead_does_not_start_just_before_a_request(seed):
+    simulation = Simulation(seed)
+    simulation.add(16)
+    assert median_reaction(simulation.run()) < 2 * FINISH
+
+
+def test_a_request_that_never_comes_holds_up_nobody_for_long():
+    simulation = Simulation()
+    simulation.add(2, kind="lying")
+    simulation.add(6)
+    assert median_reaction(simulation.run()) < 2 * FINISH
 
 
 def test_a_flood_takes_at_most_twice_a_robot_s_time_unless_nobody_else_needs_it():
