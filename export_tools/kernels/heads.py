@@ -167,7 +167,7 @@ def _project_with_kernel(
         "EPSILON": heads.epsilon,
     }
     if width in (64, 128) and hopper.supports_matmul(rows, stored(weight), dtype):
-        tile = hopper.matmul_tile(rows, stored(weight))
+        tile = hopper.matmul_tile(rows, stored(weight), width)
         hopper.matmul(tile, **arguments, **factor_arguments(x, weight, tile))
     else:
         tile = linear_tile(x, weight)

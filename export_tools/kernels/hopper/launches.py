@@ -64,12 +64,12 @@ def supports_matmul(x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
     return is_target("linear") and dtype == torch.bfloat16 and large
 
 
-def matmul_tile(x: Tensor, weight: Tensor) -> Tile:
+def matmul_tile(x: Tensor, weight: Tensor, head_width: int = 64) -> Tile:
     def duration(columns: int) -> int:  # a narrow tile loads 1.5 times as much per FLOP
         tiles = ceil_div(len(x), MATMUL_TILE.rows) * ceil_div(len(weight), columns)
         return ceil_div(tiles, current_chip().multiprocessors) * max(columns, 160)
 
-    columns = min((MATMUL_TILE.columns, MATMUL_TILE.columns // 2), key=duration)
+    columns = min((each for each in (256, 192, 128) if each % head_width == 0), key=duration)
     stages = RING_BYTES // LINE_BYTES // (MATMUL_TILE.rows + columns)
     return MATMUL_TILE._replace(
         columns=columns, depth=LINE_BYTES // x.element_size(), stages=stages
