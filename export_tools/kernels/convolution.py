@@ -198,6 +198,8 @@ def _launch(x: Tensor, weight: Tensor, size: Shape, **arguments: Any) -> None:
     tiles = frames * ceil_div(height * width, tile.rows) * ceil_div(outputs, tile.columns)
     if arguments["NORM"]:
         tile = _tile_for_norm(outputs) or tile
+    elif 4 * tiles <= current_chip().multiprocessors and not arguments["SCALED"]:
+        tile = tile_for("convolution.few")
     elif tiles < 2 * current_chip().multiprocessors:
         tile = tile_for("convolution.short")
     tile = for_bytes(tile) if arguments["SCALED"] else tile

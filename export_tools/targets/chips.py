@@ -32,6 +32,7 @@ HOPPER_TWINS = {  # Triton's kernels
     "attention.wide": Tile(64, 64, 128, 4, 3),  # the VAE's
     "convolution": Tile(128, 160, 64, 8, 3),
     "convolution.short": Tile(128, 128, 64, 4, 3),
+    "convolution.few": Tile(64, 128, 128, 4, 4),  # most SMs idle, so a loop's steps set the time
 }
 _HOPPER = HOPPER_TWINS | {
     work: HOPPER_TWINS[work]._replace(handwritten=True)
@@ -54,7 +55,7 @@ _AMPERE = {  # A100: 163 KiB of shared memory for a program, and no FP8
     "attention.few": Tile(16, 64, 0, 4, 3),
     "attention.wide": Tile(64, 64, 128, 4, 3),
     "convolution": Tile(128, 160, 64, 8, 3),
-    "convolution.short": Tile(128, 128, 64, 8, 3),
+    **dict.fromkeys(("convolution.short", "convolution.few"), Tile(128, 128, 64, 8, 3)),
 }
 
 _THOR = HOPPER_TWINS | {  # 227 KiB, and sums are kept in 512 columns of tensor memory
@@ -84,7 +85,7 @@ _SPARK = {  # 99 KiB, and both operands go through registers
     "attention.few": Tile(16, 128, 0, 4, 3),
     "attention.wide": Tile(64, 32, 128, 4, 2),
     "convolution": Tile(128, 160, 64, 8, 3),
-    "convolution.short": Tile(128, 128, 64, 8, 3),
+    **dict.fromkeys(("convolution.short", "convolution.few"), Tile(128, 128, 64, 8, 3)),
 }
 
 _ADA = _SPARK | {  # 99 KiB too, but NVFP4 is decoded in registers
