@@ -52,10 +52,13 @@ class Run:
     failure: str | None = None
 
 
-def ticks_of(policy, arguments, number):
+def episode_for(policy, arguments):
     episode = open_episode(policy, arguments.data)
-    if arguments.tiles:
-        episode = replace(episode, size=(policy.tile_height, policy.tile_width))
+    tile = (policy.tile_height, policy.tile_width)
+    return replace(episode, size=tile) if arguments.tiles else episode
+
+
+def ticks_of(episode, number):
     return [episode[37 * number + tick] for tick in range(TICKS)]
 
 
@@ -66,11 +69,9 @@ def robot(number, url, arguments, everyone_ready):
         remote.load(lambda: False)
         served = remote.description
         run = Run(number, served.tasks[number % len(served.tasks)])
-        ticks = ticks_of(served.policy, arguments, number)
-        schedule = ScheduleSettings(mode=arguments.schedule)
-        settings = SimpleNamespace(
-            rig=get_rig(served.policy.rig), schedule=schedule
-        )  # all it reads
+        ticks = ticks_of(episode_for(served.policy, arguments), number)
+        rig, schedule = get_rig(served.policy.rig), ScheduleSettings(mode=arguments.schedule)
+        settings = SimpleNamespace(rig=rig, schedule=schedule)  # all that the scheduler reads
         everyone_ready.wait(PATIENCE)
         time.sleep(random.Random(arguments.seed + number).uniform(0, CHUNK_ROWS / RATE_HZ))
         try:
@@ -108,11 +109,11 @@ def play(run, remote, scheduler, ticks, arguments):
         run.reactions.append(1000 * (time.monotonic() - asked))
 
 
-def is_same_alone(policy, run, arguments):
+def is_same_alone(policy, run, episode):
     canvas, views = Canvas(policy.settings), policy.settings.views
     ticks = [
         (canvas.tiles([frames[view] for view in views]), state)
-        for frames, state in ticks_of(policy.settings, arguments, run.number)
+        for frames, state in ticks_of(episode, run.number)
     ]
     policy.set_task(run.task)
     policy.reset(1000 * run.number)
@@ -155,7 +156,8 @@ def main(arguments):
         finally:
             server.kill()
     policy = Policy(bundle)
-    same_bits = all(is_same_alone(policy, run, arguments) for run in runs if not run.failure)
+    episode = episode_for(policy.settings, arguments)
+    same_bits = all(is_same_alone(policy, run, episode) for run in runs if not run.failure)
     reactions = [each for run in runs for each in run.reactions] or [float("nan")]
     extra = served_gib and count > 1 and (served_gib - gpu_gib(bundle)) / (count - 1)
     failures = [run.failure for run in runs if run.failure]

@@ -23,8 +23,9 @@ from praxis_ros.errors import PraxisError
 from praxis_ros.policy.bundle_player import BundlePlayer
 
 TASK = "Put the banana in the bowl"
-# Published widths and experts in six blocks, so that several formats share one GPU.
-SHALLOW = {"encoder_depth": 4, "encoder_dense": 3, "decoder_depth": 2}
+# Published widths, with experts in only two blocks so that several formats share one GPU.
+SHAPES = {"encoder_dense": 13, "decoder_depth": 2, "action_spread": 1.0}
+SHARPNESS, GAIN = 3.5, 3.0  # with that spread, bfloat16 LeRobot errs about as on trained weights
 
 
 def say(**fields: object) -> None:
@@ -61,16 +62,11 @@ def main() -> None:
     parser.add_argument("--quantize")
     parser.add_argument("--dense")
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--shapes", type=json.loads, default=SHALLOW, help="'{}' is full size")
-    parser.add_argument(
-        "--sharpness", type=float, default=1.8, help="the query and key norms' scale"
-    )
-    parser.add_argument("--gain", type=float, default=2.0, help="of each block's branches")
+    parser.add_argument("--shapes", type=json.loads, default=SHAPES, help="'{}' is full size")
     given = parser.parse_args()
     formats = {"quantize": given.quantize, "dense": given.dense}
     for seed in range(given.seeds):
-        weights = chaos.chaotic_weights(given.sharpness, given.gain)
-        with tempfile.TemporaryDirectory() as scratch, weights:
+        with tempfile.TemporaryDirectory() as scratch, chaos.chaotic_weights(SHARPNESS, GAIN):
             source = synthesize(Path(scratch, "checkpoint"), "droid", "full", seed, **given.shapes)
             folder, started = Path(scratch, "bundle"), time.monotonic()
             try:
