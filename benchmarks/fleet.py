@@ -1,11 +1,11 @@
 """Several robots on one `praxis serve`: their reactions, and whether each gets its solo actions.
 
-    python benchmarks/fleet.py BUNDLE --clients N [--schedule overlap] --json FILE
+    python benchmarks/fleet.py BUNDLE --clients N [N ...] [--schedule overlap] --json FILE
 
 The server and each robot are processes of their own, over loopback. A robot is the node's client
 and scheduler at 15 Hz, without ROS, with its own seed, task and place in the episode. A reaction
 runs from when a request's tick is due until its chunk has arrived, and first chunks count too.
-Afterwards the server is ended, and a local `Policy` repeats each robot's calls alone.
+Each N is a run on the same server. Afterwards a local `Policy` repeats each robot's calls alone.
 The exit status is 1 if any bit differs or any robot was refused or failed.
 """
 
@@ -18,7 +18,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -133,50 +133,62 @@ def gpu_gib(bundle):
     return int(used) / 1024 if used.isdigit() else None  # a Jetson does not say
 
 
-def main(arguments):
-    bundle, count = Bundle.open(arguments.bundle), arguments.clients
+@contextmanager
+def serving(bundle, places):
+    """Yields the server's URL once it has loaded."""
     os.environ.pop("PRAXIS_TOKEN", None)
-    words = ["-m", "praxis_ros", "serve", bundle.path, "--port", 0, "--max-clients", count]
+    words = ["-m", "praxis_ros", "serve", bundle.path, "--port", 0, "--max-clients", places]
     words += ["--max-load", "inf"]  # so that it also measures more robots than it would admit
-    context = multiprocessing.get_context("spawn")
-    with (
-        subprocess.Popen([sys.executable, *map(str, words)], stdout=subprocess.PIPE) as server,
-        context.Manager() as manager,
-        ProcessPoolExecutor(count, context) as robots,
-    ):
+    with subprocess.Popen([sys.executable, *map(str, words)], stdout=subprocess.PIPE) as server:
         try:
-            if not (line := server.stdout.readline().decode()):
-                return server.wait()
-            url, barrier = line.split()[2].removesuffix("."), manager.Barrier(count)
-            started = [robots.submit(robot, n, url, arguments, barrier) for n in range(count)]
-            if not server.stdout.readline():
-                return server.wait()
-            runs = [each.result() for each in started]
-            served_gib = gpu_gib(bundle)
+            listening, ready = server.stdout.readline().decode(), server.stdout.readline()
+            if not ready:
+                sys.exit(server.wait())
+            yield listening.split()[2].removesuffix(".")
         finally:
             server.kill()
-    policy = Policy(bundle)
-    episode = episode_for(policy.settings, arguments)
-    same_bits = all(is_same_alone(policy, run, episode) for run in runs if not run.failure)
+
+
+def run_robots(url, count, arguments):
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(count, context) as robots:
+        barrier = manager.Barrier(count)
+        started = [robots.submit(robot, n, url, arguments, barrier) for n in range(count)]
+        return [each.result() for each in started]
+
+
+def figures_of(runs):
     reactions = [each for run in runs for each in run.reactions] or [float("nan")]
-    extra = served_gib and count > 1 and (served_gib - gpu_gib(bundle)) / (count - 1)
-    failures = [run.failure for run in runs if run.failure]
-    figures = {
-        "clients": count,
-        "schedule": arguments.schedule,
-        "synthetic_weights": bundle.manifest.origin.synthetic,
+    return {
+        "clients": len(runs),
         "chunks": sum(len(run.chunks) for run in runs),
         "reaction_ms_median": float(np.median(reactions)),
         "reaction_ms_p99": float(np.percentile(reactions, 99)),
         "waits": sum(run.waits for run in runs),
-        "same_bits": same_bits and len(failures) < count,
+        "failures": [run.failure for run in runs if run.failure],
+    }
+
+
+def main(arguments):
+    bundle, places = Bundle.open(arguments.bundle), max(arguments.clients)
+    with serving(bundle, places) as url:
+        fleets = [run_robots(url, count, arguments) for count in arguments.clients]
+        served_gib = gpu_gib(bundle)
+    policy, runs = Policy(bundle), [run for fleet in fleets for run in fleet]
+    episode = episode_for(policy.settings, arguments)
+    same_bits = all(is_same_alone(policy, run, episode) for run in runs)
+    extra = served_gib and places > 1 and (served_gib - gpu_gib(bundle)) / (places - 1)
+    figures = {
+        "schedule": arguments.schedule,
+        "synthetic_weights": bundle.manifest.origin.synthetic,
+        "fleets": list(map(figures_of, fleets)),
+        "same_bits": same_bits,
         "gpu_gib_per_further_robot": extra or None,
-        "failures": failures,
     }
     print(text := json.dumps(figures, indent=2))
     if arguments.json:
         arguments.json.write_text(text + "\n")
-    return int(not same_bits or bool(failures))
+    return int(not same_bits or any(run.failure for run in runs))
 
 
 if __name__ == "__main__":
@@ -184,7 +196,7 @@ if __name__ == "__main__":
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("bundle")
-    parser.add_argument("--clients", type=int, required=True)
+    parser.add_argument("--clients", type=int, nargs="+", required=True)
     parser.add_argument("--schedule", choices=("synchronous", "overlap"), default="synchronous")
     parser.add_argument("--seconds", type=float, default=60.0)
     parser.add_argument("--seed", type=int, default=0, help="Of the moments at which robots start.")

@@ -340,5 +340,6 @@ def test_the_benchmark_finds_the_solo_bits_on_a_real_bundle(tiny_bundle, tmp_pat
     words = [ROOT / "benchmarks/fleet.py", tiny_bundle, "--clients", 2, "--tiles", "--seconds", 6]
     subprocess.run([sys.executable, *map(str, words), "--json", tmp_path / "f.json"], check=True)
     figures = json.loads((tmp_path / "f.json").read_text())
-    assert figures["same_bits"] is True and figures["chunks"] >= 2
-    assert 0 < figures["reaction_ms_median"] <= figures["reaction_ms_p99"]
+    (fleet,) = figures["fleets"]
+    assert figures["same_bits"] is True and fleet["chunks"] >= 2
+    assert 0 < fleet["reaction_ms_median"] <= fleet["reaction_ms_p99"]
