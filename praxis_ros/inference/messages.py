@@ -16,6 +16,8 @@ from praxis_ros.policy.tasks import Encoding, Task
 MAX_QUEUED_TICKS = 48  # while the policy computes: twice what overlap can need
 MAX_FAILURE_CHARACTERS = 4000
 
+State = Annotated[list[float], Meta(max_length=64)]
+
 # Both transports
 
 
@@ -30,12 +32,22 @@ class Observe[Frames](Struct, tag=True):
     """One tick. Each transport has its own form of `Frames`."""
 
     frames: Frames = field(name="tiles")
-    state: Annotated[list[float], Meta(max_length=64)]
+    state: State
     ticks_left: Annotated[int, Meta(ge=0, le=1000)] | None
 
 
 class Predict(Struct, tag=True):
     request: Request
+
+
+class EarlyPredict(Struct):
+    """A request with the state of its tick, sent before that tick's frames are compressed.
+
+    The tick's `Observe` and the `Predict` still follow, so a server may ignore it.
+    """
+
+    request: Request
+    state: State
 
 
 class Answer(Struct, tag=True):
@@ -119,6 +131,7 @@ class Ping(Struct, tag=True):
     sent: float  # s, on the client's clock
     ends_episode: bool = False  # the robot has come to rest, so another may have its place
     load: ServerLoad | None = None  # in the echo, if the client is at rest
+    early: EarlyPredict | None = None
 
 
 class Described(Struct, tag=True):

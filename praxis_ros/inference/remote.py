@@ -83,6 +83,8 @@ class Remote:
         self._tracker = RequestTracker()
         self._outbox: asyncio.Queue[Unsent] | None = None  # None while disconnected
         self._queued_ticks = 0  # in the outbox, or being compressed
+        self._held_tick: Observe[dict[str, Frame]] | None = None  # until its request is known
+        self._next_tick_requests = False
         self._link_error: LinkError | None = None  # why it is disconnected
         self._server_is_loading = False
         self._stride, self._is_moving = CHUNK_ROWS, False
@@ -182,6 +184,7 @@ class Remote:
     def begin(self, task: Task | None, seed: int | None) -> None:
         with self._changed:
             self._is_moving, self._server_load = True, None
+            self._held_tick, self._next_tick_requests = None, False
             self._send(self._tracker.begin(task, seed, self._stride))
             if not self._check_link():
                 self._tracker.fail(LinkError(str(self._link_error)))
@@ -196,13 +199,26 @@ class Remote:
             except PraxisError as error:
                 self._tracker.fail(_BadFrameError(str(error)))
             if self._tracker.failure is None:
-                self._queued_ticks += 1
-                self._send(Observe(dict(frames), state.tolist(), ticks_left))
+                self._send_held_tick()
+                self._held_tick = Observe(dict(frames), state.tolist(), ticks_left)
+                if not self._next_tick_requests:
+                    self._send_held_tick()
+                self._next_tick_requests = ticks_left == 1
 
     def request(self, request: Request) -> None:
         with self._changed:
             if self._tracker.open(request):
+                if self._held_tick:
+                    early = messages.EarlyPredict(request, self._held_tick.state)
+                    self._send(messages.Ping(time.monotonic(), early=early))
+                self._send_held_tick()
                 self._send(messages.Predict(request))
+
+    def _send_held_tick(self) -> None:
+        if self._held_tick:
+            self._queued_ticks += 1
+            self._send(self._held_tick)
+            self._held_tick = None
 
     def poll(self, now: int) -> Result | None:
         with self._changed:

@@ -1,17 +1,19 @@
 """The policy's side of the protocol, for one client. It does no I/O and starts no thread."""
 
 import sys
+import time
 from collections import deque
 from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
-from praxis_ros.control.inference import ChunkPolicy, LocalInference
+from praxis_ros.control.inference import ChunkPolicy, LocalInference, Request
 from praxis_ros.inference.endpoint import torch_loaded
-from praxis_ros.inference.messages import Answer, Begin, Failed, Observe, Predict
+from praxis_ros.inference.messages import Answer, Begin, EarlyPredict, Failed, Observe, Predict
 from praxis_ros.inputs import Frame
 
-type PolicyCall = Begin | Observe[dict[str, Frame]] | Predict
+type PolicyCall = Begin | Observe[dict[str, Frame]] | Predict | EarlyPredict
 
 
 class ServablePolicy(ChunkPolicy, Protocol):
@@ -20,6 +22,8 @@ class ServablePolicy(ChunkPolicy, Protocol):
     def warm_up(self) -> None: ...
 
     def work_ahead(self, ticks_left: int) -> None: ...
+
+    def predict_early(self, state: list[float], /) -> NDArray[np.float32] | None: ...
 
 
 class PolicySession:
@@ -33,6 +37,7 @@ class PolicySession:
         self._policy, self._inference = policy, LocalInference(policy)
         self.calls: deque[PolicyCall] = deque()
         self.episode: int | None = None  # the number of the newest `Begin`; None after a failure
+        self._answered_early: Request | None = None
 
     def put(self, call: PolicyCall) -> None:
         """A `Begin` drops all queued calls. After a failure, calls are dropped until the next."""
@@ -54,6 +59,13 @@ class PolicySession:
             self._policy.observe(call.frames, np.array(call.state))
             if call.ticks_left is not None and not self.calls:  # idle until the next tick
                 self._policy.work_ahead(call.ticks_left)
+        elif isinstance(call, EarlyPredict):
+            started = time.perf_counter()
+            if (rows := self._policy.predict_early(call.state)) is not None:
+                self._answered_early, seconds = call.request, time.perf_counter() - started
+                return Answer(call.request, rows.tolist(), seconds, torch_loaded())
+        elif call.request == self._answered_early:
+            self._answered_early = None
         else:
             self._inference.request(call.request)
         if result := self._inference.poll(sys.maxsize):

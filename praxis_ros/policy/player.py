@@ -83,19 +83,32 @@ class Player:
         """
         if self._state is None:
             raise PraxisError("predict() needs a tick: call observe() first, also after reset().")
+        return self._predict(self._ticks - 1, self._state, seed)
+
+    def predict_early(self, state: ArrayLike) -> NDArray[np.float32] | None:
+        """What `predict()` would give after one more `observe` with this state, which must follow.
+
+        Only a cold start reads that tick's frames. For one, this does nothing and returns None.
+        """
+        values = self._checked_state(state)
+        return self._predict(self._ticks, values, None) if self._depth(self._ticks) else None
+
+    def _predict(
+        self, now: int, state: NDArray[np.float64], seed: int | None
+    ) -> NDArray[np.float32]:
         seed = self._seed + self._chunks if seed is None else seed
-        depth = self._plan(self._ticks - 1, seed)
+        depth = self._plan(now, seed)
         self._start_noise_of(self._chunks + 1)  # while a GPU plans, the host has nothing to do
         normalization = self.settings.normalization
         shape = ((depth + 1) * LATENTS_PER_CHUNK, ROWS_PER_TOKEN * len(normalization.action_q01))
         tokens = self._network.finish(
             depth,
             noise.normal(shape, seed, noise.ACTION_SALT, last=LATENTS_PER_CHUNK),
-            normalize_state(self.rig, normalization, self._state),
+            normalize_state(self.rig, normalization, state),
         )
         self._chunks += 1
-        actions = decode_actions(self.rig, normalization, tokens, self._state, cold=depth == 0)
-        actions, now = actions[: self.settings.played_rows], self._ticks - 1
+        actions = decode_actions(self.rig, normalization, tokens, state, cold=depth == 0)
+        actions = actions[: self.settings.played_rows]
         self._on_schedule, self._chunk_end = now == self._chunk_end, now + len(actions)
         return actions
 

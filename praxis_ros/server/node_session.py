@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import msgspec
 
-from praxis_ros.control import RATE_HZ
+from praxis_ros.control import RATE_HZ, Request
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference import link, messages
 from praxis_ros.inference.endpoint import Description
@@ -27,6 +27,7 @@ class ServedEpisode:
         self.session = PolicySession(self.slot.policy)
         self._call_queued = asyncio.Event()
         self._requested: float | None = None  # when the open request came
+        self._early: Request | None = None  # one that has come early, until its `Predict` does
         self._expected = time.monotonic()  # when the next one will
         self.put(begin)
 
@@ -35,7 +36,10 @@ class ServedEpisode:
         if isinstance(call, Observe):
             ticks = self.slot.stride if call.ticks_left is None else call.ticks_left
             self._expected = now + ticks / RATE_HZ
-        elif isinstance(call, messages.Predict):
+        elif isinstance(call, messages.Predict) and call.request == self._early:
+            self._early = None
+        elif not isinstance(call, Begin):
+            self._early = call.request if isinstance(call, messages.EarlyPredict) else None
             self._requested = self._requested or now
             self._expected = now + self.slot.stride / RATE_HZ
         self.slot.deadline = self._requested or self._expected
@@ -102,9 +106,11 @@ class NodeSession:
                 raise PraxisError(f"a message is malformed: {error}") from error
             await self._handle(message)
 
-    async def _handle(self, message: messages.ToServer) -> None:
+    async def _handle(self, message: messages.ToServer | messages.EarlyPredict) -> None:
         episode = self._episode
         if isinstance(message, messages.Ping):
+            if message.early:
+                await self._handle(message.early)
             if message.ends_episode:
                 self._end()
             load = None if self._episode else self._host.scheduler.load

@@ -1,6 +1,7 @@
 """`praxis serve` and this package's own client."""
 # ruff: noqa: SIM117
 
+import itertools
 import json
 import os
 import random
@@ -9,6 +10,7 @@ import socket
 import struct
 import subprocess
 import sys
+import threading
 import time
 from contextlib import ExitStack, closing, suppress
 
@@ -38,7 +40,7 @@ from websockets.sync.client import connect
 import praxis_ros
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.bundle.writer import add_tasks
-from praxis_ros.control import Cause, LinkError, Phase
+from praxis_ros.control import Cause, LinkError, LocalInference, Phase, Request
 from praxis_ros.errors import PraxisError
 from praxis_ros.inference import link
 from praxis_ros.inference.endpoint import InProcess
@@ -93,6 +95,44 @@ def test_a_real_bundle_gives_the_same_bits_and_needs_no_torch(tiny_bundle):
             assert "libtorch" not in maps.read()
         server.process.terminate()
         assert server.process.wait(PATIENCE) == 0
+
+
+def test_a_chunk_with_history_comes_before_the_frames_of_its_tick_are_sent(
+    tiny_bundle, monkeypatch
+):
+    with loaded(InProcess(Bundle.open(tiny_bundle))) as local:
+        expected = list(chunks(local, DROID, count=3))
+    calls, answered, pack = itertools.count(), threading.Event(), link.pack_tile
+
+    def pack_late(*arguments):
+        if next(calls) // len(DROID.views) == 21:  # the tick of the second request
+            answered.wait(2 * PATIENCE)
+        return pack(*arguments)
+
+    monkeypatch.setattr(link, "pack_tile", pack_late)
+    with Server(tiny_bundle, real=True) as server, loaded(Remote(server.url, 600)) as remote:
+        episode = chunks(remote, DROID, count=3)
+        played = [next(episode), next(episode)]
+        answered.set()
+        assert [*played, next(episode)] == expected
+        assert "praxis_reply_seconds_count 3.0" in server.get("/metrics")[1]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_forecast_loses_or_reorders_a_tick(server, bundle, seed):
+    def play(inference):
+        choose = random.Random(seed)
+        for number in range(200):
+            if not number or choose.random() < 0.05:
+                inference.begin(None, number)
+            frames = dict.fromkeys(DROID.views, np.full((32, 64, 3), number, np.uint8))
+            inference.observe(frames, DROID.example_state(), choose.choice([1, 1, 2, None]))
+            if choose.random() < 0.3:
+                inference.request(Request(1, number, 0))
+                yield inference.poll(0).rows.tolist()
+
+    with loaded(WaitingRemote(server.url)) as remote:
+        assert list(play(remote)) == list(play(LocalInference(ChecksumPolicy(bundle))))
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -124,6 +124,31 @@ def test_no_forecast_changes_the_actions(seed):
         np.testing.assert_array_equal(eager.predict(chosen), plain.predict(chosen))
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_an_early_prediction_is_the_one_after_its_tick(seed):
+    choose, context = random.Random(seed), seed % 3
+    plain, network = player_of(max_context_chunks=context)
+    eager, _ = player_of(seed % 2 == 0, seed % 4 < 2, max_context_chunks=context)
+    tick = 0
+    for _ in range(25):
+        if choose.random() < 0.1:
+            plain.reset(tick)
+            eager.reset(tick)
+        for ticks_left in range(choose.choice([0, 11, 19, 20, 23, 23, 30]), 0, -1):
+            tick += 1
+            observe(plain, [tick])
+            observe(eager, [tick])
+            if seed > 3 and choose.random() < 0.7:
+                eager.work_ahead(ticks_left)
+        tick, state = tick + 1, plain.rig.example_state() + choose.random() / 10
+        early = eager.predict_early(state)
+        for player in (plain, eager):
+            player.observe([tick, tick], state)
+        expected = plain.predict()
+        assert (early is None) == (tick in network.window)
+        np.testing.assert_array_equal(eager.predict() if early is None else early, expected)
+
+
 @pytest.mark.parametrize(
     "state", [[0.0] * 6, [np.nan] * 7, [np.inf] * 7, [[0.0] * 7], "pose", None, {"x": 1}]
 )
@@ -131,6 +156,8 @@ def test_a_bad_state_is_refused_and_leaves_no_tick(state):
     player, _ = player_of()
     with pytest.raises(PraxisError, match="7 finite numbers"):
         player.observe([0, 0], state)
+    with pytest.raises(PraxisError, match="7 finite numbers"):
+        player.predict_early(state)
     with pytest.raises(PraxisError, match="call observe"):
         player.predict()
 

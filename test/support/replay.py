@@ -29,6 +29,9 @@ class ChecksumPolicy:
     def work_ahead(self, ticks_left):
         pass
 
+    def predict_early(self, state):
+        return None  # its chunks read the newest frames, as a cold start does
+
     def set_task(self, text):
         self.task = text
 
