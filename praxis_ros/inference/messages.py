@@ -1,6 +1,6 @@
 """The messages between a client and a policy in another process, each one map of msgpack.
 
-Calls take effect in the order sent, so the policy gets exactly the calls that a local one would.
+Calls take effect in the order sent, so the policy gives exactly the actions of a local one.
 On the WebSocket, any change but a new field with a default needs a new version in `link`'s paths.
 """
 
