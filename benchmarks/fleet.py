@@ -19,14 +19,14 @@ import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
 
 import cv2
 import numpy as np
+from serving import episode_for
 
-from export_tools.verify.episodes import open_episode
 from praxis_ros import Policy, PraxisError
 from praxis_ros.bundle.folder import Bundle
 from praxis_ros.control import RATE_HZ, Request
@@ -52,12 +52,6 @@ class Run:
     failure: str | None = None
 
 
-def episode_for(policy, arguments):
-    episode = open_episode(policy, arguments.data)
-    tile = (policy.tile_height, policy.tile_width)
-    return replace(episode, size=tile) if arguments.tiles else episode
-
-
 def ticks_of(episode, number):
     return [episode[37 * number + tick] for tick in range(TICKS)]
 
@@ -69,7 +63,7 @@ def robot(number, url, arguments, everyone_ready):
         remote.load(lambda: False)
         served = remote.description
         run = Run(number, served.tasks[number % len(served.tasks)])
-        ticks = ticks_of(episode_for(served.policy, arguments), number)
+        ticks = ticks_of(episode_for(served.policy, arguments.data, arguments.tiles), number)
         rig, schedule = get_rig(served.policy.rig), ScheduleSettings(mode=arguments.schedule)
         settings = SimpleNamespace(rig=rig, schedule=schedule)  # all that the scheduler reads
         everyone_ready.wait(PATIENCE)
@@ -175,7 +169,7 @@ def main(arguments):
         fleets = [run_robots(url, count, arguments) for count in arguments.clients]
         served_gib = gpu_gib(bundle)
     policy, runs = Policy(bundle), [run for fleet in fleets for run in fleet]
-    episode = episode_for(policy.settings, arguments)
+    episode = episode_for(policy.settings, arguments.data, arguments.tiles)
     same_bits = all(is_same_alone(policy, run, episode) for run in runs)
     extra = served_gib and places > 1 and (served_gib - gpu_gib(bundle)) / (places - 1)
     figures = {
